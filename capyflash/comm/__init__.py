@@ -1,0 +1,1 @@
+"""How two ranks add and exchange their halves."""

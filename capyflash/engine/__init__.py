@@ -1,0 +1,1 @@
+"""Scheduling and draft policy, on plain integers."""

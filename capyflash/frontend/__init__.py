@@ -1,0 +1,1 @@
+"""Chat requests into tokens, and tokens into text."""

@@ -1,0 +1,1 @@
+"""Rank processes and what each one runs."""

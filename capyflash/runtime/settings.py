@@ -1,0 +1,133 @@
+"""How an engine is set up. Every rank gets the same settings."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from capyflash.errors import SettingsError
+
+Spec = Literal["off", "auto", "mtp", "dflash", "dflash2"]
+KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4", "rk8v4", "rk4v4"]
+CudaSync = Literal["spin", "blocking", "yield", "auto"]
+
+MAX_CONCURRENCY = 16
+MAX_MTP_DRAFTS = 5
+MAX_BLOCK_DRAFTS = 15
+MAX_NGRAM_DRAFTS = 63
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Fields are named after their flags. Impossible values raise `SettingsError`."""
+
+    model: str
+    """A local `.ninfer` file or Hugging Face folder."""
+    random_weights: str | None = None
+
+    tp: int = 1
+    device: int | Literal["cpu"] | None = None
+    devices: tuple[int, ...] | None = None
+    tp_split: tuple[float, ...] | None = None
+    tp_mailbox: bool = True
+    cuda_graph: bool = True
+    cuda_sync: CudaSync = "spin"
+
+    max_context: int | None = None
+    """None takes the most that the model and the memory allow."""
+    kv_capacity: int | Literal["auto"] | None = None
+    vram_headroom_mib: int | None = None
+    kv_dtype: KvDtype = "bf16"
+    prefill_chunk: int = 1024
+    max_concurrency: int = 1
+    max_pending_requests: int = 16
+    pending_timeout_ms: int = 600_000
+
+    spec: Spec = "off"
+    draft_tokens: int | None = None
+    drafter: str | None = None
+    """A local folder with a DFlash or DFlash2 checkpoint."""
+    lm_head_draft: bool = False
+    ngram_draft_tokens: int = 0
+
+    def __post_init__(self) -> None:
+        for name, choices in (("spec", Spec), ("kv_dtype", KvDtype), ("cuda_sync", CudaSync)):
+            _require(
+                getattr(self, name) in get_args(choices),
+                f"{_flag(name)} must be one of {', '.join(get_args(choices))}",
+            )
+        self._check_devices()
+        self._check_capacity()
+        self._check_drafting()
+
+    def _check_devices(self) -> None:
+        _require(self.tp in (1, 2), "--tp must be 1 or 2")
+        _require(
+            self.device in (None, "cpu") or (isinstance(self.device, int) and self.device >= 0),
+            "--device must be cpu or a CUDA device number",
+        )
+        if self.devices is not None:
+            _require(self.device != "cpu", "--device cpu conflicts with --devices; drop one")
+            _require(
+                len(self.devices) == self.tp and min(self.devices) >= 0,
+                f"--devices needs one CUDA device number per rank, and --tp is {self.tp}",
+            )
+            _require(
+                self.device in (None, self.devices[0]),
+                "--device must be the first of --devices; drop --device",
+            )
+        elif self.tp == 2:
+            _require(
+                self.device in (None, 0, "cpu"),
+                "--tp 2 alone means devices 0,1; name others with --devices A,B",
+            )
+        if self.tp_split is not None:
+            _require(self.tp == 2, "--tp-split needs --tp 2")
+            _require(
+                len(self.tp_split) == 2 and all(0 < s < float("inf") for s in self.tp_split),
+                "--tp-split takes two positive shares, such as 3,2",
+            )
+
+    def _check_capacity(self) -> None:
+        _require(self.max_context is None or self.max_context > 1, "--max-context must be over 1")
+        if self.kv_capacity not in (None, "auto"):
+            _require(
+                isinstance(self.kv_capacity, int) and self.kv_capacity >= (self.max_context or 2),
+                "--kv-capacity must be auto or at least --max-context",
+            )
+        if self.vram_headroom_mib is not None:
+            _require(self.vram_headroom_mib >= 0, "--vram-headroom-mib cannot be negative")
+            _require(
+                self.kv_capacity == "auto" or (self.kv_capacity, self.max_context) == (None, None),
+                "--vram-headroom-mib needs --kv-capacity auto",
+            )
+        _require(
+            self.prefill_chunk > 0 and self.prefill_chunk % 128 == 0,
+            "--prefill-chunk must be a positive multiple of 128",
+        )
+        self._check_range("max_concurrency", 1, MAX_CONCURRENCY)
+        _require(self.max_pending_requests >= 0, "--max-pending-requests cannot be negative")
+        _require(self.pending_timeout_ms > 0, "--pending-timeout-ms must be positive")
+
+    def _check_drafting(self) -> None:
+        self._check_range("ngram_draft_tokens", 0, MAX_NGRAM_DRAFTS)
+        if self.spec == "off":
+            _require(self.draft_tokens is None, "--draft-tokens needs --spec")
+            _require(self.drafter is None, "--drafter needs --spec dflash, dflash2 or auto")
+            _require(not self.lm_head_draft, "--lm-head-draft needs --spec")
+        if self.spec == "mtp":
+            _require(self.drafter is None, "--drafter conflicts with --spec mtp; drop one")
+        if self.draft_tokens is not None:
+            most = MAX_MTP_DRAFTS if self.spec == "mtp" else MAX_BLOCK_DRAFTS
+            self._check_range("draft_tokens", 1, most)
+
+    def _check_range(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        _require(least <= value <= most, f"{_flag(name)} must be {least} to {most}, not {value}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise SettingsError(message)

@@ -1,0 +1,1 @@
+"""Checkpoints on disk, read one slice at a time."""

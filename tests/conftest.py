@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    """Reference models and outputs that are too large for the repository."""
+    default = Path(__file__).parents[2] / "shared" / "fixtures"
+    folder = Path(os.environ.get("CAPYFLASH_FIXTURES", default))
+    if not folder.is_dir():
+        pytest.skip(f"no reference fixtures at {folder}; set CAPYFLASH_FIXTURES")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The folder of a small pretrained Llama."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+    except OSError as error:
+        pytest.skip(f"cannot download {SMOLLM2}: {error}")
