@@ -1,0 +1,1 @@
+"""Hugging Face model folders, local or from the hub."""

@@ -1,0 +1,120 @@
+"""Everything in a model folder but the weights themselves."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from capyflash.errors import ModelError
+
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+MTP_FILES = "*mtp*.safetensors"  # added to some releases without updating their index
+DRAFTERS = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
+
+T = TypeVar("T")
+
+
+class Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Outline(msgspec.Struct):
+    """The members of a config that say what it holds."""
+
+    architectures: list[str] | None = None
+    model_type: str = ""
+    tie_word_embeddings: bool | None = None
+    text_config: dict[str, Any] | None = None
+    vision_config: dict[str, Any] | None = None
+    quantization_config: dict[str, Any] | None = None
+
+
+class Folder:
+    """Opened from the folder's own path or from that of its config."""
+
+    def __init__(self, path: Path):
+        self._config_path = path / CONFIG if path.is_dir() else path
+        self.path = self._config_path.parent
+        if not self._config_path.is_file():
+            raise ModelError(f"{path} has no {CONFIG}; give a model's folder or a .ninfer file")
+        self._config = _read_json(self._config_path, dict[str, Any])
+        self._outline = _read_json(self._config_path, Outline)
+
+    @property
+    def name(self) -> str:
+        """The hub id of a cached download, else the folder's name."""
+        path = self.path.resolve()
+        repository = path.parent.parent.name
+        if path.parent.name == "snapshots" and repository.startswith("models--"):
+            return repository.removeprefix("models--").replace("--", "/")
+        return path.name
+
+    def resource(self, name: str) -> bytes | None:
+        path = self._config_path if name == CONFIG else self.path / name
+        return _read(path) if path.is_file() else None
+
+    def model_configs(self) -> dict[str, dict[str, Any]]:
+        """The components that the config describes, whether or not their weights are stored."""
+        outline = self._outline
+        text = dict(outline.text_config or self._config)
+        if outline.text_config:
+            text.setdefault("model_type", f"{outline.model_type}_text")
+        if outline.tie_word_embeddings is not None:  # the outer config owns the head
+            text["tie_word_embeddings"] = outline.tie_word_embeddings
+        text.setdefault("tie_word_embeddings", False)
+
+        configs = {"text": text}
+        if text.get("mtp_num_hidden_layers"):
+            configs["mtp"] = mtp_config(text)
+        if outline.vision_config:
+            configs["vision"] = outline.vision_config
+        return configs
+
+    def drafter_configs(self) -> dict[str, dict[str, Any]]:
+        for architecture in self._outline.architectures or ():
+            if architecture in DRAFTERS:
+                return {DRAFTERS[architecture]: self._config}
+        raise ModelError(
+            f"{self.path} holds {self._outline.architectures or 'no architecture'}, not a drafter; "
+            "give a DFlash or DFlash2 checkpoint"
+        )
+
+    def refuse_quantised(self) -> None:
+        if settings := self._outline.quantization_config:
+            raise ModelError(
+                f"{self.name} is quantised with {settings.get('quant_method')!r}, which capyflash "
+                "cannot read; use its BF16 release or a .ninfer file"
+            )
+
+    def shard_names(self) -> list[str]:
+        """The weight files that must be present."""
+        if (self.path / SINGLE_FILE).is_file() or not (self.path / INDEX).is_file():
+            return [SINGLE_FILE]
+        names = sorted(set(_read_json(self.path / INDEX, Index).weight_map.values()))
+        for name in names:
+            if Path(name).name != name or not name.endswith(".safetensors"):
+                raise ModelError(
+                    f"{self.path / INDEX} lists {name!r}, which is not a safetensors file "
+                    "beside it; download the model again"
+                )
+        return names
+
+
+def mtp_config(text: dict[str, Any]) -> dict[str, Any]:
+    return {"architectures": ["Qwen3_5MoeMTP" if "num_experts" in text else "Qwen3_5MTP"]}
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+
+
+def _read_json(path: Path, schema: type[T]) -> T:
+    try:
+        return msgspec.json.decode(_read(path), type=schema)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ModelError(f"{path} is damaged: {error}; download it again") from None

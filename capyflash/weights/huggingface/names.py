@@ -1,0 +1,182 @@
+"""Where each parameter lies among the tensors of a Hugging Face checkpoint."""
+
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capyflash.errors import ModelError
+
+Shape = tuple[int, ...]
+
+# Each table maps a pattern of our names to theirs, below the prefix of a component or a block.
+TEXT = {
+    "token_embedding": "embed_tokens.weight",
+    "final_norm": "norm.weight",
+}
+MTP = {
+    "input_projection": "fc.weight",
+    "(embedding|hidden)_norm": r"pre_fc_norm_\1.weight",
+    "final_norm": "norm.weight",
+}
+DRAFTER = {
+    "feature_projection": "fc.weight",
+    "context_norm": "hidden_norm.weight",
+    "final_norm": "norm.weight",
+    "candidate_selector/hidden_projection": "candidate_selector.hidden_projection.weight",
+    "candidate_selector/(predecessor|successor)_codebook": r"candidate_selector.\1_codebook",
+}
+BLOCK = {
+    "(input|post_attention)_norm": r"\1_layernorm.weight",
+    "attention/(?:query|gate)": "self_attn.q_proj.weight",
+    "attention/(?:context_)?key": "self_attn.k_proj.weight",
+    "attention/(?:context_)?value": "self_attn.v_proj.weight",
+    "attention/output": "self_attn.o_proj.weight",
+    "attention/query_norm": "self_attn.q_norm.weight",
+    "attention/key_norm": "self_attn.k_norm.weight",
+    "gdn/(?:query|key|value)": "linear_attn.in_proj_qkv.weight",
+    "gdn/z": "linear_attn.in_proj_z.weight",
+    "gdn/(a|b)_projection": r"linear_attn.in_proj_\1.weight",
+    "gdn/a_log": "linear_attn.A_log",
+    "gdn/dt_bias": "linear_attn.dt_bias",
+    "gdn/convolution": "linear_attn.conv1d.weight",
+    "gdn/norm": "linear_attn.norm.weight",
+    "gdn/output": "linear_attn.out_proj.weight",
+    "mlp/(gate|up|down)": r"mlp.\1_proj.weight",
+    "moe/router": "mlp.gate.weight",
+    "moe/shared_score": "mlp.shared_expert_gate.weight",
+    "moe/shared/(gate|up|down)": r"mlp.shared_expert.\1_proj.weight",
+    r"moe/experts/(\d+)/(gate|up|down)": r"mlp.experts.\1.\2_proj.weight",
+    "(attention|mlp)_conv/base_kernel": r"\1_conv.base_kernel",
+    "(attention|mlp)_conv/kernel_projection": r"\1_conv.kernel_projection.weight",
+}
+VISION = {  # modules, each with a weight and a bias
+    "patch_embedding": "patch_embed.proj",
+    "position_embedding": "pos_embed",
+    r"layers/(\d+)/(norm[12])": r"blocks.\1.\2",
+    r"layers/(\d+)/attention/(?:query|key|value)": r"blocks.\1.attn.qkv",
+    r"layers/(\d+)/attention/output": r"blocks.\1.attn.proj",
+    r"layers/(\d+)/mlp/(fc[12])": r"blocks.\1.mlp.linear_\2",
+    "merger/norm": "merger.norm",
+    "merger/(fc[12])": r"merger.linear_\1",
+}
+QKV = ("query", "key", "value")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The tensor that holds a parameter, and the way from one to the other."""
+
+    tensor: str
+    shape: Shape
+    view: Callable[[Tensor], Tensor] = lambda stored: stored
+    rows: Tensor | None = None
+    """The parameter's rows in the view, where no slice describes them."""
+
+    def take(self, stored: Tensor, rows: slice = slice(None)) -> Tensor:
+        return self.view(stored)[rows if self.rows is None else self.rows[rows]]
+
+
+class Names:
+    """The translation for one checkpoint, given its components and the names of its tensors."""
+
+    def __init__(self, configs: dict[str, dict[str, Any]], stored: Collection[str]):
+        self._configs = configs
+        self._stored = stored
+        multimodal = any(name.startswith("model.language_model.") for name in stored)
+        self._components = {
+            "text": ("model.language_model." if multimodal else "model.", TEXT),
+            "mtp": ("mtp.", MTP),
+            "dflash": ("", DRAFTER),
+            "dflash2": ("", DRAFTER),
+        }
+
+    def locate(self, name: str, shape: Shape) -> Source | None:
+        """None for a parameter that such checkpoints never hold."""
+        if name == "text/output_head":
+            if self._configs["text"]["tie_word_embeddings"]:
+                return self.locate("text/token_embedding", shape)
+            return Source("lm_head.weight", shape)
+        component, _, name = name.partition("/")
+        if component == "vision":
+            return self._in_vision(name, shape)
+        if component not in self._components:
+            return None
+        prefix, table = self._components[component]
+        if block := re.fullmatch(r"layers/(\d+)/(.+)", name):
+            return self._in_block(component, f"{prefix}layers.{block[1]}.", block[2], shape)
+        tensor = _translate(table, name)
+        return Source(prefix + tensor, shape) if tensor else None
+
+    def _in_block(self, component: str, prefix: str, name: str, shape: Shape) -> Source | None:
+        if (suffix := _translate(BLOCK, name)) is None:
+            return None
+        tensor = prefix + suffix
+        match name.split("/"):
+            case ["attention", "query" | "gate" as half] if self._has_output_gate(component):
+                # Each head's query rows are followed by its gate rows.
+                rows = torch.arange(2 * shape[0], device="cpu")
+                rows = rows.view(-1, 2, self._size("text", "head_dim"))[:, int(half == "gate")]
+                return Source(tensor, (2 * shape[0], *shape[1:]), rows=rows.flatten())
+            case ["attention", "gate"]:
+                return None
+            case ["gdn", "query" | "key" | "value" as third]:
+                keys, values = (
+                    self._size("text", f"linear_num_{kind}_heads")
+                    * self._size("text", f"linear_{kind}_head_dim")
+                    for kind in ("key", "value")
+                )
+                return _band(tensor, shape, 2 * keys + values, first=QKV.index(third) * keys)
+            case ["gdn", "convolution"]:
+                return Source(tensor, (shape[-1], 1, shape[0]), lambda stored: stored[:, 0].T)
+            case ["moe", "experts", expert, role] if tensor not in self._stored:
+                return self._in_expert_bank(f"{prefix}mlp.experts.", int(expert), role, shape)
+        return Source(tensor, shape)
+
+    def _in_expert_bank(self, prefix: str, expert: int, role: str, shape: Shape) -> Source:
+        experts, (height, width) = self._size("text", "num_experts"), shape
+        if role == "down":
+            return Source(f"{prefix}down_proj", (experts, *shape), lambda stored: stored[expert])
+        return Source(
+            f"{prefix}gate_up_proj",
+            (experts, 2 * height, width),
+            lambda stored: stored[expert].chunk(2)[role == "up"],
+        )
+
+    def _in_vision(self, name: str, shape: Shape) -> Source | None:
+        kind = "bias" if name.endswith("_bias") else "weight"
+        name = name.removesuffix(f"_{kind}")
+        if (module := _translate(VISION, name)) is None:
+            return None
+        tensor = f"model.visual.{module}.{kind}"
+        if (third := name.rpartition("/")[2]) in QKV:
+            return _band(tensor, shape, 3 * shape[0], first=QKV.index(third) * shape[0])
+        if (name, kind) == ("patch_embedding", "weight"):
+            side = self._size("vision", "patch_size")
+            kernel = (shape[0], 3, shape[-1] // (3 * side * side), side, side)
+            return Source(tensor, kernel, lambda stored: stored.flatten(1))
+        return Source(tensor, shape)
+
+    def _has_output_gate(self, component: str) -> bool:
+        return component in ("text", "mtp") and self._configs["text"].get("model_type") != "llama"
+
+    def _size(self, component: str, field: str) -> int:
+        size = self._configs.get(component, {}).get(field)
+        if not isinstance(size, int) or size <= 0:
+            raise ModelError(f"config.json has no valid {field}; download it again")
+        return size
+
+
+def _translate(table: dict[str, str], name: str) -> str | None:
+    for pattern, template in table.items():
+        if match := re.fullmatch(pattern, name):
+            return match.expand(template)
+    return None
+
+
+def _band(tensor: str, shape: Shape, height: int, first: int) -> Source:
+    """Consecutive rows of a tensor that stacks several parameters."""
+    return Source(tensor, (height, *shape[1:]), lambda stored: stored[first : first + shape[0]])

@@ -1,0 +1,205 @@
+"""Parameters out of an artifact, found through its bindings."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from capyflash.errors import ModelError
+from capyflash.ops.matrix import Format, Matrix
+from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.ninfer.container import CPU, Container
+from capyflash.weights.ninfer.directory import Binding, DamagedError, TensorObject, Use, require
+from capyflash.weights.ninfer.layouts import LAYOUTS, Contiguous, Layout, Read
+
+INPUT_DIVISOR = "activation_input_divisor"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Consecutive elements of one object."""
+
+    container: Container
+    tensor: TensorObject
+    layout: Layout
+    elements: range
+
+    def values(self) -> Tensor:
+        values = self.layout.elements(self._reader(CPU), self.elements)
+        return values.float() if values.is_floating_point() else values
+
+    def holds_rows_of(self, width: int) -> bool:
+        if isinstance(self.layout, Contiguous):
+            return self.layout.dtype.is_floating_point and len(self.elements) % width == 0
+        aligned = self.elements.start % width == self.elements.stop % width == 0
+        return aligned and self.layout.width == width
+
+    def block(self, width: int, rows: range, columns: range, device: torch.device) -> Matrix:
+        """`rows` count from the start of the piece."""
+        elements = self.elements[rows.start * width : rows.stop * width]
+        if isinstance(self.layout, Contiguous):
+            words = self.layout.elements(self._reader(device), elements).view(-1, width)
+            return Matrix(Format.DENSE, words[:, columns.start : columns.stop].contiguous())
+        stored_rows = range(elements.start // width, elements.stop // width)
+        return self.layout.block(self._reader(device), stored_rows, columns)
+
+    def _reader(self, device: torch.device) -> Read:
+        return lambda offset, size: self.container.read(self.tensor.offset + offset, size, device)
+
+
+class NinferCheckpoint(Checkpoint):
+    """Opening checks the directory; a parameter's format is checked when it is first needed."""
+
+    def __init__(self, path: Path):
+        self._path = path
+        with self._naming_the_file():
+            self._container = Container(path)
+        directory = self._container.directory
+        self._bindings = directory.bindings
+        self._tensors = directory.tensors()
+        resources = directory.resources()
+        self._resources = {
+            role: resources[resource]
+            for component in directory.components.values()
+            for role, resource in component.resources.items()
+        }
+        self._uses: dict[str, list[Use]] = defaultdict(list)
+        for use in directory.uses:
+            self._uses[use.parameter].append(use)
+
+        self.name = directory.metadata.get("name") or path.stem
+        self.configs = {name: component.config for name, component in directory.components.items()}
+        if proposal := directory.components["text"].proposal:
+            self.proposal_rows = proposal.rows
+
+    def resource(self, name: str) -> bytes | None:
+        if (resource := self._resources.get(name)) is None:
+            return None
+        with self._naming_the_file():
+            return self._container.read(resource.offset, resource.bytes).numpy().tobytes()
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        with self._naming_the_file():
+            values = [piece.values() for piece in self._parameter(name, shape)]
+            require(len({part.dtype for part in values}) == 1, f"{name} mixes int32 and floats")
+        return torch.cat(values).view(shape)
+
+    def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
+        with self._naming_the_file():
+            runs = self._runs(name, shape)
+        merged = []
+        for format, neighbours in groupby(runs, key=lambda run: run[1].layout.format):
+            spans = [span for span, _ in neighbours]
+            merged.append((range(spans[0].start, spans[-1].stop), format))
+        return merged
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
+    ) -> Matrix:
+        blocks = []
+        with self._naming_the_file():
+            for span, piece in self._runs(name, shape):
+                begin, end = max(rows.start, span.start), min(rows.stop, span.stop)
+                if begin < end:
+                    local = range(begin - span.start, end - span.start)
+                    blocks.append(piece.block(shape[1], local, columns, device))
+        return _stack(blocks)
+
+    def _runs(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Piece]]:
+        """The pieces of a matrix, each with the rows that it supplies."""
+        runs, row, width = [], 0, shape[1]
+        for piece in self._parameter(name, shape):
+            if not piece.holds_rows_of(width):
+                raise self._unsupported(f"{name} is not stored as whole rows of weights")
+            runs.append((range(row, row + len(piece.elements) // width), piece))
+            row = runs[-1][0].stop
+        return runs
+
+    def _parameter(self, name: str, shape: tuple[int, ...]) -> list[Piece]:
+        if name not in self._bindings:
+            raise ModelError(f"{self._path} has no tensor {name}; download or convert it again")
+        pieces = self._pieces(name, self._bindings[name], shape)
+        for use in self._uses.get(name, ()):
+            self._check_use(use, pieces)
+        return pieces
+
+    def _pieces(self, name: str, binding: Binding, shape: tuple[int, ...]) -> list[Piece]:
+        if binding.parts is None:
+            tensor = self._tensors[str(binding.object)]
+            fault = f"{name} has shape {list(tensor.shape)}, not {list(shape)}"
+            require(tensor.shape == tuple(shape), fault)
+            spans = [(tensor, (0, math.prod(shape)))]
+        else:
+            spans = [(self._tensors[part.object], part.range) for part in binding.parts]
+            count = sum(end - begin for _, (begin, end) in spans)
+            fault = f"{name} has {count} elements, which do not make shape {list(shape)}"
+            require(count == math.prod(shape), fault)
+        return [
+            Piece(self._container, tensor, self._layout(name, tensor), range(*span))
+            for tensor, span in spans
+        ]
+
+    def _layout(self, name: str, tensor: TensorObject) -> Layout:
+        if (tensor.format, tensor.layout) not in LAYOUTS:
+            raise self._unsupported(
+                f"{name} has format {tensor.format!r} in layout {tensor.layout!r}"
+            )
+        layout = LAYOUTS[tensor.format, tensor.layout](tensor)
+        require(tensor.bytes == layout.size, f"{name} has {tensor.bytes} bytes, not {layout.size}")
+        return layout
+
+    def _check_use(self, use: Use, pieces: list[Piece]) -> None:
+        # An auxiliary may change the arithmetic, so ignoring one would give wrong answers.
+        for role in use.auxiliaries.keys() - {INPUT_DIVISOR}:
+            raise self._unsupported(f"{use.parameter} needs the auxiliary {role!r}")
+        name = f"the input divisor of {use.parameter}"
+        if binding := use.auxiliaries.get(INPUT_DIVISOR):
+            # Writers may store the one element as a scalar or as a vector.
+            shape = self._tensors[binding.object].shape if binding.object else ()
+            require(math.prod(shape) == 1, f"{name} is not one number")
+            (piece,) = self._pieces(name, binding, shape)
+            valid = piece.tensor.format == "fp32" and 0 < piece.values().item() < math.inf
+            require(valid, f"{name} is not a positive fp32 number")
+        elif use.activation_policy == "AllowA4":
+            nvfp4 = any(piece.layout.format is Format.NVFP4 for piece in pieces)
+            require(not nvfp4, f"{name} is missing")
+
+    def _unsupported(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self._path}: {what}, which capyflash cannot read; use another edition of the model"
+        )
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except DamagedError as error:
+            fault = " ".join(str(error).split())  # it may quote the file
+            raise ModelError(
+                f"{self._path} is damaged: {fault}; download or convert it again"
+            ) from None
+        except (OSError, UnicodeError) as error:
+            raise ModelError(
+                f"cannot read {self._path}: {error}; check its files and their permissions"
+            ) from None
+
+
+def _stack(blocks: list[Matrix]) -> Matrix:
+    """Blocks of one format, one above the other."""
+    if len(blocks) == 1:
+        return blocks[0]
+    (format,) = {block.format for block in blocks}
+    groups = [block.group_scales for block in blocks if block.group_scales is not None]
+    rows = [block.row_scales for block in blocks if block.row_scales is not None]
+    return Matrix(
+        format,
+        torch.cat([block.codes for block in blocks]),
+        torch.cat(groups) if groups else None,
+        torch.cat(rows) if rows else None,
+    )

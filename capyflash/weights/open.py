@@ -1,0 +1,82 @@
+"""From what the user typed to a checkpoint."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from capyflash.errors import ModelError
+from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.drafted import DraftedCheckpoint
+from capyflash.weights.huggingface.folder import Folder
+from capyflash.weights.huggingface.reader import HuggingFaceCheckpoint
+from capyflash.weights.ninfer.reader import NinferCheckpoint
+from capyflash.weights.random_weights import RandomCheckpoint
+from capyflash.weights.recipes import Recipe, find_recipe
+
+HUB_ID = r"\w[\w.-]*/[\w.-]+"
+FILE_SUFFIXES = (".ninfer", ".json", ".safetensors", ".gguf")
+
+
+def resolve(model: str, *, weights: bool = True) -> str:
+    """The local path of a `.ninfer` file, a model folder, its config, or a hub id.
+
+    A hub model is downloaded if need be; with `weights=False`, only its config and tokenizer.
+    """
+    if not _is_hub_id(model):
+        return str(_existing(model))
+    from capyflash.weights.huggingface.hub import download  # slow to import
+
+    return str(download(model, weights=weights))
+
+
+def open_checkpoint(
+    path: str, *, random_weights: str | None = None, drafter: str | None = None
+) -> Checkpoint:
+    """Open what `resolve` returned, reading headers only.
+
+    `random_weights` names a recipe to make up all weights with. `drafter` is the folder of a
+    DFlash or DFlash2 checkpoint, which replaces any drafter that the model stores.
+    """
+    recipe = None if random_weights is None else find_recipe(random_weights)
+    model = _open_model(_existing(path), recipe)
+    if drafter is None:
+        return model
+    folder = Folder(_existing(drafter))
+    return DraftedCheckpoint(model, _open_folder(folder, folder.drafter_configs(), recipe))
+
+
+def _open_model(path: Path, recipe: Recipe | None) -> Checkpoint:
+    if path.is_dir() or path.suffix == ".json":
+        folder = Folder(path)
+        return _open_folder(folder, folder.model_configs(), recipe)
+    stored = NinferCheckpoint(path)
+    if recipe is None:
+        return stored
+    return RandomCheckpoint(stored.name, stored.configs, stored.resource, recipe)
+
+
+def _open_folder(
+    folder: Folder, configs: dict[str, dict[str, Any]], recipe: Recipe | None
+) -> Checkpoint:
+    if recipe is None:
+        return HuggingFaceCheckpoint(folder, configs)
+    return RandomCheckpoint(folder.name, configs, folder.resource, recipe)
+
+
+def _is_hub_id(model: str) -> bool:
+    """A mistyped path should be reported as one, not sent to the hub."""
+    if not re.fullmatch(HUB_ID, model) or model.endswith(FILE_SUFFIXES):
+        return False
+    return not os.path.exists(model.split("/")[0])
+
+
+def _existing(name: str) -> Path:
+    # Not resolved: in the hub's cache a link's neighbours are the model, and its target's are not.
+    path = os.path.expanduser(name)
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        raise ModelError(
+            f"{name}: no such file or folder; give a .ninfer file, a Hugging Face folder "
+            "or a hub id such as Qwen/Qwen3.5-0.8B"
+        )
+    return Path(path).absolute()

@@ -1,0 +1,149 @@
+"""Weights made up on the device, to time a model without downloading it.
+
+Every code is a hash of its parameter's name, row and column. A generator's stream would differ
+with the slice and with the device; this way every split on every card holds the same model.
+"""
+
+import math
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capyflash.errors import ModelError
+from capyflash.ops.matrix import E2M1_VALUES, Format, Matrix
+from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.recipes import Recipe
+
+MAX_PROPOSAL_ROWS = 131072
+
+MOMENTS = {  # (mean, deviation) of what is not a projection; the first match wins
+    ".*/a_log": (1.0, 0.5),
+    ".*/dt_bias": (-4.5, 1.0),
+    ".*_bias": (0.0, 0.02),
+    ".*/(convolution|base_kernel)": (0.0, 0.5),
+    r".*norm(\d?_weight)?": (1.0, 0.05),
+}
+OFFSET_NORM = "(text|mtp)/.*_norm"  # Qwen3.5 applies these as 1 + w
+
+
+class RandomCheckpoint(Checkpoint):
+    """Any parameter of the given components, in whatever shape is asked for."""
+
+    def __init__(
+        self,
+        name: str,
+        configs: dict[str, dict[str, Any]],
+        resource: Callable[[str], bytes | None],
+        recipe: Recipe,
+    ):
+        self.name = name
+        self.configs = configs
+        self._resource = resource
+        self._recipe = recipe
+        self._text = configs.get("text", {})
+        if isinstance(vocabulary := self._text.get("vocab_size"), int):
+            self.proposal_rows = min(MAX_PROPOSAL_ROWS, vocabulary // 2)
+
+    def resource(self, name: str) -> bytes | None:
+        return self._resource(name)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (
+            name == "proposal/token_ids"
+        ):  # the lowest ids are never padding; real lists are unsorted
+            order = torch.Generator().manual_seed(0)
+            return torch.randperm(shape[0], generator=order, dtype=torch.int32, device="cpu")
+        height, width = math.prod(shape[:-1]), math.prod(shape[-1:])
+        whole = self.matrix(name, (height, width), range(height), range(width), torch.device("cpu"))
+        return whole.decode().view(shape)
+
+    def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
+        return [(range(shape[0]), self._recipe.format_of(self._stored_name(name)))]
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
+    ) -> Matrix:
+        name = self._stored_name(name)
+        format = self._recipe.format_of(name)
+        mean, deviation = self._moments(name, inputs=shape[1])
+        noise = _noise(name, rows, columns, device)
+        if format is Format.DENSE:
+            return _dense(noise, mean, deviation)
+        if format is Format.FP8:
+            return _fp8(noise, deviation)
+        groups = range(columns.start // format.group, -(-columns.stop // format.group))
+        scale_noise = _noise(f"{name}/scales", rows, groups, device)
+        if format is Format.NVFP4:
+            return _nvfp4(noise, scale_noise, deviation)
+        return _integers(format, noise, scale_noise, deviation)
+
+    def _stored_name(self, name: str) -> str:
+        if name.split("/")[0] not in {*self.configs, "proposal"}:
+            raise ModelError(f"{self.name} has no tensor {name}; use a config that describes it")
+        tied = name == "text/output_head" and self._text.get("tie_word_embeddings")
+        return "text/token_embedding" if tied else name
+
+    def _moments(self, name: str, inputs: int) -> tuple[float, float]:
+        """Projections keep their input's size, so activations stay near 1 at any depth."""
+        if re.fullmatch(OFFSET_NORM, name) and self._text.get("model_type") != "llama":
+            return 0.0, 0.05
+        matches = (moments for pattern, moments in MOMENTS.items() if re.fullmatch(pattern, name))
+        return next(matches, (0.0, inputs**-0.5))
+
+
+def _noise(name: str, rows: range, columns: range, device: torch.device) -> Tensor:
+    """Uniform int8, hashed four columns at a time."""
+    first, skipped = divmod(columns.start, 4)
+    row_ids = torch.arange(rows.start, rows.stop, dtype=torch.int32, device=device)
+    word_ids = torch.arange(first, -(-columns.stop // 4), dtype=torch.int32, device=device)
+    row_keys = _mix(_mix(row_ids) ^ (zlib.crc32(name.encode()) >> 1))
+    words = _mix(row_keys[:, None] ^ _mix(word_ids))
+    return words.view(torch.int8)[:, skipped : skipped + len(columns)].contiguous()
+
+
+def _mix(words: Tensor) -> Tensor:
+    """MurmurHash3's finaliser, in place. The masks make the signed shifts logical."""
+    for shift, factor in ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32), (16, 1)):
+        words ^= (words >> shift).bitwise_and_(2 ** (32 - shift) - 1)
+        words *= factor
+    return words
+
+
+def _rms(values: range | tuple[float, ...]) -> float:
+    return math.sqrt(sum(value * value for value in values) / len(values))
+
+
+_INT8_RMS = _rms(range(-128, 128))
+
+
+def _dense(noise: Tensor, mean: float, deviation: float) -> Matrix:
+    values = noise.bfloat16().add_(0.5).mul_(deviation / _INT8_RMS).add_(mean)
+    return Matrix(Format.DENSE, values)
+
+
+def _fp8(noise: Tensor, deviation: float) -> Matrix:
+    codes = noise.bfloat16().add_(0.5).to(torch.float8_e4m3fn)
+    return Matrix(Format.FP8, codes, row_scales=_each_row(noise, deviation / _INT8_RMS))
+
+
+def _nvfp4(noise: Tensor, scale_noise: Tensor, deviation: float) -> Matrix:
+    codes = noise.view(torch.uint8).bitwise_and_(15)
+    scales = scale_noise.bitwise_and_(7).add_(8).float().to(torch.float8_e4m3fn)
+    divisor = _rms(E2M1_VALUES) * _rms(range(8, 16)) / deviation
+    return Matrix(Format.NVFP4, codes, scales, _each_row(noise, divisor))
+
+
+def _integers(format: Format, noise: Tensor, scale_noise: Tensor, deviation: float) -> Matrix:
+    limit = 2 ** (format.bits - 1)
+    codes = noise.bitwise_right_shift_(8 - format.bits)
+    codes.masked_fill_(codes == -limit, 0)  # it has no positive twin, and would bias every sum
+    scales = scale_noise.float().div_(512).add_(1).mul_(deviation / _rms(range(1 - limit, limit)))
+    return Matrix(format, codes, scales.half())
+
+
+def _each_row(matrix: Tensor, value: float) -> Tensor:
+    return torch.full((len(matrix),), value, dtype=torch.float32, device=matrix.device)
