@@ -21,7 +21,24 @@ SIDE_FILES = [
 
 
 def download(repository: str, *, weights: bool) -> Path:
-    """The cached folder. Side files come first: they name the shards, or rule the model out."""
+    """The model's folder in the cache. The hub is asked only if files are missing there."""
+    return _cached(repository, weights) or _fetch_missing(repository, weights)
+
+
+def _cached(repository: str, weights: bool) -> Path | None:
+    patterns = [*SIDE_FILES, MTP_FILES] if weights else SIDE_FILES
+    try:
+        path = Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=True))
+        shards = Folder(path).shard_names() if weights else []
+    except (OSError, HFValidationError, ModelError):
+        return None
+    # The client can vouch for a snapshot only if it has kept the repository's listing.
+    required = [CONFIG, "tokenizer.json", *shards]
+    return path if all((path / name).is_file() for name in required) else None
+
+
+def _fetch_missing(repository: str, weights: bool) -> Path:
+    """Side files come first: they name the shards, or rule the model out."""
     path = _fetch(repository, SIDE_FILES)
     if not weights:
         return path
