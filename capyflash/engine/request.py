@@ -28,6 +28,8 @@ class Thinking:
     """No stop token may open the reply."""
     close_on_stop: tuple[int, ...] = ()
     """Output unsampled in place of a stop token; includes `close`. Empty lets the reply end."""
+    call_close: int | None = None
+    """A stop token right after this one ends the reply, in spite of `close_on_stop`."""
 
 
 class Constraint(Protocol):

@@ -40,6 +40,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_concurrency: int = 1
     max_pending_requests: int = 16
     pending_timeout_ms: int = 600_000
+    decode_share: float = 0.5
+    kv_lease_window: int = 4096
 
     spec: Spec = "off"
     draft_tokens: int | None = None
@@ -106,6 +108,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         self._check_range("max_concurrency", 1, MAX_CONCURRENCY)
         _require(self.max_pending_requests >= 0, "--max-pending-requests cannot be negative")
         _require(self.pending_timeout_ms > 0, "--pending-timeout-ms must be positive")
+        _require(0 <= self.decode_share < float("inf"), "--decode-share cannot be negative")
+        _require(self.kv_lease_window >= 0, "--kv-lease-window cannot be negative")
 
     def _check_drafting(self) -> None:
         self._check_range("ngram_draft_tokens", 0, MAX_NGRAM_DRAFTS)

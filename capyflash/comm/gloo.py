@@ -1,0 +1,48 @@
+"""Two ranks on the CPU."""
+
+import functools
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from capyflash.comm.group import Group, Reduction
+from capyflash.errors import EngineError
+from capyflash.ops.norm import add_norm
+
+_TIMEOUT = timedelta(minutes=5)
+
+
+class GlooGroup(Group):
+    """Holds its own process group, so the caller's use of `torch.distributed` is untouched."""
+
+    transport = "gloo"
+
+    def __init__(self, rank: int, folder: Path):
+        backend: Any = dist.ProcessGroupGloo  # its stubs are incomplete
+        options = backend._Options()
+        options._devices = [backend.create_device(hostname="127.0.0.1")]
+        options._timeout = _TIMEOUT
+        store = dist.FileStore(str(folder / "gloo"), 2)
+        self._group = backend(store, rank, 2, options)
+        self._rank = rank
+
+    def all_reduce(self, parts: Tensor) -> Reduction:
+        return functools.partial(add_norm, self.gather(parts).flatten(0, 1))
+
+    def gather(self, x: Tensor) -> Tensor:
+        # One message each way, on this thread: a collective costs several and a thread hop.
+        x, peer = x.contiguous(), 1 - self._rank
+        other = torch.empty_like(x)
+        try:
+            for work in (self._group.recv([other], peer, 0), self._group.send([x], peer, 0)):
+                work.wait()
+        except RuntimeError as error:
+            raise EngineError(f"rank {peer} stopped answering") from error
+        return torch.stack((other, x) if self._rank else (x, other))
+
+    def close(self) -> None:
+        del self._group

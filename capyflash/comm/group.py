@@ -1,0 +1,36 @@
+"""The ranks that share a model. The base class is a group of one."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from capyflash.ops.norm import Norm, add_norm
+
+Reduction = Callable[[Tensor | None, Norm], tuple[Tensor, Tensor]]
+"""A sum over the ranks, perhaps still under way. Calling it finishes it as `add_norm` would."""
+
+
+class Group:
+    """Every rank makes the same calls in the same order, and gets the same bits."""
+
+    transport = "none"
+    overlaps = False
+    """Whether a large sum travels while the caller computes."""
+
+    def all_reduce(self, parts: Tensor) -> Reduction:
+        """Starts adding up every rank's `[parts, tokens, width]`. Two may be under way."""
+        return functools.partial(add_norm, parts)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's `x`, stacked in rank order."""
+        return x[None]
+
+    def check(self) -> None:
+        """Raises `EngineError` if an exchange that has finished gave up on the other rank."""
+
+    def abort(self) -> None:
+        """Releases whatever waits for the other rank. Any thread may call it."""
+
+    def close(self) -> None:
+        """Frees what the group holds."""

@@ -1,0 +1,128 @@
+"""Two GPUs without peer access, joined by host memory that both have pinned.
+
+Small exchanges are one kernel that writes its share and polls the other's; see
+`csrc/comm/mailbox.cu`. Large ones go by the copy engines, on streams of their own.
+"""
+
+import functools
+import mmap
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capyflash.comm.group import Group, Reduction
+from capyflash.errors import EngineError
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.native import kernels, stream
+from capyflash.ops.norm import Norm, add_norm, norm_outputs
+
+PATIENCE_SECONDS = 30.0
+
+# With two exchanges under way, the other rank's share of exchange n - 2 proves that it has read
+# ours of n - 4. So four buffers need no acknowledgements.
+_BULK_BUFFERS = 4
+
+
+class HostMemory:
+    """A file that both ranks map and pin: for each rank, a kernel area and bulk buffers."""
+
+    def __init__(self, path: str, width: int, bulk_bytes: int):
+        self.width = width
+        self.kernel_bytes = _whole_pages(kernels().mailbox_bytes(width))
+        self.bulk_bytes = _whole_pages(bulk_bytes)
+        size = 2 * (self.kernel_bytes + _BULK_BUFFERS * self.bulk_bytes)
+        with open(path, "r+b") as file:
+            file.truncate(size)
+            self._map = mmap.mmap(file.fileno(), size)
+        self.bytes = torch.frombuffer(self._map, dtype=torch.uint8).view(2, -1)
+        try:
+            self.device_address = kernels().pin(self.bytes.data_ptr(), size)
+        except RuntimeError as error:
+            raise EngineError(f"cannot pin {size >> 20} MiB of host memory: {error}") from error
+
+    def close(self) -> None:
+        kernels().unpin(self.bytes.data_ptr())
+
+
+class MailboxGroup(Group):
+    transport = "mailbox"
+    overlaps = True
+
+    def __init__(self, rank: int, memory: HostMemory, looped_back: bool = False):
+        """`looped_back` reads the rank's own share as the other's, to time one rank alone."""
+        peer = rank if looped_back else 1 - rank
+        self._rank = rank
+        self._memory = memory
+        self._uses = torch.zeros(kernels().MAILBOX_COUNTERS, dtype=torch.int32, device="cuda")
+        self._areas = [memory.device_address + r * memory.bytes.stride(0) for r in (rank, peer)]
+        self._gave_up = memory.bytes[:, :4].view(torch.int32).numpy()
+        bulk = memory.bytes[:, memory.kernel_bytes :].unflatten(1, (_BULK_BUFFERS, -1))
+        self._outbox, self._inbox = bulk[rank], bulk[peer]
+        self._sending, self._receiving = (torch.cuda.Stream(priority=-1) for _ in range(2))
+        self._bulk_exchanges = 0
+        self.set_patience(PATIENCE_SECONDS)
+
+    def set_patience(self, seconds: float) -> None:
+        """How long kernels launched from now on wait for the other rank."""
+        sizes = (self._rank, self._memory.width, int(seconds * 1e9))
+        self._native = kernels().Mailbox(*self._areas, self._uses, *sizes)
+
+    def all_reduce(self, parts: Tensor) -> Reduction:
+        if parts.shape[1] <= MAX_ROUND_TOKENS:
+            return functools.partial(self._fused, parts)
+        receive = self._exchange_bulk(parts)
+        return lambda residual, norm: add_norm(parts, residual, norm, peer=receive())
+
+    def gather(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.int64:
+            out = x.new_empty(2, *x.shape)
+            kernels().gather_candidates(self._native, x, len(x), out, stream())
+            return out
+        other = self._exchange_bulk(x.contiguous())()
+        return torch.stack((other, x) if self._rank else (x, other))
+
+    def check(self) -> None:
+        if self._gave_up.any():
+            raise EngineError("the other rank stopped answering in the mailbox")
+
+    def abort(self) -> None:
+        self._gave_up[:] = 1
+
+    def close(self) -> None:
+        self._memory.close()
+
+    def _fused(self, parts: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total, normed = norm_outputs(parts)
+        kernels().exchange_add_norm(
+            self._native, parts, residual, norm.gain, norm.eps, total, normed, stream()
+        )
+        return total, normed
+
+    def _exchange_bulk(self, x: Tensor) -> Callable[[], Tensor]:
+        """Starts swapping `x` with the other rank; the result makes this stream wait for it."""
+        self._bulk_exchanges += 1
+        number = self._bulk_exchanges % 2**32
+        buffer = (number % _BULK_BUFFERS, slice(x.nbytes))
+        other = torch.empty_like(x)
+        ready = torch.cuda.current_stream().record_event()
+        with torch.cuda.stream(self._sending):
+            self._sending.wait_event(ready)
+            self._outbox[buffer].copy_(x.flatten().view(torch.uint8), non_blocking=True)
+            kernels().announce_bulk(self._native, number, stream())
+            sent = self._sending.record_event()
+        with torch.cuda.stream(self._receiving):
+            self._receiving.wait_event(sent)
+            kernels().await_bulk(self._native, number, stream())
+            other.flatten().view(torch.uint8).copy_(self._inbox[buffer], non_blocking=True)
+            received = self._receiving.record_event()
+
+        def receive(in_flight: Tensor = x) -> Tensor:
+            torch.cuda.current_stream().wait_event(received)
+            return other
+
+        return receive
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % mmap.PAGESIZE

@@ -1,0 +1,99 @@
+"""Two GPUs joined by NCCL, called directly so that no watchdog or global group is involved."""
+
+import ctypes
+import functools
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capyflash.comm.group import Group, Reduction
+from capyflash.errors import EngineError
+from capyflash.ops.native import stream
+from capyflash.ops.norm import Norm, add_norm
+
+_UINT8, _BFLOAT16, _SUM = 1, 9, 0
+_RENDEZVOUS_SECONDS = 60
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_byte * 128),)
+
+
+class NcclGroup(Group):
+    transport = "nccl"
+
+    def __init__(self, rank: int, rendezvous: Path, same_device: bool, peer_access: bool):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        if not peer_access:
+            os.environ["NCCL_P2P_DISABLE"] = "1"
+        if same_device:
+            # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+            os.environ["NCCL_HOSTID"] = f"capyflash-{rank}"
+        try:
+            self._library = ctypes.CDLL("libnccl.so.2")  # importing torch has loaded it
+        except OSError as error:
+            raise EngineError("NCCL is not installed; install nvidia-nccl-cu13") from error
+        self._library.ncclGetErrorString.restype = ctypes.c_char_p
+        self._comm = ctypes.c_void_p()
+        self._aborted = False
+        unique_id = self._share_id(rank, rendezvous)
+        self._call("ncclCommInitRank", ctypes.byref(self._comm), 2, unique_id, rank)
+
+    def all_reduce(self, parts: Tensor) -> Reduction:
+        return functools.partial(self._add_norm, parts)
+
+    def _add_norm(
+        self, parts: Tensor, residual: Tensor | None, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        if parts.dtype != torch.bfloat16:
+            # Our kernel adds the parts in a fixed order; torch's order may follow the shape.
+            parts = add_norm(parts, None, norm)[0].bfloat16()[None]
+        total = torch.empty_like(parts)
+        self._collective("ncclAllReduce", parts, total, parts.numel(), _BFLOAT16, _SUM)
+        return add_norm(total, residual, norm)
+
+    def gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(2, *x.shape)
+        self._collective("ncclAllGather", x.contiguous(), out, x.nbytes, _UINT8)
+        return out
+
+    def check(self) -> None:
+        if self._aborted:
+            raise EngineError("the other rank stopped answering")
+
+    def abort(self) -> None:
+        if not self._aborted:
+            self._aborted = True
+            self._library.ncclCommAbort(self._comm)
+
+    def close(self) -> None:
+        self.abort()
+
+    def _share_id(self, rank: int, rendezvous: Path) -> _UniqueId:
+        if rank == 0:
+            unique_id = _UniqueId()
+            self._call("ncclGetUniqueId", ctypes.byref(unique_id))
+            draft = rendezvous.with_suffix(".draft")
+            draft.write_bytes(bytes(unique_id))
+            draft.rename(rendezvous)
+        deadline = time.monotonic() + _RENDEZVOUS_SECONDS
+        while not rendezvous.exists():
+            if time.monotonic() > deadline:
+                raise EngineError("rank 0 never started NCCL")
+            time.sleep(0.01)
+        return _UniqueId.from_buffer_copy(rendezvous.read_bytes())
+
+    def _collective(self, name: str, x: Tensor, out: Tensor, count: int, *kinds: int) -> None:
+        self.check()
+        pointers = (ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(out.data_ptr()))
+        size = ctypes.c_size_t(count)
+        self._call(name, *pointers, size, *kinds, self._comm, ctypes.c_void_p(stream()))
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        status = getattr(self._library, name)(*arguments)
+        if status:
+            raise EngineError(f"{name}: {self._library.ncclGetErrorString(status).decode()}")

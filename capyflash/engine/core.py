@@ -1,0 +1,185 @@
+"""The engine: ranks, a scheduler and the thread that drives them. Any thread may call it."""
+
+import logging
+import math
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Self
+
+from capyflash.engine.request import FinishReason, Request
+from capyflash.engine.scheduler import Scheduler
+from capyflash.engine.sequence import Sequence
+from capyflash.errors import CapyflashError, EngineError, RequestError
+from capyflash.runtime.ranks import Ranks
+from capyflash.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_STEP_GRACE_SECONDS = 2.0
+# Beside a neural drafter a copy must be a safe bet; alone, any guess is nearly free.
+_NGRAM_MATCHES_WITH_DRAFTER = (12,)
+_NGRAM_MATCHES_ALONE = (12, 4)
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int
+    waiting: int
+    kv_usage: float
+
+
+class Core:
+    def __init__(self, settings: Settings):
+        self.settings = settings
+        self.failure: EngineError | None = None
+        self.stopped = threading.Event()
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._unqueued = 0
+        self._closing = False
+        self._ranks = ranks = Ranks(settings, on_death=lambda: self._inbox.put(self._check_ranks))
+        self.max_context, self.token_count = ranks.plan.max_context, ranks.token_count
+        self.transport, self.drafter = ranks.transport, ranks.speculation.drafter
+        self.budgets = ranks.budgets
+        self.device_names = [budget.device_name for budget in ranks.budgets]
+        self._scheduler = Scheduler(ranks, settings, ranks.speculation, ranks.plan.pages)
+        self._thread = threading.Thread(target=self._drive, name="capyflash-engine", daemon=True)
+        self._thread.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def submit(self, request: Request) -> None:
+        """Queues a request, or refuses it at once with `RequestError`."""
+        matches = _NGRAM_MATCHES_WITH_DRAFTER if self.drafter else _NGRAM_MATCHES_ALONE
+        ngrams = self._ranks.speculation.ngram_drafts
+        sequence = Sequence(request, self.max_context, matches if ngrams else ())
+        self._validate(sequence)
+
+        def enqueue() -> None:
+            with self._lock:
+                self._scheduler.waiting.append(sequence)
+                self._unqueued -= 1
+
+        with self._lock:
+            self._require_alive()
+            load, settings = self.load(), self.settings
+            if (
+                load.running + load.waiting
+                >= settings.max_concurrency + settings.max_pending_requests
+            ):
+                raise RequestError("the request queue is full; try again", "server_overloaded")
+            self._unqueued += 1
+            self._inbox.put(enqueue)
+
+    def cancel(self, request: Request) -> None:
+        def drop() -> None:
+            for sequence in (*self._scheduler.running, *self._scheduler.waiting):
+                if sequence.request is request:
+                    sequence.finish(FinishReason.CANCELLED)
+
+        self._inbox.put(drop)
+
+    def load(self) -> Load:
+        scheduler = self._scheduler
+        usage = 1 - len(scheduler.allocator.free_pages) / self._ranks.plan.pages
+        return Load(len(scheduler.running), len(scheduler.waiting) + self._unqueued, usage)
+
+    def peak_mib(self) -> list[float]:
+        """One figure for each rank. Not to be called from a listener."""
+        answer: Future[list[float]] = Future()
+
+        def measure() -> None:
+            try:
+                self._require_alive()
+                answer.set_result(self._ranks.peak_mib())
+            except CapyflashError as error:
+                answer.set_exception(error)
+
+        with self._lock:
+            self._require_alive()
+            self._inbox.put(measure)
+        return answer.result()
+
+    def close(self) -> None:
+        """Fails the open requests, stops the ranks and frees their memory."""
+        with self._lock:
+            self._closing = True
+        self._inbox.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            if not self.stopped.wait(_STEP_GRACE_SECONDS):
+                self._ranks.interrupt()
+            self._thread.join()
+
+    def _drive(self) -> None:
+        try:
+            with self._ranks.bound():
+                while not self._closing:
+                    if self._scheduler.idle or not self._inbox.empty():
+                        self._inbox.get()()
+                    else:
+                        self._scheduler.step()
+        except Exception as error:
+            if not self._closing:
+                log.error(
+                    "the engine stopped: %s", error, exc_info=not isinstance(error, CapyflashError)
+                )
+                self.failure = EngineError(str(error).partition("\n")[0] or repr(error))
+        with self._lock:
+            self._closing = True
+        try:
+            while not self._inbox.empty():
+                self._inbox.get()()
+            self._scheduler.fail_all(self._cause_of_end())
+            self._ranks.close()
+        finally:
+            self.stopped.set()
+
+    def _check_ranks(self) -> None:
+        if not self._closing:
+            self._ranks.check()
+
+    def _cause_of_end(self) -> EngineError:
+        return self.failure or EngineError("the engine has been closed")
+
+    def _require_alive(self) -> None:
+        if self._closing:
+            raise self._cause_of_end()
+
+    def _validate(self, sequence: Sequence) -> None:
+        request, length = sequence.request, sequence.prompt_length
+        if length >= self.max_context:
+            most = min(self.max_context, length - 1)
+            message = f"prompt is too long: {length} tokens > {most} maximum"
+            raise RequestError(message, "context_length_exceeded")
+        if not length:
+            raise RequestError("the prompt is empty; give at least one token", "invalid_prompt")
+        sampling, thinking = request.sampling, request.thinking
+        for what, ids in (("prompt", request.prompt), ("logit_bias", sampling.logit_bias)):
+            if ids and not 0 <= min(ids) <= max(ids) < self.token_count:
+                message = f"{what} has token ids outside 0 to {self.token_count - 1}; check them"
+                raise RequestError(message, "invalid_prompt", what)
+        for what, valid in (
+            ("max_new", sequence.limit >= 0),
+            ("top_k", sampling.top_k >= 1),
+            ("temperature", 0 <= sampling.temperature < math.inf),
+            ("top_p", 0 <= sampling.top_p <= 1),
+            ("min_p", 0 <= sampling.min_p <= 1),
+            ("repetition_penalty", 0 < sampling.repetition_penalty < math.inf),
+        ):
+            if not valid:
+                raise RequestError(f"{what} is out of range", param=what)
+        if thinking and thinking.budget:
+            needed = thinking.budget + len(thinking.wrap_up) + 1
+            if thinking.budget < sequence.limit < needed:
+                raise RequestError(
+                    f"a thinking budget of {thinking.budget} needs room for {needed} output "
+                    f"tokens, not {sequence.limit}; lower the budget or raise the limit",
+                    "thinking_budget_capacity_insufficient",
+                )

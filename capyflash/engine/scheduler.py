@@ -1,0 +1,180 @@
+"""Continuous batching: who is admitted, and what the next step is."""
+
+import time
+from collections import deque
+from typing import Protocol
+
+from capyflash.engine.allocator import Allocator
+from capyflash.engine.draft_policy import DraftPolicy
+from capyflash.engine.request import FinishReason
+from capyflash.engine.sequence import Sequence
+from capyflash.errors import CapyflashError, RequestError
+from capyflash.runtime import messages as m
+from capyflash.runtime.settings import Settings
+from capyflash.runtime.speculation import Speculation
+from capyflash.runtime.whole_row import WholeRow
+
+
+class Executor(Protocol):
+    """The part of `Ranks` that scheduling needs."""
+
+    def run(self, step: m.Step) -> None: ...
+    def finish(self) -> tuple[list[int], list[int]]: ...
+    def whole_row(self, index: int) -> WholeRow: ...
+
+
+class Scheduler:
+    """A prefill chunk holds one sequence and starts at a multiple of the chunk size, and rounds
+    do not depend on their neighbours, so a request's text is the same under any load.
+    """
+
+    def __init__(self, ranks: Executor, settings: Settings, speculation: Speculation, pages: int):
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        """Oldest first. Those swapped out keep their place and their slot."""
+        self.allocator = Allocator(
+            settings.max_concurrency, pages, settings.kv_lease_window, ranks.run
+        )
+        self._ranks, self._settings, self._speculation = ranks, settings, speculation
+        self._policy = DraftPolicy(speculation.depths)
+        self._ended: list[Sequence] = []
+        self._decode_owed: float | None = None
+        """Seconds of rounds due before the next prefill chunk; even 0 is worth one round."""
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.running)
+
+    def step(self) -> None:
+        self._expire()
+        self._retire()
+        self._admit()
+        resident = [s for s in self.running if not s.swapped_pages]
+        prefilling = next((s for s in resident if s.prefilling), None)
+        decoding = [s for s in resident if not s.prefilling]
+        if prefilling and not (decoding and self._decode_owed is not None):
+            self._prefill(prefilling)
+        elif decoding:
+            self._round(decoding)
+        self._retire()
+        if self._ended:
+            self._deliver()
+
+    def fail_all(self, error: CapyflashError) -> None:
+        for sequence in (*self.running, *self.waiting):
+            sequence.fail(error)
+        self._retire()
+        self._deliver()
+
+    def _expire(self) -> None:
+        timeout = self._settings.pending_timeout_ms
+        for sequence in self.waiting:
+            if time.monotonic() - sequence.arrived > timeout / 1000 and self.running:
+                message = f"the request waited over {timeout} ms for its turn; try again"
+                sequence.fail(RequestError(message, "request_queue_timeout"))
+
+    def _retire(self) -> None:
+        for sequence in [s for s in self.running if s.done]:
+            self.allocator.release(sequence)
+            self.running.remove(sequence)
+            self._ended.append(sequence)
+        for sequence in [s for s in self.waiting if s.done]:
+            self.waiting.remove(sequence)
+            self._ended.append(sequence)
+
+    def _admit(self) -> None:
+        for older, sequence in enumerate(self.running):
+            # A spare page for each older sequence keeps it from going straight out again.
+            if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
+                return
+        while self.waiting and self.allocator.admit(self.waiting[0]):
+            self.running.append(self.waiting.popleft())
+            self.running[-1].note_prefill()
+
+    def _deliver(self) -> None:
+        ended, self._ended = self._ended, []
+        for sequence in (*ended, *self.running):
+            sequence.deliver()
+
+    def _prefill(self, sequence: Sequence) -> None:
+        started = time.perf_counter()
+        stop = min(sequence.consumed + self._settings.prefill_chunk, sequence.prompt_length)
+        last = stop == sequence.prompt_length
+        tokens = sequence.tokens[sequence.consumed : stop]
+        sample = last and sequence.limit > 0
+        self._ranks.run(m.Prefill(sequence.slot, sequence.consumed, tokens, sample))
+        self._deliver()
+        if sequence.ngrams:
+            sequence.ngrams.catch_up(stop)
+        inputs, samples = self._ranks.finish()
+        seconds = time.perf_counter() - started
+        self._decode_owed = self._settings.decode_share * seconds
+        sequence.outcome.prefill_seconds += seconds
+        sequence.consumed = stop
+        if sequence.done:
+            return
+        sequence.note_prefill()
+        if sample:
+            sequence.take(inputs, samples, self._ranks.whole_row)
+        elif last:
+            sequence.finish(FinishReason.OUTPUT_LIMIT)
+
+    def _round(self, decoding: list[Sequence]) -> None:
+        started = time.perf_counter()
+        given = [self._host_drafts(sequence) for sequence in decoding]
+        neural = (s.acceptance for s, drafts in zip(decoding, given, strict=True) if not drafts)
+        depth = self._policy.depth(neural, len(decoding))
+        batch = []
+        for sequence, drafts in zip(decoding, given, strict=True):
+            wanted = 0 if drafts else min(depth, sequence.remaining - 1)
+            place = (sequence.slot, sequence.consumed, sequence.commit)
+            row = m.Row(*place, sequence.fresh, drafts, wanted)
+            if self._make_room(sequence, row.start + row.count):
+                batch.append((sequence, row))
+        if not batch:
+            return
+        widest = max(row.count for _, row in batch)
+        width = depth + 1 if widest <= depth + 1 else self._speculation.padded(widest)
+        self._ranks.run(m.Round([row for _, row in batch], width, depth))
+        self._deliver()
+        inputs, samples = self._ranks.finish()
+        seconds = time.perf_counter() - started
+        if width == depth + 1:
+            self._policy.observe(len(batch), depth, seconds)
+        owed = (self._decode_owed or 0) - seconds
+        self._decode_owed = owed if owed > 0 else None
+        for index, (sequence, row) in enumerate(batch):
+            if not sequence.done:
+                self._settle(sequence, row, index * width, inputs, samples)
+
+    def _host_drafts(self, sequence: Sequence) -> list[int]:
+        most = min(self._speculation.round_width, sequence.remaining) - 1
+        if sequence.forced:
+            return list(sequence.forced)[:most]
+        if sequence.ngrams:
+            return sequence.ngrams.propose(min(most, self._speculation.ngram_drafts))
+        return []
+
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        while not sequence.swapped_pages:
+            if self.allocator.grow(sequence, length):
+                return True
+            self.allocator.swap_out(next(s for s in reversed(self.running) if s.pages))
+        return False
+
+    def _settle(
+        self, sequence: Sequence, row: m.Row, first: int, inputs: list[int], samples: list[int]
+    ) -> None:
+        drafted = 0 if sequence.forced else row.count - 1
+        columns = slice(first, first + row.count)
+        kept = sequence.take(
+            inputs[columns], samples[columns], lambda column: self._ranks.whole_row(first + column)
+        )
+        sequence.consumed += kept
+        sequence.commit = kept
+        accepted = max(0, min(kept - 1, drafted))
+        sequence.outcome.rounds += 1
+        sequence.outcome.drafted += drafted
+        sequence.outcome.accepted += accepted
+        if not row.given:
+            sequence.acceptance.observe(drafted, accepted)

@@ -1,0 +1,148 @@
+"""One request's progress: which token comes next, and where its reply ends."""
+
+import functools
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+
+from capyflash.engine.draft_policy import Acceptance
+from capyflash.engine.ngram import NgramIndex
+from capyflash.engine.request import FinishReason, Outcome, Request
+from capyflash.errors import CapyflashError, RequestError
+from capyflash.runtime.sampling import Logprobs
+from capyflash.runtime.whole_row import WholeRow, needs_whole_rows
+
+log = logging.getLogger(__name__)
+
+
+class Sequence:
+    def __init__(self, request: Request, max_context: int, ngram_matches: tuple[int, ...] = ()):
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.prompt_length = len(request.prompt)
+        room = max_context - self.prompt_length
+        self.limit = room if request.max_new is None else min(request.max_new, room)
+        self.arrived = time.monotonic()
+        self.outcome = Outcome(FinishReason.CANCELLED, [], self.prompt_length)
+        self.done = False
+
+        self.slot = -1
+        self.pages: list[int] = []
+        self.swapped_pages = 0
+        self.consumed = 0
+        """Tokens whose state the model holds, once `commit` more have been folded in."""
+        self.commit = 0
+        self.fresh: list[int] = []
+        self.forced: deque[int] = deque()
+        self.acceptance = Acceptance()
+        self.ngrams = NgramIndex(self.tokens, ngram_matches) if ngram_matches else None
+
+        self._reasoning = request.thinking
+        self._counts: Counter[int] = Counter()
+        self._whole_rows = needs_whole_rows(request.sampling)
+        self._first_token_at = 0.0
+        self._undelivered: deque[Callable[[], object]] = deque()
+
+    @property
+    def prefilling(self) -> bool:
+        return self.consumed < self.prompt_length
+
+    @property
+    def remaining(self) -> int:
+        return self.limit - len(self.outcome.token_ids)
+
+    def note_prefill(self) -> None:
+        self._tell(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)
+
+    def take(self, inputs: list[int], samples: list[int], row: Callable[[int], WholeRow]) -> int:
+        """Outputs tokens for as long as they were the step's next input; returns how many.
+
+        `samples[i]` is the device's draw after `inputs[: i + 1]`, and `row(i)` its logits.
+        """
+        self.fresh = []
+        try:
+            for column, sample in enumerate(samples):
+                logits = functools.cache(functools.partial(row, column))
+                forced = bool(self.forced)
+                token = self.forced.popleft() if forced else self._choose(sample, logits)
+                top = self.request.top_logprobs
+                self._output(token, forced, None if top is None else logits().logprobs(token, top))
+                if self.done or inputs[column + 1 : column + 2] != [token]:
+                    break
+        except RequestError as error:
+            self.fail(error)
+        return len(self.fresh)
+
+    def finish(self, reason: FinishReason) -> None:
+        if not self.done:
+            self.done, self.outcome.finish_reason = True, reason
+            self._tell(self.request.listener.finished, self.outcome)
+
+    def fail(self, error: CapyflashError) -> None:
+        if not self.done:
+            self.done = True
+            self._tell(self.request.listener.failed, error)
+
+    def deliver(self) -> bool:
+        """Tells the listener what has happened since the last call; returns its last answer."""
+        answer = None
+        while self._undelivered:
+            try:
+                answer = self._undelivered.popleft()()
+            except Exception:
+                log.exception("a request's listener failed")
+                self.finish(FinishReason.CANCELLED)
+        return bool(answer)
+
+    def _tell(self, hear: Callable[..., object], *news: object) -> None:
+        self._undelivered.append(functools.partial(hear, *news))
+
+    @functools.cached_property
+    def _prompt_tokens(self) -> set[int]:
+        request = self.request
+        return set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
+
+    def _choose(self, sample: int, logits: Callable[[], WholeRow]) -> int:
+        request, reasoning = self.request, self._reasoning
+        guarded = reasoning and reasoning.guard_first_token and not self.outcome.token_ids
+        banned = request.stop_tokens if guarded else frozenset()
+        allowed = request.constraint.allowed() if request.constraint else None
+        # A mask changes which tokens top-k and top-p keep, but not the best of those it allows.
+        masked = allowed is not None and (request.sampling.temperature or not _has(allowed, sample))
+        if self._whole_rows or masked or sample in banned:
+            history = (self._prompt_tokens, self._counts)
+            sample = logits().draw(request.sampling, len(self.tokens), *history, allowed, banned)
+        unfinished = reasoning and reasoning.call_close != self.tokens[-1]
+        if reasoning and unfinished and reasoning.close_on_stop and sample in request.stop_tokens:
+            self.forced.extend(reasoning.close_on_stop)
+            return self.forced.popleft()
+        return sample
+
+    def _output(self, token: int, forced: bool, logprobs: Logprobs | None) -> None:
+        request, outcome, now = self.request, self.outcome, time.perf_counter()
+        self._first_token_at = self._first_token_at or now
+        outcome.decode_seconds = now - self._first_token_at
+        for tokens in (self.tokens, self.fresh, outcome.token_ids):
+            tokens.append(token)
+        self._counts[token] += 1
+        if request.constraint:
+            request.constraint.advance(token)
+        self._tell(request.listener.token, token, logprobs)
+
+        if request.listener_stops and self.deliver():
+            self.finish(FinishReason.STOP_STRING)
+        elif token in request.stop_tokens and not forced:
+            self.finish(FinishReason.STOP_TOKEN)
+        elif not self.remaining:
+            asked = self.limit == request.max_new
+            self.finish(FinishReason.OUTPUT_LIMIT if asked else FinishReason.CONTEXT_CAPACITY)
+        elif reasoning := self._reasoning:
+            if token == reasoning.close:
+                self._reasoning = None
+            elif len(outcome.token_ids) == reasoning.budget and not self.forced:
+                self.forced.extend(reasoning.wrap_up)
+
+
+def _has(mask: bytes, token: int) -> bool:
+    return token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)

@@ -1,0 +1,195 @@
+"""A model's dimensions, checked, from its Hugging Face style config."""
+
+import math
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from capyflash.errors import ModelError
+from capyflash.ops import attention, delta_net
+from capyflash.ops.block_draft import MAX_SELECTOR_CANDIDATES
+
+Size = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
+Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+MAX_HIDDEN_SIZE = 8192
+
+
+class Rope(msgspec.Struct, frozen=True):
+    rope_theta: Positive | None = None
+    partial_rotary_factor: Positive | None = None
+    rope_type: Literal["default", "llama3"] = "default"
+    type: Literal["default", "mrope"] = "default"
+    factor: Positive = 1.0
+    low_freq_factor: Positive = 1.0
+    high_freq_factor: Positive = 4.0
+    original_max_position_embeddings: Size = 8192
+
+
+class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """What a target model and a block drafter have in common."""
+
+    model_type: str
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Size | None = None
+    rms_norm_eps: Positive = 1e-6
+    hidden_act: Literal["silu"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    layer_types: list[str] | None = None
+    rope_parameters: Rope | None = None
+    rope_scaling: Rope | None = None
+    rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        _need(not (self.attention_bias or self.mlp_bias), "no bias in its projections")
+        _need(self.head_size in attention.HEAD_DIMS, "a head_dim of 64, 128 or 256")
+        _need(self.num_attention_heads % self.kv_heads == 0, "whole groups of query heads")
+        _need(
+            self.hidden_size % 16 == self.intermediate_size % 16 == 0,
+            "a hidden_size and intermediate_size that are multiples of 16",
+        )
+        _need(self.hidden_size <= MAX_HIDDEN_SIZE, f"a hidden_size of at most {MAX_HIDDEN_SIZE}")
+        _need(
+            self.rotary_size % 16 == 0 < self.rotary_size <= self.head_size,
+            "a multiple of 16 rotary dimensions",
+        )
+        _need(len(self.layers) == self.num_hidden_layers, "one of layer_types for each layer")
+
+    @property
+    def layers(self) -> list[str]:
+        return self.layer_types or ["full_attention"] * self.num_hidden_layers
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def is_qwen3_5(self) -> bool:
+        """Its attention has an output gate, and its norms multiply by `1 + weight`."""
+        return self.model_type.startswith("qwen3_5")
+
+    @property
+    def rope(self) -> Rope:
+        return self.rope_parameters or self.rope_scaling or Rope()
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.head_size * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
+
+    def frequencies(self) -> Tensor:
+        rope = self.rope
+        exponents = torch.arange(0, self.rotary_size, 2).float() / self.rotary_size
+        frequencies = 1.0 / (rope.rope_theta or self.rope_theta) ** exponents
+        if rope.rope_type == "llama3":
+            turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
+            band = rope.high_freq_factor - rope.low_freq_factor
+            kept = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
+            frequencies = frequencies * (kept + (1 - kept) / rope.factor)
+        return frequencies
+
+
+class TextConfig(StackConfig, frozen=True, kw_only=True):
+    vocab_size: Size
+    max_position_embeddings: Size
+    tie_word_embeddings: bool = False
+    full_attention_interval: Count = 4
+    linear_num_key_heads: Count = 1
+    linear_num_value_heads: Count = 1
+    linear_key_head_dim: int = delta_net.HEAD_DIM
+    linear_value_head_dim: int = delta_net.HEAD_DIM
+    linear_conv_kernel_dim: int = delta_net.TAPS
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _need(
+            set(self.layers) <= {"full_attention", "linear_attention"},
+            "layers of full_attention or linear_attention",
+        )
+        _need(
+            self.linear_key_head_dim == self.linear_value_head_dim == delta_net.HEAD_DIM
+            and self.linear_conv_kernel_dim == delta_net.TAPS
+            and self.linear_num_value_heads % self.linear_num_key_heads == 0,
+            "whole groups of DeltaNet heads of size 128, with a convolution of 4",
+        )
+
+    @property
+    def layers(self) -> list[str]:
+        if self.layer_types or not self.is_qwen3_5:
+            return super().layers
+        return [
+            "linear_attention" if (i + 1) % self.full_attention_interval else "full_attention"
+            for i in range(self.num_hidden_layers)
+        ]
+
+
+class BlockSettings(msgspec.Struct, frozen=True):
+    target_layer_ids: Annotated[list[int], msgspec.Meta(min_length=1)]
+    mask_token_id: int
+    conv_kernel_size: Count = 2
+    conv_group_size: Count = 16
+    selector_rank: Count = 256
+    selector_top_k: Annotated[int, msgspec.Meta(gt=0, le=MAX_SELECTOR_CANDIDATES)] = 16
+
+
+class DflashConfig(StackConfig, frozen=True, kw_only=True):
+    dflash_config: BlockSettings
+    sliding_window: Size | None = None
+    is_causal: bool | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        kinds = {"full_attention", *(["sliding_attention"] if self.sliding_window else [])}
+        _need(set(self.layers) <= kinds, "full layers, or sliding ones with a sliding_window")
+
+
+def text_config(raw: dict[str, Any]) -> TextConfig:
+    if raw.get("model_type") not in ("qwen3_5_text", "qwen3_5", "llama"):
+        raise ModelError(
+            f"the architecture {raw.get('model_type')!r} is not supported; "
+            "use a dense Qwen3.5, Qwen3.6, Qwen3.8 or Llama model"
+        )
+    return _convert(raw, TextConfig, "the model")
+
+
+def dflash_config(raw: dict[str, Any], target: TextConfig) -> DflashConfig:
+    config = _convert({"hidden_size": target.hidden_size, **raw}, DflashConfig, "the drafter")
+    block = config.dflash_config
+    for matches, what in (
+        (config.hidden_size == target.hidden_size, f"hidden_size {config.hidden_size}"),
+        (0 <= block.mask_token_id < target.vocab_size, f"mask_token_id {block.mask_token_id}"),
+        (
+            all(0 <= i < target.num_hidden_layers for i in block.target_layer_ids),
+            f"target_layer_ids {block.target_layer_ids}",
+        ),
+    ):
+        if not matches:
+            raise ModelError(f"the drafter's {what} does not fit this model; use one made for it")
+    return config
+
+
+_Config = TypeVar("_Config", bound=StackConfig)
+
+
+def _convert(raw: dict[str, Any], kind: type[_Config], owner: str) -> _Config:
+    try:
+        return msgspec.convert(raw, kind)
+    except msgspec.ValidationError as error:
+        raise ModelError(f"the config of {owner} is not supported: {error}") from None
+
+
+def _need(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"capyflash needs {what}")

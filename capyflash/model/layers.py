@@ -1,0 +1,151 @@
+"""The sublayers. Each holds one rank's heads or channels and returns parts of a sum over ranks."""
+
+import torch
+from torch import Tensor
+
+from capyflash.model.config import StackConfig, TextConfig
+from capyflash.model.loader import Loader
+from capyflash.model.pools import Pools
+from capyflash.model.shard import scaled
+from capyflash.ops.attention import Rotary, attend, store_kv
+from capyflash.ops.batch import Batch
+from capyflash.ops.delta_net import HEAD_DIM, RECORD_FLOATS, TAPS, DeltaRule, DeltaState, delta_net
+from capyflash.ops.linear import linear, linear_parts, linear_swiglu
+from capyflash.ops.native import activation_dtype
+from capyflash.ops.norm import Norm
+from capyflash.ops.packing import SLAB_COLUMNS
+from capyflash.ops.weight import Weight
+
+
+def load_norm(loader: Loader, name: str, config: StackConfig, size: int | None = None) -> Norm:
+    return loader.norm(name, size or config.hidden_size, config.rms_norm_eps, config.is_qwen3_5)
+
+
+class Sublayer:
+    """`norm` comes before it; the caller fuses that with the previous sublayer's all-reduce."""
+
+    norm: Norm
+    input: Weight
+    output: Weight
+
+    def allocate(self, pools: Pools) -> None:
+        """Takes the memory in which it remembers sequences."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+
+class Mlp(Sublayer):
+    def __init__(self, loader: Loader, block: str, config: StackConfig):
+        hidden, width = config.hidden_size, config.intermediate_size
+        mine = loader.shard.cut(width, SLAB_COLUMNS, "MLP channels")
+        gate, up = (loader.rows(f"{block}/mlp/{n}", (width, hidden), mine) for n in ("gate", "up"))
+        self.norm = load_norm(loader, f"{block}/post_attention_norm", config)
+        self.input = loader.swiglu_weight(gate, up)
+        self.output = loader.weight(loader.rows(f"{block}/mlp/down", (hidden, width), None, mine))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return linear_parts(linear_swiglu(x, self.input), self.output)
+
+
+class Attention(Sublayer):
+    window: int | None = None
+    causal = True
+
+    def __init__(self, loader: Loader, block: str, config: StackConfig):
+        name, hidden, size = f"{block}/attention", config.hidden_size, config.head_size
+        kv_heads = loader.shard.cut(config.kv_heads, what="KV heads")
+        heads = scaled(kv_heads, config.num_attention_heads // config.kv_heads)
+        self.heads, self.kv_heads, self.head_size = len(heads), len(kv_heads), size
+        self.gated = config.is_qwen3_5
+        self.kv_block = ((config.kv_heads * size, hidden), scaled(kv_heads, size))
+        query_block = ((config.num_attention_heads * size, hidden), scaled(heads, size))
+
+        self.norm = load_norm(loader, f"{block}/input_norm", config)
+        self.input = loader.weight(
+            loader.rows(f"{name}/query", *query_block)
+            + loader.rows(f"{name}/key", *self.kv_block)
+            + loader.rows(f"{name}/value", *self.kv_block)
+            + (loader.rows(f"{name}/gate", *query_block) if self.gated else [])
+        )
+        shape = (hidden, config.num_attention_heads * size)
+        self.output = loader.weight(loader.rows(f"{name}/output", shape, None, scaled(heads, size)))
+        head_norms = () if config.model_type == "llama" else ("query_norm", "key_norm")
+        norms = (load_norm(loader, f"{name}/{norm}", config, size) for norm in head_norms)
+        self.rotary = Rotary(loader.keep(config.frequencies()), *norms)
+
+    def allocate(self, pools: Pools) -> None:
+        self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
+
+    def remember(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """Caches the keys and values of `x`; returns its queries and gate."""
+        projected = linear(x, self.input)
+        queries = store_kv(projected, self.heads, self.rotary, batch, self.cache)
+        return queries, projected[:, -self.heads * self.head_size :] if self.gated else None
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        queries, gate = self.remember(x, batch)
+        attended = attend(queries, gate, batch, self.cache, self.window, self.causal)
+        return linear_parts(attended, self.output)
+
+
+class DeltaNet(Sublayer):
+    def __init__(self, loader: Loader, block: str, config: TextConfig):
+        name, hidden, read = f"{block}/gdn", config.hidden_size, loader.checkpoint.tensor
+        all_keys, all_values = config.linear_num_key_heads, config.linear_num_value_heads
+        key_heads = loader.shard.cut(all_keys, what="DeltaNet heads")
+        value_heads = scaled(key_heads, all_values // all_keys)
+        key_block = ((all_keys * HEAD_DIM, hidden), scaled(key_heads, HEAD_DIM))
+        value_block = ((all_values * HEAD_DIM, hidden), scaled(value_heads, HEAD_DIM))
+
+        self.norm = load_norm(loader, f"{block}/input_norm", config)
+        self.input = loader.weight(
+            loader.rows(f"{name}/query", *key_block)
+            + loader.rows(f"{name}/key", *key_block)
+            + loader.rows(f"{name}/value", *value_block)
+            + loader.rows(f"{name}/z", *value_block)
+        )
+        shape = (hidden, all_values * HEAD_DIM)
+        self.output = loader.weight(loader.rows(f"{name}/output", shape, None, value_block[1]))
+
+        keys, values = (slice(heads.start, heads.stop) for heads in (key_heads, value_heads))
+        taps = read(f"{name}/convolution", (TAPS, (2 * all_keys + all_values) * HEAD_DIM))
+        q, k, v = taps.reshape(TAPS, -1, HEAD_DIM).split((all_keys, all_keys, all_values), dim=1)
+        gates = [read(f"{name}/{n}_projection", (all_values, hidden))[values] for n in "ab"]
+        self.rule = DeltaRule(
+            key_heads=len(key_heads),
+            value_heads=len(value_heads),
+            gates=loader.keep(torch.cat(gates), activation_dtype(loader.device)),
+            convolution=loader.keep(
+                torch.cat((q[:, keys], k[:, keys], v[:, values]), 1).flatten(1)
+            ),
+            decay_rate=loader.keep(-read(f"{name}/a_log", (all_values,))[values].exp()),
+            dt_bias=loader.keep(read(f"{name}/dt_bias", (all_values,))[values]),
+            norm=loader.norm(f"{name}/norm", HEAD_DIM, config.rms_norm_eps, offset=False),
+        )
+
+    def allocate(self, pools: Pools) -> None:
+        heads, width = self.rule.value_heads, pools.round_width
+        self.state = DeltaState(
+            matrix=pools.states.take((heads, HEAD_DIM, HEAD_DIM), torch.float32),
+            history=pools.states.take(
+                (width + TAPS - 1, self.rule.channels), activation_dtype(pools.device)
+            ),
+            records=pools.scratch.take((width, heads, RECORD_FLOATS), torch.float32),
+        )
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        mixed = delta_net(x, linear(x, self.input), self.rule, batch, self.state)
+        return linear_parts(mixed, self.output)
+
+
+class ColumnProjection:
+    """A projection of an input that every rank has whole; each multiplies its own columns."""
+
+    def __init__(self, loader: Loader, name: str, shape: tuple[int, int]):
+        mine = loader.shard.cut(shape[1], SLAB_COLUMNS, "channels")
+        self.weight = loader.weight(loader.rows(name, shape, None, mine))
+        self._columns = slice(mine.start, mine.stop)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear_parts(x[:, self._columns], self.weight)

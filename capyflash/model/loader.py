@@ -1,0 +1,156 @@
+"""Turns a checkpoint into one rank's weights: sized first, read only once they are known to fit."""
+
+import dataclasses
+import itertools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from capyflash.model.shard import Shard
+from capyflash.ops.linear import GATE_INTERLEAVE
+from capyflash.ops.matrix import Format, Matrix
+from capyflash.ops.norm import Norm
+from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.weight import MAX_SEGMENTS, Weight
+from capyflash.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+_ELEMENTS_PER_READ = 1 << 25
+_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A run of one format that has not been read yet. `read` takes a part of `span`."""
+
+    name: str
+    format: Format
+    span: range
+    inputs: int
+    read: Callable[[range], Matrix]
+
+
+class Loader:
+    def __init__(self, checkpoint: Checkpoint, shard: Shard, device: torch.device):
+        self.checkpoint = checkpoint
+        self.shard = shard
+        self.device = device
+        self._pending: list[tuple[Weight, list[Rows]]] = []
+        self._tensor_bytes = 0
+
+    @property
+    def nbytes(self) -> int:
+        """All that this rank's parameters take."""
+        return self._tensor_bytes + self.unread_bytes
+
+    @property
+    def unread_bytes(self) -> int:
+        return sum(_aligned(weight.nbytes) for weight, _ in self._pending)
+
+    def keep(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A small parameter, moved to the device at once."""
+        kept = values.to(dtype or values.dtype).contiguous().to(self.device)
+        self._tensor_bytes += kept.nbytes
+        return kept
+
+    def norm(self, name: str, size: int, eps: float, offset: bool) -> Norm:
+        return Norm(self.keep(self.checkpoint.tensor(name, (size,)) + float(offset)), eps)
+
+    def rows(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> list[Rows]:
+        wanted, inputs = rows or range(shape[0]), columns or range(shape[1])
+
+        def read(part: range) -> Matrix:
+            return self.checkpoint.matrix(name, shape, part, inputs, self.device)
+
+        return [
+            Rows(name, format, span, len(inputs), read)
+            for run, format in self.checkpoint.formats(name, shape)
+            if (span := range(max(run.start, wanted.start), min(run.stop, wanted.stop)))
+        ]
+
+    def weight(self, runs: list[Rows]) -> Weight:
+        """The runs stacked."""
+        segments = [
+            (format, sum(len(run.span) for run in same))
+            for format, same in itertools.groupby(runs, lambda run: run.format)
+        ]
+        if len(segments) > MAX_SEGMENTS or any(len(run.span) % TILE_ROWS for run in runs[:-1]):
+            return self.weight([_as_dense(runs)])
+        weight = Weight(segments, runs[0].inputs, self.device)
+        self._pending.append((weight, runs))
+        return weight
+
+    def swiglu_weight(self, gate_runs: list[Rows], up_runs: list[Rows]) -> Weight:
+        gate, up = gate_runs[0], up_runs[0]
+        if len(gate_runs) > 1 or len(up_runs) > 1 or gate.format != up.format:
+            gate, up = _as_dense(gate_runs), _as_dense(up_runs)
+
+        def read(part: range) -> Matrix:
+            half = slice(part.start // 2, part.stop // 2)
+            return _interleave(gate.read(gate.span[half]), up.read(up.span[half]))
+
+        return self.weight([dataclasses.replace(gate, span=range(2 * len(gate.span)), read=read)])
+
+    def load(self, progress: Callable[[float], None] = lambda done: None) -> None:
+        """Reads every weight into one allocation, so that no memory is lost between them."""
+        memory = torch.empty(self.unread_bytes, dtype=torch.uint8, device=self.device)
+        offset = 0
+        for weight, runs in self._pending:
+            weight.place(memory[offset : offset + weight.nbytes])
+            step = max(1, _ELEMENTS_PER_READ // weight.inputs // TILE_ROWS) * TILE_ROWS
+            row = 0
+            for run in runs:
+                for first in range(0, len(run.span), step):
+                    weight.fill(row + first, run.read(run.span[first : first + step]))
+                row += len(run.span)
+            offset += _aligned(weight.nbytes)
+            progress(offset / len(memory))
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _interleave(gate: Matrix, up: Matrix) -> Matrix:
+    def weave(a: Tensor, b: Tensor) -> Tensor:
+        b = b.to(a.dtype)
+        blocks = [t.reshape(len(t) // GATE_INTERLEAVE, -1).view(torch.uint8) for t in (a, b)]
+        return torch.cat(blocks, dim=1).view(a.dtype).view(-1, *a.shape[1:])
+
+    def optional(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+        return None if a is None or b is None else weave(a.contiguous(), b.contiguous())
+
+    return Matrix(
+        gate.format,
+        weave(gate.codes, up.codes),
+        optional(gate.group_scales, up.group_scales),
+        optional(gate.row_scales, up.row_scales),
+    )
+
+
+def _as_dense(runs: list[Rows]) -> Rows:
+    """Runs whose formats change inside a tile, or too often, as one unquantised run."""
+    log.warning(
+        "%s mixes formats too finely for the packed layout; holding it in BF16", runs[0].name
+    )
+
+    def read(part: range) -> Matrix:
+        pieces, first = [], 0
+        for run in runs:
+            if span := run.span[max(part.start - first, 0) : max(part.stop - first, 0)]:
+                pieces.append(run.read(span).decode())
+            first += len(run.span)
+        return Matrix(Format.DENSE, torch.cat(pieces))
+
+    total = sum(len(run.span) for run in runs)
+    return Rows(runs[0].name, Format.DENSE, range(total), runs[0].inputs, read)

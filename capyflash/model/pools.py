@@ -1,0 +1,64 @@
+"""The memory that sequences live in."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from capyflash.ops.attention import PAGE_TOKENS, KvCache
+from capyflash.ops.kv_formats import KvFormat
+from capyflash.ops.native import ceil_div
+
+_ALIGNMENT = 256
+
+
+class Arena:
+    """Rows of bytes that layers divide among themselves, so that one copy moves a whole row.
+
+    With no rows it only counts, which is how its width is found.
+    """
+
+    def __init__(self, rows: int, width: int, device: torch.device):
+        if device.type == "cpu":
+            # NumPy's zeros take no memory until they are written.
+            self.memory = torch.from_numpy(np.zeros((rows, width), np.uint8))
+        else:
+            self.memory = torch.zeros(rows, width, dtype=torch.uint8, device=device)
+        self.used = 0
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """`[rows, *shape]`."""
+        start, size = self.used, math.prod(shape) * dtype.itemsize
+        self.used += size + -size % _ALIGNMENT
+        if not len(self.memory):
+            return self.memory.new_empty((0, *shape), dtype=dtype)
+        return self.memory[:, start : start + size].view(dtype).unflatten(1, shape)
+
+
+@dataclass(frozen=True)
+class Pools:
+    pages: Arena
+    """Keys and values of 64 tokens, for every layer."""
+    states: Arena
+    """For each slot, all that its sequence's past leaves behind besides pages."""
+    scratch: Arena
+    """For each slot, what belongs to the running request: its last round and its sampler."""
+    table: Tensor
+    """int32 `[slots, pages of a full context]`."""
+    round_width: int
+    kv_format: KvFormat
+
+    @property
+    def device(self) -> torch.device:
+        return self.table.device
+
+    def paged_cache(self, heads: int, head_dim: int, format: KvFormat) -> KvCache:
+        size = KvCache.page_bytes(heads, head_dim, format, self.device)
+        return KvCache(self.pages.take((size,), torch.uint8), self.table, heads, head_dim, format)
+
+    def ring_cache(self, heads: int, head_dim: int, format: KvFormat, window: int) -> KvCache:
+        pages = ceil_div(window + self.round_width, PAGE_TOKENS)
+        size = pages * KvCache.page_bytes(heads, head_dim, format, self.device)
+        return KvCache(self.states.take((size,), torch.uint8), None, heads, head_dim, format)

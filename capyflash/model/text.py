@@ -1,0 +1,93 @@
+"""The language model: dense Qwen3.5, or Llama."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from capyflash.comm.group import Group, Reduction
+from capyflash.model.config import TextConfig
+from capyflash.model.heads import Head
+from capyflash.model.layers import Attention, DeltaNet, Mlp, Sublayer, load_norm
+from capyflash.model.loader import Loader
+from capyflash.model.pools import Pools
+from capyflash.ops.batch import Batch
+from capyflash.ops.linear import embed
+from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.weight import expanded
+
+
+@dataclass
+class Lane:
+    """Tokens on their way through the layers."""
+
+    batch: Batch
+    pending: Reduction
+    residual: Tensor | None = None
+    taps: dict[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Features:
+    hidden: Tensor
+    """After the final norm."""
+    taps: list[Tensor]
+    """The residual stream leaving each layer that was asked for."""
+
+
+class TextModel:
+    def __init__(self, loader: Loader, config: TextConfig, token_count: int):
+        self.config = config
+        shape = (config.vocab_size, config.hidden_size)
+        self.vocabulary = loader.shard.cut(config.vocab_size, TILE_ROWS)
+        ids = torch.arange(self.vocabulary.start, self.vocabulary.stop, dtype=torch.int32)
+        head = loader.weight(loader.rows("text/output_head", shape, self.vocabulary))
+        self.head = Head(head, loader.keep(ids), token_count)
+        stored_alike = loader.checkpoint.formats(
+            "text/token_embedding", shape
+        ) == loader.checkpoint.formats("text/output_head", shape)
+        if config.tie_word_embeddings and stored_alike:
+            self.embedding = head
+        else:
+            rows = loader.rows("text/token_embedding", shape, self.vocabulary)
+            self.embedding = loader.weight(rows)
+
+        self.sublayers: list[Sublayer] = []
+        for index, kind in enumerate(config.layers):
+            block = f"text/layers/{index}"
+            mixer = DeltaNet if kind == "linear_attention" else Attention
+            self.sublayers += [mixer(loader, block, config), Mlp(loader, block, config)]
+        self.final_norm = load_norm(loader, "text/final_norm", config)
+
+    def allocate(self, pools: Pools) -> None:
+        for sublayer in self.sublayers:
+            sublayer.allocate(pools)
+
+    def embed(self, tokens: Tensor, group: Group) -> Reduction:
+        """`tokens` is int32 `[sequences, width]`; a negative id gives zeros."""
+        return group.all_reduce(embed(tokens, self.embedding, self.vocabulary.start))
+
+    def __call__(
+        self, inputs: list[tuple[Tensor, Batch]], group: Group, tap_layers: list[int]
+    ) -> Features:
+        """Two inputs are halves of a prefill chunk: one computes while the other's sums travel."""
+        lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
+        prefill_tokens = sum(b.width for _, b in inputs if b.prefill_start is not None)
+        tap_points = [2 * layer + 2 for layer in tap_layers]
+        for index, sublayer in enumerate(self.sublayers):
+            with expanded((sublayer.input, sublayer.output), prefill_tokens):
+                for lane in lanes:
+                    lane.residual, x = lane.pending(lane.residual, sublayer.norm)
+                    lane.pending = group.all_reduce(sublayer(x, lane.batch))
+                    if index in tap_points:
+                        lane.taps[index] = lane.residual
+        hidden = []
+        for lane in lanes:
+            lane.taps[len(self.sublayers)], x = lane.pending(lane.residual, self.final_norm)
+            hidden.append(x)
+        taps = [_join([lane.taps[point] for lane in lanes]) for point in tap_points]
+        return Features(_join(hidden), taps)
+
+
+def _join(pieces: list[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)

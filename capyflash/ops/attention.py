@@ -1,0 +1,183 @@
+"""Softmax attention over a paged cache."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capyflash.ops.batch import Batch
+from capyflash.ops.kv_formats import KvFormat, round_trip
+from capyflash.ops.native import ceil_div, kernels, sm_count, stream
+from capyflash.ops.norm import Norm
+
+PAGE_TOKENS = 64
+HEAD_DIMS = (64, 128, 256)
+
+_TILE_TOKENS = 32
+_PREFILL_BLOCK_ROWS = 128
+_PREFILL_BLOCK_OVERHEAD_TILES = 6
+SPLIT_PREFILL_TOKENS = 2048
+"""A prefill's tokens times its splits stays under this, which bounds the partial results."""
+
+
+@dataclass(frozen=True)
+class KvCache:
+    """One layer's keys and values. Memory never written must hold zeros.
+
+    With a `table` (int32 `[slots, pages]`), row `table[slot, page]` of `memory` is one page.
+    Without, row `slot` is a ring of pages, for a layer that sees only a window.
+    """
+
+    memory: Tensor
+    """uint8, with strided rows."""
+    table: Tensor | None
+    heads: int
+    head_dim: int
+    format: KvFormat
+
+    @staticmethod
+    def page_bytes(heads: int, head_dim: int, format: KvFormat, device: torch.device) -> int:
+        packed = format.key.row_bytes(head_dim) + format.value.row_bytes(head_dim)
+        return PAGE_TOKENS * heads * (8 * head_dim if device.type == "cpu" else packed)
+
+    @functools.cached_property
+    def native(self) -> Any:
+        page = self.page_bytes(self.heads, self.head_dim, self.format, self.memory.device)
+        format = (int(self.format.key), int(self.format.value), self.format.rotate_values)
+        ring_pages = self.memory.shape[1] // page
+        keys = _TILE_TOKENS * self.format.key.row_bytes(self.head_dim)
+        tile = keys + _TILE_TOKENS * self.format.value.row_bytes(self.head_dim)
+        return kernels().KvCache(
+            self.memory, self.table, ring_pages, self.heads, self.head_dim, *format, keys, tile
+        )
+
+    @functools.cached_property
+    def _rows(self) -> Tensor:
+        return self.memory.view(torch.float32).unflatten(1, (-1, 2, self.heads, self.head_dim))
+
+    def write(self, slot: int, start: int, rows: Tensor) -> None:
+        """Stores `[tokens, 2, heads, head_dim]` on the CPU."""
+        self._rows[self._locate(slot, start, start + len(rows))] = rows
+
+    def read(self, slot: int, start: int, stop: int) -> Tensor:
+        if self.table is None:
+            return self._rows[self._locate(slot, start, stop)]
+        pages = self.table[slot, : ceil_div(stop, PAGE_TOKENS)]
+        return self._rows.index_select(0, pages).flatten(0, 1)[start:stop]
+
+    def _locate(self, slot: int, start: int, stop: int) -> tuple[Tensor | int, Tensor]:
+        positions = torch.arange(start, stop)
+        if self.table is None:
+            return slot, positions % self._rows.shape[1]
+        return self.table[slot, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """What happens to a query or key head: an optional norm, then rotate-half RoPE.
+
+    The first `2 * len(frequencies)` values of a head rotate; the rest stay.
+    """
+
+    frequencies: Tensor
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache: KvCache) -> Tensor:
+    """Writes the batch's keys and values to the cache and returns its queries, for `attend` only.
+
+    The columns of `qkv` start with all queries, all keys, all values.
+    """
+    queries = qkv.new_empty(len(qkv), query_heads, cache.head_dim)
+    if qkv.is_cuda:
+        norms = (rotary.query_norm, rotary.key_norm)
+        gains = [norm.gain if norm else None for norm in norms]
+        eps = rotary.key_norm.eps if rotary.key_norm else 0.0
+        rope = (rotary.frequencies, len(rotary.frequencies))
+        where = (batch.spans, batch.sequences, batch.width, cache.native)
+        kernels().store_kv(qkv, query_heads, *gains, eps, *rope, *where, queries, stream())
+        return queries
+    heads = qkv.unflatten(1, (-1, cache.head_dim))
+    for span, rows in batch:
+        q, k, v, _ = heads[rows].tensor_split(
+            (query_heads, query_heads + cache.heads, query_heads + 2 * cache.heads), dim=1
+        )
+        if rotary.query_norm and rotary.key_norm:
+            q, k = rotary.query_norm(q), rotary.key_norm(k)
+        rotated = _rope(torch.cat((q, k), dim=1), span.start, rotary.frequencies)
+        queries[rows] = rotated[:, :query_heads]
+        k = round_trip(rotated[:, query_heads:], cache.format.key, rotate=True)
+        v = round_trip(v, cache.format.value, cache.format.rotate_values)
+        cache.write(span.slot, span.start, torch.stack((k, v), dim=1))
+    return queries
+
+
+def _rope(x: Tensor, start: int, frequencies: Tensor) -> Tensor:
+    half = len(frequencies)
+    angles = torch.arange(start, start + len(x))[:, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+    low, high, rest = x.tensor_split((half, 2 * half), dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
+
+
+def attend(
+    queries: Tensor,
+    gate: Tensor | None,
+    batch: Batch,
+    cache: KvCache,
+    window: int | None = None,
+    causal: bool = True,
+) -> Tensor:
+    """`softmax(q kᵀ / sqrt(head_dim)) v * sigmoid(gate)`, as `[tokens, heads * head_dim]`.
+
+    A query sees the keys up to its own, or if not causal up to its span's last, that are less
+    than `window` behind it. Padding gives zeros. In a round on the GPU, a token's result has the
+    same bits whatever the batch and its width.
+    """
+    tokens, heads, head_dim = queries.shape
+    if queries.is_cuda:
+        sms = sm_count(queries.device)
+        prefill = batch.prefill_start is not None
+        if batch.prefill_start is None:
+            splits = decode_splits(cache.heads, sms)
+        else:
+            splits = _prefill_splits(tokens, batch.prefill_start, heads, cache.heads, sms)
+        partials = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
+        log_sums = partials.new_empty(tokens, heads, splits)
+        out = queries.new_empty(tokens, heads * head_dim)
+        where = (batch.spans, batch.sequences, batch.width, cache.native)
+        work = (prefill, splits, partials, log_sums)
+        kernels().attend(queries, heads, gate, *where, window or 0, causal, *work, out, stream())
+        return out
+    out = torch.zeros_like(queries)
+    for span, rows in batch:
+        first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.count
+        k, v = cache.read(span.slot, first, stop).permute(1, 2, 0, 3)[:, None]
+        mask = None
+        if span.count > 1:
+            behind = torch.arange(span.start, stop)[:, None] - torch.arange(first, stop)
+            mask = (behind >= (0 if causal else -span.count)) & (behind < (window or stop))
+        q = queries[rows].transpose(0, 1)[None]
+        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        out[rows] = attended[0].transpose(0, 1)
+    return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
+
+
+def decode_splits(kv_heads: int, sms: int) -> int:
+    """Split `s` takes every tile `s` modulo this, so it cannot depend on a sequence's length."""
+    return max(1, min(64, 2 * sms // kv_heads))
+
+
+def _prefill_splits(tokens: int, start: int, heads: int, kv_heads: int, sms: int) -> int:
+    blocks = kv_heads * ceil_div(tokens * heads // kv_heads, _PREFILL_BLOCK_ROWS)
+    tiles = (start + tokens // 2) // _TILE_TOKENS
+
+    def duration(splits: int) -> float:
+        waves = ceil_div(blocks * splits, sms)
+        return waves * (tiles / splits + _PREFILL_BLOCK_OVERHEAD_TILES)
+
+    return min(range(1, max(1, min(32, SPLIT_PREFILL_TOKENS // tokens)) + 1), key=duration)

@@ -1,0 +1,157 @@
+"""Gated DeltaNet: convolution, delta rule and gated norm, between the two projections."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capyflash.ops.batch import Batch, Span
+from capyflash.ops.native import kernels, stream
+from capyflash.ops.norm import Norm
+
+HEAD_DIM = 128
+TAPS = 4
+RECORD_FLOATS = 2 * HEAD_DIM + 4
+"""One token's update of one head: its key, its delta, its decay, and padding to 16 bytes."""
+
+_TORCH_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A layer's small parameters, float32 but for `gates`."""
+
+    key_heads: int
+    value_heads: int
+    gates: Tensor
+    """Activation dtype `[2 * value_heads, hidden]`: the rows of a, then those of b."""
+    convolution: Tensor
+    """`[TAPS, channels]`; the last tap meets the newest token."""
+    decay_rate: Tensor
+    """`-exp(A_log)`."""
+    dt_bias: Tensor
+    norm: Norm
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * HEAD_DIM
+
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.value_heads * HEAD_DIM**2
+
+    @functools.cached_property
+    def native(self) -> Any:
+        tensors = (self.gates, self.convolution, self.decay_rate, self.dt_bias, self.norm.gain)
+        sizes = (self.key_heads, self.value_heads, self.gates.shape[1])
+        return kernels().DeltaRule(*sizes, *tensors, self.norm.eps)
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """One layer's state, all zeros for a new sequence. The slot axis may be strided.
+
+    A round cannot know how many of its tokens will be kept, so it leaves `matrix` as it was and
+    records its updates. The next round replays those that its span commits.
+    """
+
+    matrix: Tensor
+    """float32 `[slots, value_heads, value, key]`."""
+    history: Tensor
+    """`[slots, width + TAPS - 1, channels]`: the convolution's inputs, a ring by position."""
+    records: Tensor
+    """float32 `[slots, width, value_heads, RECORD_FLOATS]`."""
+
+    @functools.cached_property
+    def native(self) -> Any:
+        return kernels().DeltaState(self.matrix, self.history, self.history.shape[1], self.records)
+
+
+def delta_net(
+    x: Tensor, projected: Tensor, rule: DeltaRule, batch: Batch, state: DeltaState
+) -> Tensor:
+    """The input of the output projection. `projected` is `x` as all q, all k, all v, all z.
+
+        q, k, v = silu(convolution);  q, k /= sqrt(Σ x² + 1e-6)
+        S *= exp(decay_rate * softplus(a + dt_bias));  S += sigmoid(b) (v - S k) kᵀ
+        out = norm(S q / sqrt(128)) * silu(z)
+
+    Padding gives zeros. In a round on the GPU, replayed state has the same bits as the state
+    that the recording round had reached, so results do not depend on where rounds were cut.
+    """
+    shape = (len(x), rule.value_heads * HEAD_DIM)
+    if x.is_cuda:
+        out = x.new_empty(shape)
+        layer = (rule.native, state.native, batch.spans)
+        if batch.prefill_start is None:
+            kernels().delta_round(x, projected, *layer, batch.sequences, batch.width, out, stream())
+        else:
+            gates = torch.mm(x, rule.gates.T, out_dtype=torch.float32)
+            size = kernels().delta_prefill_bytes(rule.native, len(x))
+            scratch = x.new_empty(size, dtype=torch.uint8)
+            kernels().delta_prefill(gates, projected, *layer, len(x), scratch, out, stream())
+        return out
+    out = x.new_zeros(shape)
+    for span, rows in batch:
+        inputs, z = projected[rows].tensor_split((rule.channels,), dim=1)
+        q, k, v = _convolve(inputs, rule, span, state.history[span.slot])
+        a, b = F.linear(x[rows], rule.gates).chunk(2, dim=1)
+        g, beta = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
+        matrix, records = state.matrix[span.slot], state.records[span.slot]
+        if batch.prefill_start is None:
+            for record in records[: span.commit]:
+                matrix.copy_(_update(matrix, record))
+            mixed = _recurrent(q, k, v, g, beta, matrix, records)
+        else:
+            chunks = zip(*(t.split(_TORCH_CHUNK) for t in (q, k, v, g, beta)), strict=True)
+            mixed = torch.cat([_chunk(matrix, *chunk) for chunk in chunks])
+        out[rows] = rule.norm(mixed / HEAD_DIM**0.5).flatten(1) * F.silu(z)
+    return out
+
+
+def _convolve(
+    inputs: Tensor, rule: DeltaRule, span: Span, history: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    ring = torch.arange(span.start - TAPS + 1, span.start + span.count) % len(history)
+    window = torch.cat((history[ring[: TAPS - 1]], inputs))
+    history[ring[-len(history) :]] = window[-len(history) :]
+    mixed = F.silu((window.unfold(0, TAPS, 1) * rule.convolution.T).sum(-1))
+    qk, v = mixed.unflatten(1, (-1, HEAD_DIM)).tensor_split((2 * rule.key_heads,), dim=1)
+    qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    q, k = qk.repeat_interleave(rule.value_heads // rule.key_heads, dim=1).chunk(2, dim=1)
+    return q, k, v
+
+
+def _update(matrix: Tensor, record: Tensor) -> Tensor:
+    key, delta, decay, _ = record.split((HEAD_DIM, HEAD_DIM, 1, 3), dim=1)
+    return torch.addcmul(matrix * decay[..., None], delta[:, :, None], key[:, None, :])
+
+
+def _recurrent(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, matrix: Tensor, records: Tensor
+) -> Tensor:
+    outputs = []
+    for t, record in enumerate(records[: len(q)]):
+        decay = g[t, :, None].exp()
+        delta = beta[t, :, None] * (v[t] - decay * (matrix @ k[t, :, :, None])[..., 0])
+        record[:, : 2 * HEAD_DIM + 1] = torch.cat((k[t], delta, decay), dim=1)
+        matrix = _update(matrix, record)
+        outputs.append((matrix @ q[t, :, :, None])[..., 0])
+    return torch.stack(outputs)
+
+
+def _chunk(matrix: Tensor, *by_token: Tensor) -> Tensor:
+    """Many tokens of the recurrence at once, as matrix products; overwrites `matrix`."""
+    q, k, v, g, beta = (t.transpose(0, 1) for t in by_token)
+    total, beta = g.cumsum(1)[..., None], beta[..., None]
+    decay = (total - total.mT).tril().exp().tril()
+    known = beta * (v - total.exp() * (k @ matrix.mT))
+    coupling = beta * (k @ k.mT) * decay
+    delta = torch.linalg.solve_triangular(coupling, known, upper=False, unitriangular=True)
+    out = total.exp() * (q @ matrix.mT) + (q @ k.mT * decay) @ delta
+    last = total[:, -1:]
+    matrix.copy_(last.exp() * matrix + delta.mT @ ((last - total).exp() * k))
+    return out.transpose(0, 1)

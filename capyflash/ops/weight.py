@@ -1,0 +1,100 @@
+"""A projection's weights as the ops hold them: packed on a GPU, float32 on the CPU."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from capyflash.ops.matrix import Format, Matrix
+from capyflash.ops.native import ceil_div, kernels, stream
+from capyflash.ops.packing import TILE_ROWS, pack, tile_bytes
+
+MAX_SEGMENTS = 4
+
+EXPAND_ABOVE_TOKENS = 128
+"""Up to here the decode kernel beats writing a BF16 copy for the vendor's GEMM to read."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive rows of one format, and where their tiles start."""
+
+    format: Format
+    rows: range
+    offset: int
+
+
+class Weight:
+    """`[outputs, inputs]`, in up to four runs of rows that may differ in format.
+
+    It is sized first and given memory later, so that a model can be planned before it is read.
+    Every run but the last is a multiple of 32 rows.
+    """
+
+    def __init__(self, runs: list[tuple[Format, int]], inputs: int, device: torch.device):
+        self.inputs = inputs
+        self.outputs = 0
+        self.segments: list[Segment] = []
+        self.dense: Tensor | None = None
+        """Present on the CPU, and on a GPU inside `expanded`."""
+        offset = 0
+        for format, rows in runs:
+            self.segments.append(Segment(format, range(self.outputs, self.outputs + rows), offset))
+            self.outputs += rows
+            offset += ceil_div(rows, TILE_ROWS) * tile_bytes(format, inputs)
+        self._factors_at = offset
+        self.tiles = ceil_div(self.outputs, TILE_ROWS)
+        packed = offset + 4 * self.tiles * TILE_ROWS
+        self.elements = self.outputs * inputs
+        self.nbytes = 4 * self.elements if device.type == "cpu" else packed
+
+    def place(self, memory: Tensor) -> None:
+        """Takes `nbytes` of uint8, aligned to 16."""
+        self._memory = memory
+        if memory.is_cuda:
+            self._factors = memory[self._factors_at :].view(torch.float32)
+        else:
+            self.dense = memory.view(torch.float32).view(self.outputs, self.inputs)
+
+    def fill(self, first_row: int, matrix: Matrix) -> None:
+        """Writes rows of one segment, starting at a multiple of 32."""
+        if self.dense is not None:
+            self.dense[first_row : first_row + len(matrix.codes)] = matrix.decode()
+            return
+        segment = next(s for s in self.segments if first_row in s.rows)
+        tiles_before = (first_row - segment.rows.start) // TILE_ROWS
+        start = segment.offset + tiles_before * tile_bytes(segment.format, self.inputs)
+        tiles, factors = pack(matrix)
+        self._memory[start : start + len(tiles)] = tiles
+        self._factors[first_row : first_row + len(factors)] = factors
+
+    @functools.cached_property
+    def native(self) -> Any:
+        segments = [
+            (int(s.format), ceil_div(len(s.rows), TILE_ROWS), self._memory[s.offset :])
+            for s in self.segments
+        ]
+        return kernels().Weight(segments, self._factors, self.outputs, self.inputs)
+
+    def expand(self) -> Tensor:
+        """A GPU weight's values, rounded to BF16."""
+        dense = self._memory.new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
+        kernels().expand(self.native, dense, stream())
+        return dense
+
+
+@contextmanager
+def expanded(weights: tuple[Weight, ...], prefill_tokens: int) -> Iterator[None]:
+    """Holds BF16 copies meanwhile, if the prefill is long enough to repay making them."""
+    packed = [w for w in weights if w.dense is None and prefill_tokens > EXPAND_ABOVE_TOKENS]
+    try:
+        for weight in packed:
+            weight.dense = weight.expand()
+        yield
+    finally:
+        for weight in packed:
+            weight.dense = None

@@ -1,0 +1,111 @@
+"""One rank's model, drafter and pools, and the memory that they will take."""
+
+import torch
+
+from capyflash.model.config import text_config
+from capyflash.model.dflash import Dflash
+from capyflash.model.drafter import Drafter
+from capyflash.model.heads import proposal_head
+from capyflash.model.layers import Attention, DeltaNet
+from capyflash.model.loader import Loader
+from capyflash.model.mtp import Mtp
+from capyflash.model.pools import Arena, Pools
+from capyflash.model.shard import Shard
+from capyflash.model.text import TextModel
+from capyflash.ops.attention import PAGE_TOKENS, SPLIT_PREFILL_TOKENS, decode_splits
+from capyflash.ops.kv_formats import KV_FORMATS
+from capyflash.ops.native import ceil_div, sm_count
+from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.sampling import RULE_FLOATS, SamplerState
+from capyflash.runtime.messages import Budget
+from capyflash.runtime.settings import Settings
+from capyflash.runtime.speculation import choose_speculation
+from capyflash.weights.checkpoint import Checkpoint
+
+_LIBRARY_BYTES = 256 << 20
+"""cuBLAS's kernels and workspace, graphs, and the allocator's rounding."""
+
+
+class Assembly:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        rank: int,
+        device: torch.device,
+        token_count: int,
+    ):
+        config = text_config(checkpoint.configs["text"])
+        shard = Shard(rank, settings.tp_split or (1.0,) * settings.tp)
+        self._settings = settings
+        self.loader = loader = Loader(checkpoint, shard, device)
+        self.speculation = choose_speculation(settings, set(checkpoint.configs))
+        self.vocabularies = shard.all_cuts(config.vocab_size, TILE_ROWS)
+        self.model = model = TextModel(loader, config, token_count)
+        untied = model.embedding is not model.head.weight
+        self._weights_per_token = loader.nbytes - untied * model.embedding.nbytes
+        self.drafter: Drafter | None = None
+        if name := self.speculation.drafter:
+            shortlist = settings.lm_head_draft
+            head = proposal_head(loader, config, token_count) if shortlist else model.head
+            self.drafter = (
+                Mtp(loader, model, head) if name == "mtp" else Dflash(loader, model, head, name)
+            )
+        self._divide(Arena(0, 0, device), Arena(0, 0, device), Arena(0, 0, device), max_context=0)
+
+    def allocate(self, pages: int, max_context: int) -> None:
+        slots, counted = self._settings.max_concurrency, self.pools
+        self._divide(
+            Arena(pages, counted.pages.used, counted.device),
+            Arena(slots, counted.states.used, counted.device),
+            Arena(slots, counted.scratch.used, counted.device),
+            max_context,
+        )
+
+    def _divide(self, pages: Arena, states: Arena, scratch: Arena, max_context: int) -> None:
+        shape = (self._settings.max_concurrency, ceil_div(max_context, PAGE_TOKENS))
+        table = torch.zeros(shape, dtype=torch.int32, device=self.loader.device)
+        format = KV_FORMATS[self._settings.kv_dtype]
+        self.pools = Pools(pages, states, scratch, table, self.speculation.round_width, format)
+        self.model.allocate(self.pools)
+        if self.drafter:
+            self.drafter.allocate(self.pools)
+        self.sampler = SamplerState(
+            rules=scratch.take((RULE_FLOATS,), torch.float32),
+            counts=scratch.take((self.model.config.vocab_size,), torch.int32),
+        )
+
+    def budget(self, device_name: str, free: int) -> Budget:
+        recurrent = [s.rule for s in self.model.sublayers if isinstance(s, DeltaNet)]
+        return Budget(
+            device_name,
+            free + self.loader.nbytes - self.loader.unread_bytes,
+            weights=self.loader.nbytes,
+            workspace=self._workspace_bytes(),
+            per_slot=self.pools.states.used + self.pools.scratch.used,
+            per_page=self.pools.pages.used,
+            read_per_token=self._weights_per_token,
+            state_bytes=sum(rule.state_bytes for rule in recurrent),
+        )
+
+    def _workspace_bytes(self) -> int:
+        """An upper estimate of the temporaries of a full prefill chunk and the widest round."""
+        model, device = self.model, self.loader.device
+        hidden = model.config.hidden_size
+        taps = len(self.drafter.tap_layers) if self.drafter else 0
+        widest = max(sublayer.input.outputs for sublayer in model.sublayers)
+        per_token = 8 * widest + (24 + 14 * taps) * hidden
+        chunk = self._settings.prefill_chunk
+        if device.type == "cpu":
+            return _LIBRARY_BYTES + 2 * chunk * per_token
+        attentions = [s for s in model.sublayers if isinstance(s, Attention)]
+        partial = max((4 * a.heads * a.head_size for a in attentions), default=0)
+        splits = max((decode_splits(a.kv_heads, sm_count(device)) for a in attentions), default=0)
+        round_tokens = self._settings.max_concurrency * self.speculation.round_width
+        return (
+            _LIBRARY_BYTES
+            + max(2 * (s.input.elements + s.output.elements) for s in model.sublayers)
+            + chunk * per_token
+            + max(chunk, SPLIT_PREFILL_TOKENS) * partial
+            + round_tokens * (per_token + splits * partial + 8 * len(model.vocabulary))
+        )

@@ -1,0 +1,89 @@
+"""Which device each rank gets, and what that device has."""
+
+import logging
+import os
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from capyflash.errors import SettingsError
+from capyflash.ops.native import kernels
+from capyflash.runtime.settings import CudaSync, Settings
+
+log = logging.getLogger(__name__)
+
+_CAPABILITIES = ((9, 0), (12, 0))
+_SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
+
+
+def choose_devices(settings: Settings) -> list[torch.device]:
+    cpu = [torch.device("cpu")] * settings.tp
+    if settings.device == "cpu":
+        return cpu
+    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not present and settings.device is None and settings.devices is None:
+        log.warning("no GPU found; running on the CPU in float32")
+        return cpu
+    indices = settings.devices or ((0, 1) if settings.tp == 2 else (settings.device or 0,))
+    for index in indices:
+        if index >= present:
+            cure = "choose others with --devices, or use --tp 1" if present else "use --device cpu"
+            raise SettingsError(f"there is no GPU {index}: this machine has {present}; {cure}")
+        if (capability := torch.cuda.get_device_capability(index)) not in _CAPABILITIES:
+            raise SettingsError(
+                f"GPU {index} has compute capability {capability[0]}.{capability[1]} and the "
+                "kernels are built for 9.0 and 12.0; choose another GPU or use --device cpu"
+            )
+    kernels()
+    return [torch.device("cuda", index) for index in indices]
+
+
+class Device:
+    """One rank's device. Every thread that touches it does so inside `bound`."""
+
+    def __init__(self, device: torch.device, ranks: int, sync: CudaSync):
+        self.torch = device
+        self.is_cuda = device.type == "cuda"
+        self._threads = max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // ranks))
+        if self.is_cuda:
+            kernels().bind_device(device.index)
+            kernels().set_device_flags(_SYNC_FLAGS[sync])
+            torch.cuda.set_device(device)
+            self.stream = torch.cuda.Stream(device)
+        self.name = torch.cuda.get_device_name(device) if self.is_cuda else "CPU"
+
+    @contextmanager
+    def bound(self) -> Iterator[None]:
+        with torch.inference_mode():
+            if self.is_cuda:
+                kernels().bind_device(self.torch.index)
+                torch.cuda.set_device(self.torch)
+                with torch.cuda.stream(self.stream):
+                    yield
+                return
+            before = torch.get_num_threads()
+            torch.set_num_threads(self._threads)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(before)
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            self.stream.synchronize()
+
+    def free_bytes(self) -> int:
+        if self.is_cuda:
+            torch.cuda.empty_cache()
+            return torch.cuda.mem_get_info(self.torch)[0]
+        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+        return int(fields["MemAvailable"].split()[0]) * 1024
+
+    def peak_mib(self) -> float:
+        """On a GPU, all that was ever reserved for tensors; on the CPU, peak resident memory."""
+        if self.is_cuda:
+            return torch.cuda.max_memory_reserved(self.torch) / 2**20
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10

@@ -1,0 +1,142 @@
+"""All that rank 0 ever tells a rank, and the few things that rank 1 says back."""
+
+from typing import Literal
+
+import msgspec
+
+from capyflash.runtime.sampling import Sampling
+
+
+class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
+    pass
+
+
+class Survey(Message, frozen=True):
+    """Lay the model out without reading it. Answered with a `Budget`."""
+
+    token_count: int
+
+
+class Connect(Message, frozen=True):
+    """Join the other rank and test the link. Answered with `Done`, or `Refused` if it fails."""
+
+    transport: Literal["gloo", "mailbox", "nccl"]
+    address: str
+    peer_access: bool = True
+
+
+class Load(Message, frozen=True):
+    """Read the weights, allocate the pools and warm up. Answered with `Done`."""
+
+    pages: int
+    max_context: int
+
+
+class MeasureMemory(Message, frozen=True):
+    """Answered with `PeakMemory`."""
+
+
+class Admit(Message, frozen=True):
+    slot: int
+    sampling: Sampling
+
+
+class MapPages(Message, frozen=True):
+    """Sets a slot's page table from entry `first` on."""
+
+    slot: int
+    first: int
+    pages: list[int]
+
+
+class SwapOut(Message, frozen=True):
+    """Copies a slot's pages to host memory, so that others may use them."""
+
+    slot: int
+    pages: list[int]
+
+
+class SwapIn(Message, frozen=True):
+    slot: int
+    pages: list[int]
+
+
+class Prefill(Message, frozen=True):
+    slot: int
+    start: int
+    tokens: list[int]
+    sample: bool
+
+
+class Row(msgspec.Struct, array_like=True, frozen=True):
+    """One sequence in a round. The model has consumed `start` tokens; the next is the anchor."""
+
+    slot: int
+    start: int
+    commit: int
+    """Inputs of its last round that were kept."""
+    fresh: list[int]
+    """Outputs since its last round, ending with the anchor."""
+    given: list[int]
+    """Drafts that the host has."""
+    wanted: int
+    """Drafts to take from the drafter instead."""
+
+    @property
+    def count(self) -> int:
+        return 1 + len(self.given) + self.wanted
+
+
+class Round(Message, frozen=True):
+    """Commit, draft, verify, sample. Plain decoding has a width of 1 and a depth of 0."""
+
+    rows: list[Row]
+    width: int
+    depth: int
+
+
+class GatherLogits(Message, frozen=True):
+    """Bring one row of the last step's logits together."""
+
+    index: int
+
+
+Step = Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
+Query = Survey | Connect | Load | MeasureMemory
+
+
+class Budget(Message, frozen=True):
+    """One rank's memory, in bytes. `free` is what its device had left when it was asked."""
+
+    device_name: str
+    free: int
+    weights: int
+    workspace: int
+    per_slot: int
+    per_page: int
+    read_per_token: int
+    """The weights that a plain decode step reads."""
+    state_bytes: int
+    """One sequence's recurrent state, which a step reads and writes."""
+
+
+class PeakMemory(Message, frozen=True):
+    mib: float
+
+
+class Done(Message, frozen=True):
+    pass
+
+
+class Refused(Message, frozen=True):
+    reason: str
+
+
+class Failed(Message, frozen=True):
+    """A rank's last words."""
+
+    kind: str
+    reason: str
+
+
+Reply = Budget | PeakMemory | Done | Refused | Failed

@@ -1,0 +1,185 @@
+"""All the ranks, as the engine sees them from rank 0."""
+
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+import torch
+
+from capyflash.errors import EngineError, SettingsError
+from capyflash.model.config import text_config
+from capyflash.runtime import messages as m
+from capyflash.runtime.devices import choose_devices
+from capyflash.runtime.nccl_trial import nccl_works
+from capyflash.runtime.peer import Peer
+from capyflash.runtime.plan import make_plan
+from capyflash.runtime.settings import Settings
+from capyflash.runtime.speculation import choose_speculation
+from capyflash.runtime.whole_row import WholeRow
+from capyflash.runtime.worker import Worker, warm_up_steps
+from capyflash.weights.open import open_checkpoint
+from capyflash.weights.token_count import count_tokens
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 3.0
+_LONGEST_SOCKET_FOLDER = 60
+
+
+class Ranks:
+    """Starting them loads the model. One thread at a time uses them, inside `bound`."""
+
+    def __init__(self, settings: Settings, on_death: Callable[[], None] = lambda: None):
+        self._settings, self._on_death = settings, on_death
+        checkpoint = open_checkpoint(
+            settings.model, random_weights=settings.random_weights, drafter=settings.drafter
+        )
+        self.config = text_config(checkpoint.configs["text"])
+        self.speculation = choose_speculation(settings, set(checkpoint.configs))
+        self.token_count = count_tokens(checkpoint, self.config.vocab_size)
+        self.devices = choose_devices(settings)
+        self.worker = Worker(checkpoint, settings, 0, self.devices)
+        self._peer: Peer | None = None
+        self._closed = False
+        try:
+            with self.bound():
+                self._start(checkpoint.name)
+        except BaseException:
+            self.close()
+            raise
+        self.transport = self.worker.group.transport
+
+    def bound(self) -> AbstractContextManager[None]:
+        return self.worker.device.bound()
+
+    def run(self, step: m.Step) -> None:
+        """Starts a step on every rank. `finish` must follow a `Prefill` or a `Round`."""
+        if self._peer:
+            self._peer.send(step)
+        try:
+            self.worker.runner.run(step)
+        except EngineError:
+            self.check()
+            raise
+
+    def finish(self) -> tuple[list[int], list[int]]:
+        """Waits for the last step; returns its input tokens and its samples, row after row."""
+        try:
+            self.worker.finish()
+        finally:
+            self.check()
+        return self.worker.runner.result()
+
+    def whole_row(self, index: int) -> WholeRow:
+        """The logits behind one of the last step's samples."""
+        self.run(m.GatherLogits(index))
+        self.finish()
+        return WholeRow(self.worker.runner.gathered_logits)
+
+    def peak_mib(self) -> list[float]:
+        replies = self._ask(m.MeasureMemory())
+        return [reply.mib for reply in replies if isinstance(reply, m.PeakMemory)]
+
+    def check(self) -> None:
+        """Raises the cause if rank 1 has died."""
+        while self._peer and self._peer.dead:
+            self._peer.receive()
+
+    def interrupt(self) -> None:
+        """Ends a step that waits for rank 1. Any thread may call it."""
+        if self._peer and not self._closed:
+            self._peer.kill()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._peer:
+            self._peer.close()
+        with self.bound():
+            self.worker.close()
+        del self.worker
+        if self.devices[0].type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _start(self, name: str) -> None:
+        started, settings = time.monotonic(), self._settings
+        with _private_folder() as folder:
+            if settings.tp == 2:
+                self._peer = Peer(settings, self.devices, f"ipc://{folder}/control", self._died)
+            replies = self._ask(m.Survey(self.token_count))
+            self.budgets = [reply for reply in replies if isinstance(reply, m.Budget)]
+            positions = self.config.max_position_embeddings
+            self.plan = make_plan(settings, positions, self.budgets, self.devices)
+            if self._peer:
+                self._connect(folder)
+                log.info("ranks joined by %s", self.worker.group.transport)
+        shares = zip(self.budgets, self.devices, strict=True)
+        where = ", ".join(f"{budget.weights >> 20} MiB on {device}" for budget, device in shares)
+        log.info("loading %s: %s", name, where)
+        self.worker.progress = self._progress_logger()
+        self._ask(m.Load(self.plan.pages, self.plan.max_context))
+        if self.worker.device.is_cuda:
+            for step in warm_up_steps(settings, self.worker.assembly, self.plan.max_context):
+                self.run(step)
+                self.finish()
+        seconds = time.monotonic() - started
+        log.info("ready in %.1f s with a context of %d tokens", seconds, self.plan.max_context)
+
+    def _connect(self, folder: Path) -> None:
+        if not self.worker.device.is_cuda:
+            if refusal := self._refusal(m.Connect("gloo", str(folder))):
+                raise EngineError(refusal)
+            return
+        if self._settings.tp_mailbox:
+            with open(os.memfd_create("capyflash-mailbox"), "rb") as file:
+                address = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+                if not (refusal := self._refusal(m.Connect("mailbox", address))):
+                    return
+            log.warning("the mailbox does not work here (%s); trying NCCL", refusal)
+        for peer_access in (True, False):
+            if nccl_works(self.devices, folder / f"trial-{peer_access}", peer_access):
+                if refusal := self._refusal(m.Connect("nccl", str(folder / "nccl"), peer_access)):
+                    raise EngineError(refusal)
+                return
+            log.warning("NCCL does not work %s peer access", "with" if peer_access else "without")
+        cure = "use --tp 1" if self._settings.tp_mailbox else "drop --no-tp-mailbox"
+        raise SettingsError(f"the two GPUs cannot exchange data; {cure}")
+
+    def _refusal(self, query: m.Connect) -> str | None:
+        return next((r.reason for r in self._ask(query) if isinstance(r, m.Refused)), None)
+
+    def _ask(self, query: m.Query) -> list[m.Reply]:
+        if not self._peer:
+            return [self.worker.answer(query)]
+        self._peer.send(query)
+        return [self.worker.answer(query), self._peer.receive()]
+
+    def _died(self) -> None:
+        if not self._closed:
+            self.worker.group.abort()
+            self._on_death()
+
+    def _progress_logger(self) -> Callable[[float], None]:
+        due = time.monotonic() + _PROGRESS_SECONDS
+
+        def progress(done: float) -> None:
+            nonlocal due
+            self.check()
+            if time.monotonic() > due:
+                log.info("read %.0f%% of the weights", 100 * done)
+                due = time.monotonic() + _PROGRESS_SECONDS
+
+        return progress
+
+
+@contextmanager
+def _private_folder() -> Iterator[Path]:
+    """Where the ranks meet. It goes once they have, so that no kind of exit leaves it behind."""
+    short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+    with tempfile.TemporaryDirectory(prefix="capyflash-", dir=None if short else "/tmp") as folder:
+        yield Path(folder)

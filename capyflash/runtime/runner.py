@@ -1,0 +1,175 @@
+"""Runs steps on one rank's half of the model. On a GPU a step returns once it is enqueued."""
+
+import functools
+from typing import NamedTuple, assert_never
+
+import torch
+from torch import Tensor
+
+from capyflash.comm.group import Group
+from capyflash.model.drafter import RoundInputs
+from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
+from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
+from capyflash.runtime import messages as m
+from capyflash.runtime.assembly import Assembly
+from capyflash.runtime.graphs import Graphs
+from capyflash.runtime.whole_row import rule_of
+
+_UNKNOWN = -1
+_LANE_ALIGNMENT = 64
+
+
+class _Shape(NamedTuple):
+    sequences: int
+    width: int
+    depth: int
+    fresh_width: int
+    passes: int
+
+    def sections(self) -> list[int]:
+        """The integers of a round: tokens, sampled, fresh, spans, the drafter's spans."""
+        widths = (self.width, self.width, self.fresh_width, 4, 4 * self.passes)
+        return [self.sequences * width for width in widths]
+
+
+class Runner:
+    def __init__(self, assembly: Assembly, group: Group, graphs: bool):
+        self._model, self._drafter = assembly.model, assembly.drafter
+        self._pools, self._sampler = assembly.pools, assembly.sampler
+        self._speculation = assembly.speculation
+        self._vocabularies = assembly.vocabularies
+        self._tap_layers = self._drafter.tap_layers if self._drafter else []
+        self._group = group
+        self._device = device = self._pools.device
+        self._graphs = Graphs() if graphs else None
+        self._swapped: dict[int, list[Tensor]] = {}
+
+        slots, width = len(self._pools.table), self._pools.round_width
+        size = sum(_Shape(slots, width, 0, width, width).sections())
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._host_array = self._host.numpy()
+        self._staged = torch.zeros(size, dtype=torch.int32, device=device)
+        self._all_logits = torch.zeros(
+            slots * width, max(map(len, self._vocabularies)), device=device
+        )
+        self._logits = self._all_logits[:, : len(self._model.vocabulary)]
+        self._result_size = 0
+        self.gathered_logits = torch.empty(0)
+
+    def run(self, step: m.Step) -> None:
+        match step:
+            case m.Round():
+                self._round(step)
+            case m.Prefill():
+                self._prefill(step)
+            case m.Admit(slot, sampling):
+                self._pools.states.memory[slot].zero_()
+                self._sampler.counts[slot].zero_()
+                self._sampler.rules[slot] = rule_of(sampling, most=CANDIDATES).pack()
+                self._swapped.pop(slot, None)
+            case m.MapPages(slot, first, pages):
+                self._pools.table[slot, first : first + len(pages)] = self._upload(pages)
+            case m.SwapOut(slot, pages):
+                memory = self._pools.pages.memory
+                self._swapped[slot] = [memory[page].to("cpu", copy=True) for page in pages]
+            case m.SwapIn(slot, pages):
+                for page, saved in zip(pages, self._swapped.pop(slot), strict=True):
+                    self._pools.pages.memory[page] = saved
+                self.run(m.MapPages(slot, 0, pages))
+            case m.GatherLogits(index):
+                halves = zip(
+                    self._group.gather(self._all_logits[index]), self._vocabularies, strict=True
+                )
+                row = torch.cat([half[: len(vocabulary)] for half, vocabulary in halves])
+                self.gathered_logits = row[: self._model.head.token_count]
+            case _:
+                assert_never(step)
+
+    def result(self) -> tuple[list[int], list[int]]:
+        """The finished step's input tokens and samples, each `[sequences * width]`."""
+        size = self._result_size
+        values = self._host_array[: 2 * size].tolist()
+        return values[:size], values[size:]
+
+    def _upload(self, values: list[int] | list[Span]) -> Tensor:
+        host = torch.tensor(values, dtype=torch.int32, pin_memory=self._device.type == "cuda")
+        return host.to(self._device, non_blocking=True)
+
+    def _prefill_batch(self, span: Span) -> Batch:
+        return Batch(self._upload([span]), span.count, prefill_start=span.start)
+
+    def _prefill(self, step: m.Prefill) -> None:
+        span = Span(step.slot, step.start, len(step.tokens))
+        tokens = self._upload(step.tokens)[None]
+        half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
+        overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
+        lanes = [
+            (tokens[:, a:b], self._prefill_batch(Span(span.slot, span.start + a, b - a)))
+            for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
+        ]
+        features = self._model(lanes, self._group, self._tap_layers)
+        if self._drafter:
+            self._drafter.observe_prefill(span, tokens, features, self._group, self._prefill_batch)
+        self._result_size = int(step.sample)
+        if step.sample:
+            result = self._upload([step.tokens[-1], _UNKNOWN])
+            last = self._prefill_batch(Span(span.slot, span.start + span.count - 1, 1))
+            draws = Draws(self._sampler, last, result[None, :1], range(1))
+            self._sample(features.hidden[-1:], draws, result[None, 1:])
+            self._host[:2].copy_(result, non_blocking=True)
+
+    def _round(self, step: m.Round) -> None:
+        rows, width = step.rows, step.width
+        fresh_width = self._speculation.padded(max(len(row.fresh) for row in rows))
+        spans = [Span(row.slot, row.start, row.count, row.commit) for row in rows]
+        values: list[int] = []
+        for row in rows:
+            values += _padded([row.fresh[-1], *row.given], width)
+        values += [_UNKNOWN] * len(values)
+        for row in rows:
+            values += _padded(row.fresh, fresh_width)
+        passes = [tuple(spans)]
+        if self._drafter:
+            by_row = [
+                self._drafter.spans(span, len(row.fresh), row.wanted, step.depth)
+                for span, row in zip(spans, rows, strict=True)
+            ]
+            passes += zip(*by_row, strict=True)
+        values += (number for spans_of_pass in passes for span in spans_of_pass for number in span)
+        self._host_array[: len(values)] = values
+        self._result_size = len(rows) * width
+
+        shape = _Shape(len(rows), width, step.depth, fresh_width, len(passes) - 1)
+        if self._graphs:
+            self._graphs.run(shape, functools.partial(self._enqueue_round, shape))
+        else:
+            self._enqueue_round(shape)
+
+    def _enqueue_round(self, shape: _Shape) -> None:
+        """Depends on nothing but `shape`; the rest it reads from the staged integers."""
+        sections = shape.sections()
+        staged = self._staged[: sum(sections)]
+        staged.copy_(self._host[: len(staged)], non_blocking=True)
+        *tables, passes = staged.split(sections)
+        tokens, sampled, fresh, spans = (table.view(shape.sequences, -1) for table in tables)
+        batch = Batch(spans, shape.width)
+        passes = passes.view(shape.passes, shape.sequences, 4)
+        inputs = RoundInputs(batch, tokens, fresh, shape.depth, passes, self._sampler)
+
+        count_outputs(self._sampler, batch, fresh)
+        if self._drafter:
+            self._drafter.draft(inputs, self._group)
+        features = self._model([(tokens, batch)], self._group, self._tap_layers)
+        self._sample(features.hidden, inputs.draws(range(shape.width)), sampled)
+        if self._drafter:
+            self._drafter.observe_round(inputs, features, self._group)
+        results = slice(2 * tokens.numel())
+        self._host[results].copy_(staged[results], non_blocking=True)
+
+    def _sample(self, hidden: Tensor, draws: Draws, out: Tensor) -> None:
+        logits = self._logits[: len(hidden)]
+        pick(self._model.head.candidates(hidden, draws, self._group, logits), draws, out)
+
+
+def _padded(tokens: list[int], width: int) -> list[int]:
+    return tokens + [_UNKNOWN] * (width - len(tokens))

@@ -1,0 +1,118 @@
+"""What every rank does with rank 0's messages."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import assert_never
+
+import torch
+
+from capyflash.comm.gloo import GlooGroup
+from capyflash.comm.group import Group
+from capyflash.comm.mailbox import PATIENCE_SECONDS, HostMemory, MailboxGroup
+from capyflash.comm.nccl import NcclGroup
+from capyflash.comm.probe import probe
+from capyflash.errors import EngineError, SettingsError
+from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.native import ceil_div
+from capyflash.runtime import messages as m
+from capyflash.runtime.assembly import Assembly
+from capyflash.runtime.devices import Device
+from capyflash.runtime.runner import Runner
+from capyflash.runtime.sampling import Sampling
+from capyflash.runtime.settings import Settings
+from capyflash.weights.checkpoint import Checkpoint
+
+_PROBE_SECONDS = 5.0
+
+
+class Worker:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, rank: int, devices: list[torch.device]
+    ):
+        self.device = Device(devices[rank], settings.tp, settings.cuda_sync)
+        self.group = Group()
+        self.progress: Callable[[float], None] = lambda done: None
+        self._checkpoint, self._settings, self._rank = checkpoint, settings, rank
+        self._same_device = len(set(devices)) == 1
+
+    def answer(self, query: m.Query) -> m.Reply:
+        match query:
+            case m.Survey(token_count):
+                place = (self._rank, self.device.torch)
+                self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
+                return self.assembly.budget(self.device.name, self.device.free_bytes())
+            case m.Connect():
+                try:
+                    self._connect(query)
+                except EngineError as error:
+                    return m.Refused(str(error))
+            case m.Load(pages, max_context):
+                try:
+                    self._load(pages, max_context)
+                except torch.OutOfMemoryError:
+                    raise SettingsError(
+                        f"{self.device.torch} ran out of memory while loading; "
+                        "free it of other programs, or lower --max-context or --prefill-chunk"
+                    ) from None
+            case m.MeasureMemory():
+                return m.PeakMemory(self.device.peak_mib())
+            case _:
+                assert_never(query)
+        return m.Done()
+
+    def finish(self) -> None:
+        """Waits for the steps so far; no token may be used before this has returned."""
+        self.device.synchronize()
+        self.group.check()
+
+    def close(self) -> None:
+        self.group.abort()
+        try:
+            self.device.synchronize()
+        finally:
+            self.group.close()
+
+    def _connect(self, query: m.Connect) -> None:
+        self.group.close()
+        self.group = Group()
+        config = self.assembly.model.config
+        hidden, chunk = config.hidden_size, self._settings.prefill_chunk
+        if query.transport == "gloo":
+            self.group = GlooGroup(self._rank, Path(query.address))
+        elif query.transport == "nccl":
+            route = (self._same_device, query.peer_access)
+            self.group = NcclGroup(self._rank, Path(query.address), *route)
+            probe(self.group, self._rank, hidden, (1, chunk))
+        else:
+            bulk_tokens = max(chunk, MAX_ROUND_TOKENS + 1)
+            bulk_bytes = max(2 * bulk_tokens * hidden, 4 * config.vocab_size)
+            memory = HostMemory(query.address, hidden, bulk_bytes)
+            self.group = mailbox = MailboxGroup(self._rank, memory)
+            mailbox.set_patience(_PROBE_SECONDS)
+            probe(mailbox, self._rank, hidden, (1, MAX_ROUND_TOKENS, bulk_tokens))
+            mailbox.set_patience(PATIENCE_SECONDS)
+
+    def _load(self, pages: int, max_context: int) -> None:
+        self.assembly.loader.load(self.progress)
+        if self.device.is_cuda:
+            torch.cuda.empty_cache()
+        self.assembly.allocate(pages, max_context)
+        graphs = self.device.is_cuda and self._settings.cuda_graph
+        self.runner = Runner(self.assembly, self.group, graphs)
+
+
+def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> list[m.Step]:
+    """The largest steps first, so that memory which will ever be needed is claimed now."""
+    speculation = assembly.speculation
+    chunk = min(settings.prefill_chunk, max_context)
+    steps: list[m.Step] = [m.Admit(slot, Sampling()) for slot in range(settings.max_concurrency)]
+    steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
+    steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in (chunk, 1)]
+    deepest = speculation.depths[-1]
+    shapes = [(settings.max_concurrency, speculation.round_width, deepest)]
+    shapes += [(1, depth + 1, depth) for depth in speculation.depths]
+    for sequences, width, depth in dict.fromkeys(shapes):
+        rows = [m.Row(slot, 1, 0, [0], [], 0) for slot in range(sequences)]
+        steps.append(m.Round(rows, width, depth))
+    return steps

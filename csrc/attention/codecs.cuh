@@ -1,0 +1,179 @@
+// The cache's number formats; `ops/kv_formats.py` gives the maths.
+//
+// A plane is one tile's keys or values: 32 rows of codes, then 32 rows of scales. BF16 rows are
+// stored swizzled, ready for the tensor cores. Integer codes are stored biased. Eight 4-bit codes
+// share a word, even ones in its low half, so that a shift and a mask give a pair.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "attention/attention.h"
+#include "attention/head.cuh"
+
+namespace capy {
+
+constexpr int kTileTokens = 32;
+
+struct Plane {
+  Codec codec;
+  int head_dim;
+
+  __host__ __device__ constexpr int bits() const { return codec == Codec::kBf16 ? 16 : codec <= Codec::kFp8 ? 8 : 4; }
+  __host__ __device__ constexpr int group() const {
+    return codec == Codec::kFp8 ? head_dim : codec == Codec::kInt4 ? 32 : codec == Codec::kFp4 ? 16 : 64;
+  }
+  __host__ __device__ constexpr int code_bytes() const { return kTileTokens * head_dim * bits() / 8; }
+};
+
+__device__ inline int page_of(const KvCache& cache, int slot, int tile) {
+  return cache.table.data ? cache.table[slot][tile / 2] : tile / 2 % cache.ring_pages;
+}
+
+__device__ inline u8* tile_address(const KvCache& cache, int slot, int page, int head, int tile) {
+  const int bytes = cache.tile_bytes;
+  u8* start = cache.table.data ? cache.memory[page] : cache.memory[slot] + size_t(page) * cache.heads * 2 * bytes;
+  return start + (2 * head + tile % 2) * bytes;
+}
+
+// The Lloyd-Max levels, as bytes.
+constexpr u32 kLloydLow = 6 | 18 << 8 | 31 << 16 | 44 << 24, kLloydHigh = 58 | 75 << 8 | 96 << 16 | 127 << 24;
+
+// Writes one row; every lane of the head calls it.
+__device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, const Eight& x, u8* tile, int row) {
+  const Codec codec = plane.codec;
+  if (codec == Codec::kBf16) {
+    *reinterpret_cast<uint4*>(tile + swizzled(row, lanes.index, 2 * plane.head_dim)) = x.pack();
+    return;
+  }
+  const int group = plane.group(), chunk = row * lanes.count + lanes.index;
+  float peak = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) peak = fmaxf(peak, fabsf(x[i]));
+  peak = lanes.max(peak, group);
+
+  u32 codes[8];
+  __half scale;
+  __nv_fp8_e4m3 small_scale;
+  if (codec == Codec::kFp8) {
+    scale = fminf(fmaxf(peak / 448, 0x1p-24f), 65504);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) codes[i] = __nv_fp8_e4m3(x[i] / float(scale)).__x;
+  } else if (codec == Codec::kFp4) {
+    small_scale = __nv_fp8_e4m3(fmaxf(peak / 6, 0x1p-9f));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float size = fminf(fabsf(x[i] / float(small_scale)), 6);
+      const float code = size < 2 ? 2 * size : size < 4 ? size + 2 : size / 2 + 4;
+      codes[i] = __float2int_rn(code) | (x[i] < 0) << 3;
+    }
+  } else if (codec == Codec::kLloyd4) {
+    constexpr float kEdges[7] = {0.25825f, 0.52245f, 0.79960f, 1.09930f, 1.43715f, 1.84355f, 2.40080f};
+    const float rms = sqrtf(lanes.sum(x.dot(x), group) / group);
+    float fit = 0, squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      int level = 0;
+#pragma unroll
+      for (float edge : kEdges) level += fabsf(x[i]) >= rms * edge;
+      const float size = __byte_perm(kLloydLow, kLloydHigh, level) & 0xff;
+      fit += fabsf(x[i]) * size, squares += size * size;
+      codes[i] = level | (x[i] < 0) << 3;
+    }
+    scale = lanes.sum(fit, group) / lanes.sum(squares, group);
+  } else {
+    const int top = codec == Codec::kInt8 ? 127 : 7;
+    scale = peak / top;
+    const float inverse = float(scale) ? 1 / float(scale) : 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) codes[i] = max(-top, min(top, __float2int_rn(x[i] * inverse))) + top + 1;
+  }
+
+  u32 bytes[2] = {}, nibbles = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    bytes[i / 4] |= codes[i] << 8 * (i % 4);
+    nibbles |= codes[i] << (16 * (i % 2) + 4 * (i / 2));
+  }
+  if (plane.bits() == 8) {
+    reinterpret_cast<uint2*>(tile)[chunk] = {bytes[0], bytes[1]};
+  } else {
+    reinterpret_cast<u32*>(tile)[chunk] = nibbles;
+  }
+  if (8 * chunk % group) return;
+  if (codec == Codec::kFp4) {
+    tile[plane.code_bytes() + 8 * chunk / group] = small_scale.__x;
+  } else {
+    reinterpret_cast<__half*>(tile + plane.code_bytes())[8 * chunk / group] = scale;
+  }
+}
+
+// Values 8 * chunk .. 8 * chunk + 7 of a packed plane, in FP16.
+template <Codec kCodec, int kHeadDim>
+__device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
+  constexpr Plane plane{kCodec, kHeadDim};
+  constexpr u32 kBoth = 0x00010001, k1024 = 0x6400 * kBoth;  // FP16 counts by ones from 1024
+  const auto minus = [](u32 a, u32 b) { return __hsub2(bits_as<__half2>(a), bits_as<__half2>(b)); };
+  const u8* scales = tile + plane.code_bytes();
+  const u32 group = u32(chunk) / (plane.group() / 8);
+  __half2 pairs[4], scale;
+  if constexpr (kCodec == Codec::kFp4) {
+    scale = __half2half2(__nv_cvt_fp8_to_halfraw(scales[group], __NV_E4M3));
+  } else {
+    scale = __half2half2(reinterpret_cast<const __half*>(scales)[group]);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (plane.bits() == 8) {
+      const uint2 both = reinterpret_cast<const uint2*>(tile)[chunk];
+      const u32 word = i < 2 ? both.x : both.y;
+      if constexpr (kCodec == Codec::kInt8) {
+        pairs[i] = minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
+      } else {
+        pairs[i] = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * (i % 2), __NV_E4M3);
+      }
+    } else {
+      const u32 word = reinterpret_cast<const u32*>(tile)[chunk];
+      const u32 codes = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
+      if constexpr (kCodec == Codec::kInt4) {
+        pairs[i] = minus(mask_or(codes, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
+      } else if constexpr (kCodec == Codec::kFp4) {
+        const u32 tiny = mask_or(shifted_signs, 0x8000 * kBoth, codes << 9 & 0x0e00 * kBoth);
+        pairs[i] = __hmul2(bits_as<__half2>(tiny), bits_as<__half2>(0x7400 * kBoth));  // 2^14
+      } else {
+        const u32 even = __byte_perm(kLloydLow, kLloydHigh, word & 0x7777);
+        const u32 odd = __byte_perm(kLloydLow, kLloydHigh, word >> 16 & 0x7777);
+        const u32 sizes = mask_or(__byte_perm(even, odd, 0x0400 + 0x0101 * i), 0xff * kBoth, k1024);
+        pairs[i] = bits_as<__half2>(mask_or(shifted_signs, 0x8000 * kBoth, bits_as<u32>(minus(sizes, k1024))));
+      }
+    }
+    pairs[i] = __hmul2(pairs[i], scale);
+  }
+  return {bits_as<u32>(pairs[0]), bits_as<u32>(pairs[1]), bits_as<u32>(pairs[2]), bits_as<u32>(pairs[3])};
+}
+
+// The whole block turns a packed plane into swizzled FP16 rows.
+template <int kHeadDim>
+__device__ __forceinline__ void decode_plane(Codec codec, const u8* packed, u8* out) {
+  constexpr u32 kChunks = kHeadDim / 8, kAll = kTileTokens * kChunks, kAtOnce = kHeadDim / 64;
+  const auto decode = [&]<Codec kCodec>() {
+    // All loads come before any store, which the compiler must assume could change them.
+#pragma unroll 1
+    for (u32 first = thread_index(); first < kAll / kAtOnce; first += blockDim.x) {
+      uint4 values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) values[i] = decode_chunk<kCodec, kHeadDim>(packed, first + i * (kAll / kAtOnce));
+      u8* place = out + swizzled(first / kChunks, first % kChunks, 2 * kHeadDim);
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) reinterpret_cast<uint4*>(place)[i * (kAll / kAtOnce)] = values[i];
+    }
+  };
+  switch (codec) {
+    case Codec::kInt8: return decode.template operator()<Codec::kInt8>();
+    case Codec::kFp8: return decode.template operator()<Codec::kFp8>();
+    case Codec::kInt4: return decode.template operator()<Codec::kInt4>();
+    case Codec::kFp4: return decode.template operator()<Codec::kFp4>();
+    default: return decode.template operator()<Codec::kLloyd4>();
+  }
+}
+
+}  // namespace capy

@@ -1,0 +1,73 @@
+// capyflash._C. Only `capyflash.ops` and `capyflash.comm` call it; they keep every tensor alive.
+#include <pybind11/stl.h>
+
+#include "attention/attention.h"
+#include "casters.h"
+#include "comm/mailbox.h"
+#include "common/device.h"
+#include "delta_net/delta_net.h"
+#include "linear/linear.h"
+#include "norm/norm.h"
+#include "sampling/sampling.h"
+
+namespace capy {
+namespace {
+
+Weight make_weight(const std::vector<std::tuple<int, int, Ptr<const u8>>>& segments, Ptr<const float> factors, int outputs, int inputs) {
+  require(segments.size() <= Weight::kMostSegments, "a weight has too many segments");
+  Weight weight{{}, 0, factors, outputs, inputs};
+  int first_tile = 0;
+  for (const auto& [format, tiles, data] : segments) {
+    weight.segments[weight.segment_count++] = {Format(format), first_tile, tiles, data};
+    first_tile += tiles;
+  }
+  return weight;
+}
+
+KvCache make_cache(Rows<u8> memory, Rows<const int> table, int ring_pages, int heads, int head_dim, int key, int value, bool rotate_values, int key_bytes, int tile_bytes) {
+  return {memory, table, ring_pages, heads, head_dim, Codec(key), Codec(value), rotate_values, key_bytes, tile_bytes};
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_C, m) {
+  using Floats = Ptr<const float>;
+  py::class_<Weight>(m, "Weight").def(py::init(&make_weight));
+  py::class_<KvCache>(m, "KvCache").def(py::init(&make_cache));
+  py::class_<DeltaRule>(m, "DeltaRule").def(py::init<int, int, int, Ptr<const bf16>, Floats, Floats, Floats, Floats, float>());
+  py::class_<DeltaState>(m, "DeltaState").def(py::init<Rows<float>, Rows<bf16>, int, Rows<float>>());
+  py::class_<Draws>(m, "Draws").def(py::init<Rows<const float>, Rows<const int>, Ptr<const Span>, int, Rows<int>, int, int>());
+  py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
+  m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
+  m.def("tune", [](int i, int v) { tuning[i] = v; });
+
+  m.def("bind_device", &bind_device);
+  m.def("set_device_flags", &set_device_flags);
+  m.def("pin", &pin);
+  m.def("unpin", &unpin);
+  m.def("read_all", &read_all);
+
+  m.def("gemm", &gemm);
+  m.def("expand", &expand);
+  m.def("embed", &embed);
+  m.def("swiglu", &swiglu);
+  m.def("add_norm", &add_norm);
+  m.def("block_convolution", &block_convolution);
+  m.def("store_kv", &store_kv);
+  m.def("attend", &attend);
+  m.def("delta_round", &delta_round);
+  m.def("delta_prefill_bytes", &delta_prefill_bytes);
+  m.def("delta_prefill", &delta_prefill);
+  m.def("count_outputs", &count_outputs);
+  m.def("top_candidates", &top_candidates);
+  m.def("pick", &pick);
+  m.def("select_drafts", &select_drafts);
+
+  m.def("mailbox_bytes", &mailbox_bytes);
+  m.def("exchange_add_norm", &exchange_add_norm);
+  m.def("gather_candidates", &gather_candidates);
+  m.def("announce_bulk", &announce_bulk);
+  m.def("await_bulk", &await_bulk);
+}
+
+}  // namespace capy

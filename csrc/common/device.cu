@@ -1,0 +1,86 @@
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+
+namespace capy {
+int tuning[8];
+namespace {
+
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+__global__ void read_all_kernel(const uint4* data, size_t count, int* sink) {
+  release_and_await();
+  const size_t stride = size_t(gridDim.x) * blockDim.x;
+  u32 mixed = 0;
+  for (size_t i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += 4 * stride) {
+    uint4 v[4] = {};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (i + j * stride < count) v[j] = load_streaming(data + i + j * stride);
+    }
+#pragma unroll
+    for (int j = 0; j < 4; ++j) mixed ^= v[j].x ^ v[j].y ^ v[j].z ^ v[j].w;
+  }
+  if (mixed == 0x12345678) *sink = 1;
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+void bind_device(int index) { check(cudaSetDevice(index)); }
+void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
+
+int shared_bytes_per_sm() {
+  int bytes;
+  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
+  return bytes;
+}
+
+uintptr_t pin(uintptr_t host, size_t bytes) {
+  void *start = reinterpret_cast<void*>(host), *mapped;
+  check(cudaHostRegister(start, bytes, cudaHostRegisterMapped));
+  check(cudaHostGetDevicePointer(&mapped, start, 0));
+  return reinterpret_cast<uintptr_t>(mapped);
+}
+
+void unpin(uintptr_t host) { check(cudaHostUnregister(reinterpret_cast<void*>(host))); }
+
+void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, size_t> static_bytes;
+  const std::lock_guard lock(mutex);
+  const std::pair key{current_device(), kernel};
+  if (!static_bytes.contains(key)) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel));
+    const int most = kSharedBytesLimit - attributes.sharedSizeBytes;
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+    // Kernels overlap on an SM only if they agree on how it divides L1 and shared memory.
+    if (kernel != reinterpret_cast<const void*>(read_all_kernel)) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+    }
+    static_bytes[key] = attributes.sharedSizeBytes;
+  }
+  const size_t total = static_bytes[key] + dynamic_shared_bytes;
+  if (total > kSharedBytesLimit) {
+    throw std::invalid_argument("a kernel asks for " + std::to_string(total) + " bytes of shared memory; sm_120 has " + std::to_string(kSharedBytesLimit));
+  }
+}
+
+void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes, Stream stream) {
+  launch(read_all_kernel, blocks, 512, shared_bytes, stream, reinterpret_cast<const uint4*>(data.data), bytes / 16, sink);
+}
+
+}  // namespace capy

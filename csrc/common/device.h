@@ -1,0 +1,26 @@
+// The device itself: binding, limits, pinned memory and its read bandwidth.
+#pragma once
+
+#include "common/views.h"
+
+namespace capy {
+
+// What sm_120 allows a block, static and dynamic together. The compiler checks only the former,
+// and Hopper would allow more than twice as much.
+constexpr size_t kSharedBytesLimit = 101376;
+
+void check(cudaError_t status);
+void bind_device(int index);
+void set_device_flags(unsigned flags);
+int shared_bytes_per_sm();
+
+// Returns the device's address for the range.
+uintptr_t pin(uintptr_t host, size_t bytes);
+void unpin(uintptr_t host);
+
+// Reads `bytes`, a multiple of 16, as fast as the device can. `sink` is as good as never written.
+void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes, Stream stream);
+
+extern int tuning[8];
+
+}  // namespace capy

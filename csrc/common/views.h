@@ -1,0 +1,56 @@
+// What launchers take in place of tensors. `binding.cpp` makes these from torch's.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <stdexcept>
+
+namespace capy {
+
+using bf16 = __nv_bfloat16;
+using u8 = uint8_t;
+using u32 = uint32_t;
+using i64 = int64_t;
+using u64 = uint64_t;
+
+__host__ __device__ constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
+
+inline void require(bool condition, const char* what) {
+  if (!condition) throw std::invalid_argument(what);
+}
+
+// A contiguous tensor, or null for None.
+template <class T>
+struct Ptr {
+  T* data;
+  __host__ __device__ operator T*() const { return data; }
+};
+
+// A tensor that is contiguous but for its first axis, or null for None.
+template <class T>
+struct Rows {
+  T* data;
+  i64 stride;
+  __host__ __device__ T* operator[](i64 row) const { return data + row * stride; }
+};
+
+// [count, tokens, width] in float32 or BF16, to be added over the first axis.
+struct Parts {
+  static constexpr int kMost = 8;
+  const void* data;
+  bool is_float;
+  int count, tokens, width;
+};
+
+// One sequence's part in a pass; see `ops/batch.py`.
+struct alignas(16) Span {
+  int slot, start, count, commit;
+};
+
+struct Stream {
+  cudaStream_t handle;
+};
+
+}  // namespace capy

@@ -1,0 +1,234 @@
+// A round of Gated DeltaNet in one kernel, a block to each value head of each sequence.
+//
+// All that does not need this round's projection happens while that GEMM still runs: the gates a
+// and b, loading the state, replaying the committed tokens and storing it again. The state then
+// stays in registers, 4 values x 16 keys to a thread.
+#include "common/launch.cuh"
+#include "delta_net/rule.cuh"
+
+namespace capy {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+constexpr int kMostTokens = 64;
+constexpr int kPassTokens = 8, kWindow = kPassTokens + kTaps - 1;
+
+struct Record {
+  float4 key[kDeltaDim / 4], delta[kDeltaDim / 4];
+  float decay, padding[3];
+};
+
+struct Round {
+  const bf16* x;
+  Rows<const bf16> projected;
+  DeltaRule rule;
+  DeltaState state;
+  const Span* spans;
+  int width;
+  bf16* out;
+};
+
+// Replay and the live recurrence both go through `fade` and `write`, so they round alike.
+class StateTile {
+ public:
+  using Keys = float4[4];
+  const int value_quad = threadIdx.x / 8, key_lane = threadIdx.x % 8;
+
+  __device__ void load_keys(const float4* vector, Keys& keys) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) keys[i] = vector[8 * i + key_lane];
+  }
+
+  __device__ void load(const float4* matrix) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) load_keys(matrix + (4 * value_quad + r) * (kDeltaDim / 4), s_[r]);
+  }
+
+  __device__ void store(float4* matrix) const {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) matrix[(4 * value_quad + i / 4) * (kDeltaDim / 4) + i % 4 * 8 + key_lane] = s_[i / 4][i % 4];
+  }
+
+  __device__ void fade(float decay) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      float4& s = s_[i / 4][i % 4];
+      s = {__fmul_rn(s.x, decay), __fmul_rn(s.y, decay), __fmul_rn(s.z, decay), __fmul_rn(s.w, decay)};
+    }
+  }
+
+  __device__ void write(float4 delta, const Keys& keys) {
+    const float deltas[4] = {delta.x, delta.y, delta.z, delta.w};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      float4& s = s_[i / 4][i % 4];
+      const float4 k = keys[i % 4];
+      const float d = deltas[i / 4];
+      s = {fmaf(d, k.x, s.x), fmaf(d, k.y, s.y), fmaf(d, k.z, s.z), fmaf(d, k.w, s.w)};
+    }
+  }
+
+  __device__ float4 read(const Keys& keys) const {
+    float sums[4] = {};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float4 s = s_[i % 4][i / 4], k = keys[i / 4];
+      sums[i % 4] = fmaf(s.w, k.w, fmaf(s.z, k.z, fmaf(s.y, k.y, fmaf(s.x, k.x, sums[i % 4]))));
+    }
+    return {lane_sum(sums[0], 8), lane_sum(sums[1], 8), lane_sum(sums[2], 8), lane_sum(sums[3], 8)};
+  }
+
+ private:
+  float4 s_[4][4];
+};
+
+struct Shared {
+  float taps[kTaps][3][kDeltaDim];
+  float gain[kDeltaDim];
+  uint4 inputs[kWindow][3][kHeadLanes];  // a ring: token t is at (t + kTaps - 1) % kWindow
+  uint4 z[kPassTokens][kHeadLanes];
+  union {
+    float2 gate_sums[kMostTokens][kWarps];
+    float vectors[kPassTokens][3][kDeltaDim];  // q, k, and v until the output replaces it
+  };
+  float2 gates[kMostTokens];  // decay and beta
+};
+
+__device__ __forceinline__ void compute_gates(const Round& op, const Span& span, int head, Shared& shared) {
+  constexpr int kMostLoads = 4;
+  const DeltaRule& rule = op.rule;
+  const float decay_rate = rule.decay_rate[head], dt_bias = rule.dt_bias[head];
+  const auto load = [&](const bf16* rows, int row, int i) {
+    const int column = 8 * (i * kThreads + threadIdx.x);
+    return column < rule.hidden ? *reinterpret_cast<const uint4*>(rows + size_t(row) * rule.hidden + column) : uint4{};
+  };
+  uint4 a[kMostLoads], b[kMostLoads], x[kMostLoads];
+#pragma unroll
+  for (int i = 0; i < kMostLoads; ++i) {
+    a[i] = load(rule.gates, head, i), b[i] = load(rule.gates, rule.value_heads + head, i);
+    x[i] = load(op.x, blockIdx.y * op.width, i);
+  }
+  for (int t = 0; t < span.count; ++t) {
+    float2 sums = {};
+#pragma unroll
+    for (int i = 0; i < kMostLoads; ++i) {
+      const Eight inputs = Eight::unpack(x[i]);
+      if (t + 1 < span.count) x[i] = load(op.x, blockIdx.y * op.width + t + 1, i);
+      sums.x += inputs.dot(Eight::unpack(a[i])), sums.y += inputs.dot(Eight::unpack(b[i]));
+    }
+    sums = {lane_sum(sums.x), lane_sum(sums.y)};
+    if (threadIdx.x % 32 == 0) shared.gate_sums[t][threadIdx.x / 32] = sums;
+  }
+  __syncthreads();
+  if (threadIdx.x >= span.count) return;
+  float2 sums = {};
+  for (const float2 part : shared.gate_sums[threadIdx.x]) sums.x += part.x, sums.y += part.y;
+  shared.gates[threadIdx.x] = {__expf(log_decay(sums.x, decay_rate, dt_bias)), sigmoid(sums.y)};
+}
+
+__global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constant__ Round op) {
+  __shared__ __align__(16) Shared shared;
+  release_next_kernel();
+  const DeltaRule& rule = op.rule;
+  const int head = blockIdx.x;
+  int lane = threadIdx.x % kHeadLanes, team = threadIdx.x / kHeadLanes;
+  constexpr int kTeams = kThreads / kHeadLanes;
+  const Span span = op.spans[blockIdx.y];
+  const auto channel = [&](int kind) { return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane; };
+  const auto record = [&](int t) { return reinterpret_cast<Record*>(op.state.records[span.slot]) + t * rule.value_heads + head; };
+  float4* matrix = reinterpret_cast<float4*>(op.state.matrix[span.slot] + head * kDeltaDim * kDeltaDim);
+
+  if (threadIdx.x < 16) prefetch_to_l2(matrix + 256 * threadIdx.x, 4096);
+  if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit) prefetch_to_l2(record(threadIdx.x - 32), sizeof(Record));
+  const int tap = team / 3, kind = team % 3;
+  const float* constants = tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
+  const Eight constant = Eight::load(constants);
+  const bf16* past = history_row(rule, op.state, span.slot, span.start - (kTaps - 1) + min(tap, kTaps - 2));
+  const uint4 past_input = *reinterpret_cast<const uint4*>(past + channel(kind));
+  compute_gates(op, span, head, shared);
+  if (team <= 3 * kTaps) constant.store((tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane);
+  if (tap < kTaps - 1) shared.inputs[tap][kind][lane] = past_input;
+
+  StateTile state;
+  StateTile::Keys keys;
+  state.load(matrix);
+  for (int t = 0; t < span.commit; ++t) {
+    state.load_keys(record(t)->key, keys);
+    state.fade(record(t)->decay);
+    state.write(record(t)->delta[state.value_quad], keys);
+  }
+  if (span.commit) state.store(matrix);
+  await_previous_kernel();
+
+  const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
+  for (int first = 0; first < op.width; first += kPassTokens) {
+    lane = thread_index() % kHeadLanes, team = thread_index() / kHeadLanes;
+    const int count = min(kPassTokens, span.count - first), first_row = blockIdx.y * op.width + first;
+    const bf16* z_row = op.projected[first_row + team] + rule.channels() + head * kDeltaDim;
+    const uint4 z = team < count ? reinterpret_cast<const uint4*>(z_row)[lane] : uint4{};
+    uint4 inputs[2] = {};
+#pragma unroll
+    for (int i = 0, job = team; i < 2; ++i, job += kTeams) {
+      if (job < 3 * count) inputs[i] = *reinterpret_cast<const uint4*>(op.projected[first_row + job / 3] + channel(job % 3));
+    }
+#pragma unroll
+    for (int i = 0, job = team; i < 2; ++i, job += kTeams) {
+      if (job >= 3 * count) break;
+      const int t = first + job / 3;
+      shared.inputs[(t + kTaps - 1) % kWindow][job % 3][lane] = inputs[i];
+      if (job % 3 == 2 || owns_key_head) {
+        *reinterpret_cast<uint4*>(history_row(rule, op.state, span.slot, span.start + t) + channel(job % 3)) = inputs[i];
+      }
+    }
+    if (team < kPassTokens) shared.z[team][lane] = z;
+    __syncthreads();
+
+#pragma unroll 1
+    for (int job = team; job < 3 * count; job += kTeams) {
+      Eight sum = {};
+#pragma unroll 2
+      for (int j = 0; j < kTaps; ++j) {
+        const Eight input = Eight::unpack(shared.inputs[(first + job / 3 + j) % kWindow][job % 3][lane]);
+        sum = sum + input * Eight::load(shared.taps[j][job % 3] + 8 * lane);
+      }
+      activate(sum, job % 3 < 2).store(shared.vectors[job / 3][job % 3] + 8 * lane);
+    }
+    __syncthreads();
+
+#pragma unroll 1
+    for (int t = 0; t < count; ++t) {
+      const auto vector = [&](int kind) { return reinterpret_cast<float4*>(shared.vectors[t][kind]); };
+      const auto [decay, beta] = shared.gates[first + t];
+      const float4 v = vector(2)[state.value_quad];
+      state.load_keys(vector(1), keys);
+      state.fade(decay);
+      const float4 known = state.read(keys);
+      const float4 delta = {beta * (v.x - known.x), beta * (v.y - known.y), beta * (v.z - known.z), beta * (v.w - known.w)};
+      state.write(delta, keys);
+      state.load_keys(vector(0), keys);
+      const float4 mixed = state.read(keys);
+      __syncwarp();
+      Record* saved = record(first + t);
+      if (state.key_lane == 0) vector(2)[state.value_quad] = mixed, saved->delta[state.value_quad] = delta;
+      if (state.key_lane == 1) saved->key[state.value_quad] = vector(1)[state.value_quad];
+      if (threadIdx.x == 2) saved->decay = decay;
+    }
+    __syncthreads();
+
+    if (team < min(kPassTokens, op.width - first)) {
+      const Eight mixed = team < count ? Eight::load(shared.vectors[team][2] + 8 * lane) * kQueryScale : Eight{};
+      const Eight out = gated_norm(mixed, Eight::load(shared.gain + 8 * lane), Eight::unpack(shared.z[team][lane]), rule.eps);
+      out.store(op.out + (size_t(first_row + team) * rule.value_heads + head) * kDeltaDim + 8 * lane);
+    }
+  }
+}
+
+}  // namespace
+
+void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans, int sequences, int width, Ptr<bf16> out, Stream stream) {
+  require(width <= kMostTokens && width + kTaps - 1 <= state.history_length, "delta_round: the round is too wide");
+  require(rule.hidden % 8 == 0 && rule.hidden <= 8192, "delta_round: hidden must be a multiple of 8, up to 8192");
+  launch(round_kernel, dim3(rule.value_heads, sequences), kThreads, 0, stream, Round{x, projected, rule, state, spans, width, out});
+}
+
+}  // namespace capy

@@ -1,0 +1,108 @@
+// One decoder for each weight format: from a slab's bytes to a lane's BF16 MMA fragments.
+#pragma once
+
+#include "common/numeric.cuh"
+#include "linear/linear.h"
+
+namespace capy {
+
+__host__ __device__ constexpr int code_bits(Format format) {
+  constexpr int bits[] = {16, 8, 4, 4, 5, 6, 8};
+  return bits[int(format)];
+}
+
+__host__ __device__ constexpr int slab_bytes(Format format) {
+  constexpr int scale_bytes[] = {0, 0, 128, 64, 64, 64, 128};
+  return 256 * code_bits(format) + scale_bytes[int(format)];
+}
+
+// Calls `body` with the format as a compile-time constant.
+template <class Body>
+__device__ __forceinline__ void with_format(Format format, Body body) {
+  switch (format) {
+    case Format::kDense: return body.template operator()<Format::kDense>();
+    case Format::kFp8: return body.template operator()<Format::kFp8>();
+    case Format::kNvfp4: return body.template operator()<Format::kNvfp4>();
+    case Format::kQ4: return body.template operator()<Format::kQ4>();
+    case Format::kQ5: return body.template operator()<Format::kQ5>();
+    case Format::kQ6: return body.template operator()<Format::kQ6>();
+    case Format::kQ8: return body.template operator()<Format::kQ8>();
+  }
+}
+
+// A lane's share of 32 rows x 64 columns. Fragments are exact. Integer formats leave their scales
+// out, since a code times an FP16 scale does not fit BF16; the caller applies them in float32.
+template <Format F>
+class Slab {
+ public:
+  static constexpr bool kScalesAfter = F >= Format::kQ4;
+  static constexpr int kGroups = F == Format::kQ8 ? 2 : 1;
+
+  __device__ Slab(const u8* bytes, int lane)
+      : words_(reinterpret_cast<const uint2*>(bytes) + lane),
+        scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) + (F == Format::kNvfp4 ? lane / 2 : lane / 4)) {}
+
+  // The A operand of rows 16m.. in MMA step 0..3.
+  __device__ __forceinline__ void fragment(int m, int step, u32 (&a)[4]) const {
+    if constexpr (F == Format::kNvfp4) {
+      decode_nvfp4(word(m, step), half(*scales_, m), step / 2, a);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[i] = pair(m, 4 * step + i);
+    }
+  }
+
+  // Of rows 16m + g and 16m + g + 8.
+  __device__ float2 scales(int m, int group) const {
+    return __half22float2(bits_as<__half2>(half(scales_[8 * group], m)));
+  }
+
+ private:
+  static constexpr int kBits = code_bits(F);
+  using Pair = __nv_bfloat162;
+
+  __device__ static u32 half(uint2 both, int m) { return m ? both.y : both.x; }
+  __device__ u32 word(int m, int index) const { return half(words_[32 * index], m); }
+
+  __device__ __forceinline__ u32 pair(int m, int j) const {
+    constexpr u32 kBoth = 0x00010001, k128 = 0x4300 * kBoth;  // BF16 counts by ones from 128
+    const int index = j * kBits / 16, shift = j * kBits % 16;
+    const u32 w = word(m, index);
+    if constexpr (F == Format::kDense) {
+      return w;
+    } else if constexpr (F == Format::kFp8) {
+      // E4M3's bits, moved to the low end of BF16's exponent, are worth value * 2^-120.
+      const u32 high = shift ? w : w << 8, moved = shift ? w >> 4 : w << 4;
+      const u32 tiny = mask_or(high, 0x8000 * kBoth, moved & 0x07f0 * kBoth);
+      return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBoth)));
+    } else if constexpr (F == Format::kQ8) {
+      const u32 low = mask_or(w >> shift, 0x7f * kBoth, k128), sign = mask_or(w >> shift, 0x80 * kBoth, k128);
+      return bits_as<u32>(__hsub2(bits_as<Pair>(low), bits_as<Pair>(sign)));
+    } else {
+      const int here = min(kBits, 16 - shift);
+      const u32 all = (1 << kBits) - 1, first = (1 << here) - 1;
+      u32 biased = mask_or(w >> shift, first * kBoth, k128);
+      if (here < kBits) biased = mask_or(word(m, index + 1) << here, (all ^ first) * kBoth, biased);
+      return bits_as<u32>(__hsub2(bits_as<Pair>(biased), bits_as<Pair>(k128 + (kBoth << (kBits - 1)))));
+    }
+  }
+
+  // Codes become value * 2^-126 and scales value * 2^119; the row's factor restores the 2^7.
+  __device__ __forceinline__ static void decode_nvfp4(u32 w, u32 scale_bytes, int h, u32 (&a)[4]) {
+    constexpr u32 kSignAndMagnitude = 0x81c081c0;
+    a[0] = w;
+    a[1] = __funnelshift_r(w, w, 3);
+    a[2] = __funnelshift_r(w, w, 6);
+    a[3] = (w & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
+    const Pair scales = bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Pair scale = i % 2 ? __high2bfloat162(scales) : __low2bfloat162(scales);
+      a[i] = bits_as<u32>(__hmul2(bits_as<Pair>(a[i] & kSignAndMagnitude), scale));
+    }
+  }
+
+  const uint2 *words_, *scales_;
+};
+
+}  // namespace capy

@@ -1,0 +1,37 @@
+// Products with packed weights. Contracts are in `ops/linear.py`, the layout in `ops/packing.py`.
+#pragma once
+
+#include "common/views.h"
+
+namespace capy {
+
+enum class Format { kDense, kFp8, kNvfp4, kQ4, kQ5, kQ6, kQ8 };
+enum class Epilogue { kBf16, kFloat, kSwiglu };
+
+constexpr int kTileRows = 32;
+constexpr int kSlabColumns = 64;
+
+struct Segment {
+  Format format;
+  int first_tile, tiles;
+  const u8* data;
+};
+
+struct Weight {
+  static constexpr int kMostSegments = 4;
+  Segment segments[kMostSegments];
+  int segment_count;
+  const float* factors;  // one for each row, applied last
+  int outputs, inputs;
+
+  __host__ __device__ int slabs() const { return 2 * ceil_div(inputs, 2 * kSlabColumns); }
+  __host__ __device__ int tiles() const { return ceil_div(outputs, kTileRows); }
+};
+
+// `out` has `parts * tokens` rows, of the type that the epilogue writes.
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue, int parts, Stream stream);
+void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
+void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id, Ptr<bf16> out, Stream stream);
+void swiglu(Ptr<const bf16> gate_up, Ptr<bf16> out, i64 outputs, Stream stream);
+
+}  // namespace capy

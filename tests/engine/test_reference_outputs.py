@@ -1,0 +1,101 @@
+"""Tokens and logits against those that `transformers` gave."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import tiny_models
+from tests.driver import as_row, generate, on_gpu, setups, start, submit
+
+DENSE_FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
+CPU_TOLERANCE = 1e-3
+GPU_TOLERANCE = 0.2
+"""Largest error in log-probabilities whose standard deviation is near 2.6."""
+
+
+def text_cases(fixtures):
+    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
+    return [case for case in cases if "speculative" in case]
+
+
+@setups()
+def test_capy_tiny(fixtures, setup):
+    cases = text_cases(fixtures)
+    if setup.get("tp") == 2 and on_gpu(setup):
+        cases = [case for case in cases if len(case["greedy_ids"]) < 20]  # one card takes turns
+    limits = {"max_context": 8448, "kv_capacity": 16384, "max_pending_requests": 64}
+    with start(fixtures / "capy-tiny/model", max_concurrency=8, **limits, **setup) as core:
+        replies = [submit(core, case["prompt_ids"], len(case["greedy_ids"])) for case in cases]
+        for case, reply in zip(cases, replies, strict=True):
+            assert reply.wait().tokens == case["greedy_ids"], case["name"]
+        if "tp" in setup and on_gpu(setup):
+            assert core.transport == ("mailbox" if setup.get("tp_mailbox", True) else "nccl")
+
+
+@setups()
+@pytest.mark.parametrize("name", DENSE_FILES)
+def test_ninfer_files(fixtures, name, setup):
+    expected = json.loads((fixtures / f"ninfer/{name}.expected.json").read_text())
+    logits = load_file(fixtures / f"ninfer/{name}.expected.safetensors")
+    count, worst = expected["token_count"], 0.0
+    with start(fixtures / f"ninfer/{name}.ninfer", max_concurrency=4, **setup) as core:
+        assert core.token_count == count
+        replies = [
+            submit(core, case["prompt_ids"], len(case["greedy_ids"]), top_logprobs=count)
+            for case in expected["cases"]
+        ]
+        for case, reply in zip(expected["cases"], replies, strict=True):
+            assert reply.wait().tokens == case["greedy_ids"]
+            for which, step in (("prompt", 0), ("final", -1)):
+                want = logits[f"{case['name']}.{which}_logits"][:count].log_softmax(0)
+                worst = max(worst, float((as_row(reply.logprobs[step]) - want).abs().max()))
+    print(f"largest log-probability error {worst:.2g}")
+    assert worst < (GPU_TOLERANCE if on_gpu(setup) else CPU_TOLERANCE)
+
+
+def transformers_greedy(folder, prompt, count):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = list(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def test_smollm2(smollm2):
+    from transformers import AutoTokenizer
+
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = AutoTokenizer.from_pretrained(smollm2)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = transformers_greedy(smollm2, prompt, 24)
+    assert "Paris" in tokenizer.decode(expected)
+    for settings in ({}, {"tp": 2}, {"tp": 2, "tp_split": (1, 3)}):
+        with start(smollm2, device="cpu", **settings) as core:
+            assert generate(core, prompt, 24).tokens == expected
+
+
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
+@pytest.mark.parametrize("kind", ["qwen", "tied", "llama"])
+def test_generated_models(tmp_path, kind, setup):
+    from transformers import AutoModelForCausalLM
+
+    if kind == "llama":
+        folder = tiny_models.write_llama(tmp_path)
+    else:
+        folder = tiny_models.write_qwen(tmp_path, tied=kind == "tied")
+    prompt = torch.randint(200, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+    with start(folder, prefill_chunk=256, **setup) as core:
+        reply = generate(core, prompt, 8, top_logprobs=core.token_count)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(torch.tensor([prompt + reply.tokens[:-1]])).logits[0, -8:]
+    want = logits[:, : core.token_count].log_softmax(1)
+    got = torch.stack([as_row(logprobs) for logprobs in reply.logprobs])
+    error = float((got - want).square().mean().sqrt() / want.std())
+    assert error < (0.04 if on_gpu(setup) else 1e-4)
+    assert reply.tokens == got.argmax(1).tolist()
