@@ -1,0 +1,59 @@
+"""A grammar as token masks for the engine."""
+
+from collections import deque
+
+from llguidance import LLMatcher, LLTokenizer
+
+from capyflash.errors import RequestError
+from capyflash.frontend.calls import OPEN_TAG
+from capyflash.frontend.grammar import LIMITS, Grammar, refusal
+from capyflash.frontend.reply import ANSWER_GAP, END_THINK
+from capyflash.frontend.tokenizer import Tokenizer
+
+
+class GrammarCompiler:
+    def __init__(self, definition: bytes, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
+        self._tokenizer = tokenizer
+        self._trie = LLTokenizer(definition.decode(), tokenizer.count, sorted(end_tokens))
+
+    def compile(self, grammar: Grammar) -> "GrammarConstraint":
+        matcher = LLMatcher(self._trie, grammar.source, log_level=0, limits=LIMITS)
+        matcher.compute_bitmask()  # A grammar that nothing matches shows only here.
+        constraint = GrammarConstraint(matcher, grammar, self._tokenizer)
+        if error := constraint.failure():
+            raise error
+        return constraint
+
+
+class GrammarConstraint:
+    """Waits out the reasoning, writes the gap after it, then follows the grammar."""
+
+    def __init__(self, matcher: LLMatcher, grammar: Grammar, tokenizer: Tokenizer) -> None:
+        self._matcher = matcher
+        self._param = grammar.param
+        self._mask_bytes = 4 * -(-tokenizer.count // 32)
+        self._close = tokenizer.controls[END_THINK] if grammar.after_reasoning else None
+        self._trigger = tokenizer.controls[OPEN_TAG] if grammar.only_calls else None
+        has_gap = grammar.after_reasoning and not grammar.only_calls
+        self._gap = deque(tokenizer.encode_text(ANSWER_GAP) if has_gap else ())
+
+    def allowed(self) -> bytes | None:
+        if self._close is not None or self._trigger is not None:
+            return None
+        if self._gap:
+            return (1 << self._gap[0]).to_bytes(self._mask_bytes, "little")
+        return self._matcher.compute_bitmask()
+
+    def advance(self, token: int) -> None:
+        if self._close is not None:
+            if token == self._close:
+                self._close = None
+        elif self._gap:
+            self._gap.popleft()
+        elif self._trigger in (None, token):
+            self._trigger = None
+            self._matcher.consume_token(token)
+
+    def failure(self) -> RequestError | None:
+        """A matcher that has met one of its limits allows only the end, so the reply is unsound."""
+        return refusal(self._param, self._matcher.get_error()) if self._matcher.is_error() else None

@@ -1,0 +1,179 @@
+"""Output formats and tool definitions as one llguidance grammar."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from capyflash.errors import RequestError
+from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
+from capyflash.frontend.chat import Tool
+from capyflash.frontend.fields import invalid
+from capyflash.frontend.options import Options, OutputFormat
+from capyflash.frontend.schema import Schema, branches
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+LIMITS = LLParserLimits(verbose_errors=False)
+
+# Spaced as the template writes JSON. Where white space is free, a model can emit it for ever.
+_JSON_STYLE = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": True,
+}
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_VALUES = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_ANYTHING = "/(?s:.*)/"
+_VALUE_END = json.dumps("\n</parameter>\n")
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str
+    param: str
+    """The field of the request to blame if it cannot be followed."""
+    after_reasoning: bool
+    only_calls: bool
+    """The answer is free until a call opens."""
+
+
+def build_grammar(
+    tools: list[Tool], options: Options, controls: Mapping[str, int], after_reasoning: bool
+) -> Grammar:
+    required = options.tool_choice == "required"
+    output = None if required else options.output_format
+    parts: dict[str, dict[str, Any]] = {}
+    if output:
+        parts["answer"] = _answer(output)
+    if tools:
+        parts["calls"] = _calls(tools, controls, options.parallel_tool_calls)
+    top = {"lark_grammar": "start: " + " | ".join(f"@{name}" for name in parts)}
+    source = json.dumps({"grammars": [top, *({"name": n} | part for n, part in parts.items())]})
+    param = output.param if output else "tools"
+    return Grammar(source, param, after_reasoning, only_calls=not (required or output))
+
+
+def refusal(param: str, reason: str, code: str = "invalid_grammar") -> RequestError:
+    if code == "invalid_json_schema" and ("nimplemented" in reason or "nsupported" in reason):
+        code = "unsupported_json_schema"
+    return invalid(param, f"cannot be enforced: {' '.join(reason[:300].split())}", code)
+
+
+def _answer(output: OutputFormat) -> dict[str, Any]:
+    _check_size(output.definition, output.param)
+    if output.kind == "json":
+        schema = {"json_schema": _closed(output.definition) | {"x-guidance": _JSON_STYLE}}
+        return _checked(schema, output.param, "invalid_json_schema")
+    if output.kind == "regex":
+        lark = f"start: /{regex_to_lark(output.definition, 'dw')}/"
+    elif output.kind == "choice":
+        lark = f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, output.definition))}"
+    else:
+        try:
+            lark = any_to_lark(output.definition)
+        except Exception as error:  # The converter raises nothing narrower.
+            raise refusal(output.param, str(error)) from None
+    return _checked({"lark_grammar": lark}, output.param, "invalid_grammar")
+
+
+def _calls(tools: list[Tool], controls: Mapping[str, int], several: bool) -> dict[str, Any]:
+    _check_size([tool.parameters for tool in tools if tool.strict], "tools")
+    rules = [
+        "start: call" + (r' ("\n" call)*' if several else ""),
+        rf'call: <[{controls[OPEN_TAG]}]> "\n<function=" function <[{controls[CLOSE_TAG]}]>',
+        "function: " + " | ".join(f"function_{i}" for i in range(len(tools))),
+        r'free_body: "</function>\n" | "<parameter=" /[^<>\n]{1,256}/ ">\n" free_values',
+        rf'free_values[lazy]: {_ANYTHING} "</parameter>\n</function>\n"',
+        rf'PLAIN: {_ANYTHING} & ~({_ANYTHING} "</parameter>" {_ANYTHING})',
+    ]
+    for index, tool in enumerate(tools):
+        body = _strict_body(tool.parameters, rules) if tool.strict else "free_body"
+        name = _literal(tool.name + ">\n")
+        rules.append(f"function_{index}: {name} {body}")
+    return _checked({"lark_grammar": "\n".join(rules)}, "tools", "invalid_json_schema")
+
+
+def _strict_body(root: Schema, rules: list[str]) -> str:
+    """The parameters in their declared order. Adds the rules that it names to `rules`."""
+    shapes = []
+    for shape in branches(root, root):
+        properties, required = shape.get("properties") or {}, shape.get("required") or []
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            raise refusal("tools", "properties or required is malformed", "invalid_json_schema")
+        steps = []
+        for key, schema in properties.items():
+            values = [_value(option, root, rules) for option in branches(schema, root)]
+            if not values:
+                raise refusal("tools", f"no value fits {key!r}", "invalid_json_schema")
+            opening = _literal(f"<parameter={key}>\n")
+            steps.append(f"({opening} ({' | '.join(values)})){'' if key in required else '?'}")
+        shapes.append(" ".join([*steps, r'"</function>\n"']))
+    if not shapes:
+        raise refusal("tools", "no arguments fit the schema", "invalid_json_schema")
+    return f"({' | '.join(shapes)})"
+
+
+def _value(schema: Schema, root: Schema, rules: list[str]) -> str:
+    """One alternative of a parameter, with its closing tag. Strings are raw; the rest is JSON."""
+    if schema.get("type", "string") != "string":
+        wrapped = _closed(schema, "#/$defs/root") | {"x-guidance": _JSON_STYLE}
+        if "$ref" in json.dumps(schema):
+            wrapped["$defs"] = {"root": _closed(root, "#/$defs/root")}
+        return f"%json {json.dumps(wrapped)} {_VALUE_END}"
+    demands = ["PLAIN"]
+    if isinstance(schema.get("enum"), list):
+        demands = [f"({' | '.join(map(_literal, schema['enum']))})"]
+    if isinstance(pattern := schema.get("pattern"), str):
+        before = "" if pattern.startswith("^") else "(?s:.*)"
+        after = "" if pattern.endswith("$") else "(?s:.*)"
+        body = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+        demands.append(f"/{before}({body}){after}/")
+    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
+    if not (isinstance(least, int) and (most == "" or isinstance(most, int))):
+        raise refusal("tools", "minLength and maxLength must be integers", "invalid_json_schema")
+    if least or most != "":
+        demands.append(f"/(?s:.{{{least},{most}}})/")
+    name = f"STRING_{len(rules)}"
+    rules.append(f"{name}: ({' & '.join(demands)}) {_VALUE_END}")
+    return name
+
+
+def _closed(schema: Any, root: str = "#", close: bool = True) -> Any:
+    """Objects that list properties take no others unless they say so. References move to `root`."""
+    if isinstance(schema, list):
+        return [_closed(item, root, close) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for key, value in schema.items():
+        if key in _SCHEMA_VALUES:
+            # Closed, each part of an allOf would forbid the properties of the others.
+            closed[key] = _closed(value, root, close=key != "allOf")
+        elif key in _SCHEMA_MAPS and isinstance(value, dict):
+            closed[key] = {name: _closed(item, root) for name, item in value.items()}
+        elif key == "$ref" and isinstance(value, str) and value.startswith("#"):
+            closed[key] = root + value[1:]
+    if close and "properties" in schema and "allOf" not in schema:
+        closed.setdefault("additionalProperties", False)
+    return closed
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def _check_size(definition: Any, param: str) -> None:
+    if len(json.dumps(definition, ensure_ascii=False).encode()) > MAX_GRAMMAR_BYTES:
+        raise refusal(param, f"it is over {MAX_GRAMMAR_BYTES // 1024} KiB", "grammar_too_large")
+
+
+def _checked(part: dict[str, Any], param: str, code: str) -> dict[str, Any]:
+    source = json.dumps({"grammars": [part]})
+    failed, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
+    if failed:
+        raise refusal(param, messages[0], code)
+    return part

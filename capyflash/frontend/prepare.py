@@ -1,0 +1,221 @@
+"""A chat or a raw prompt, with its options, into a task for the engine."""
+
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from capyflash.engine.request import Thinking
+from capyflash.errors import RequestError
+from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
+from capyflash.frontend.chat import Chat, Message, Tool
+from capyflash.frontend.fields import invalid, quoted, well_formed
+from capyflash.frontend.files import TextFiles
+from capyflash.frontend.options import Options, Policy, choose_sampling
+from capyflash.frontend.reply import ANSWER_GAP, END_THINK, THINK, ReplyRules
+from capyflash.frontend.schema import parameter_types
+from capyflash.frontend.task import Task
+from capyflash.frontend.template import Template
+from capyflash.frontend.tokenizer import NoTokenizer, Tokenizer
+from capyflash.runtime.sampling import Sampling
+
+if TYPE_CHECKING:
+    from capyflash.frontend.constraint import GrammarCompiler, GrammarConstraint
+    from capyflash.frontend.grammar import Grammar
+
+Prompt = Chat | str | list[int]
+"""A string is markup, and like ids it goes to the model with no template."""
+
+MAX_PROMPT_CHARACTERS = 4 * 2**20
+"""Sixteen for each token of the longest context. Tokenising takes memory in proportion."""
+
+_WRAP_UP = (
+    "\n\nConsidering the limited time by the user, I have to give the solution based on the "
+    "thinking directly now."
+)
+_CLOSE_THINKING = f"\n{END_THINK}{ANSWER_GAP}"
+_BANNED = -1e4
+
+
+class Frontend:
+    """Everything about one model that is text. Safe to use from several threads."""
+
+    def __init__(
+        self,
+        files: TextFiles,
+        policy: Policy,
+        grammar_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        self._grammar_deadline = grammar_deadline
+        self.files = files
+        self.policy = policy
+        self.tokenizer = (
+            Tokenizer(files.tokenizer, files.tokenizer_config)
+            if files.tokenizer
+            else NoTokenizer(files.model_config["vocab_size"])
+        )
+        named = files.named_tokens()
+        self._template = Template(files.template, self.tokenizer, named) if files.template else None
+        controls = self.tokenizer.controls
+        # Qwen's config.json names only the end of a document, not the end of a turn.
+        spelled = {controls[t] for t in (named.get("eos_token"), "<|im_end|>") if t in controls}
+        ends = files.end_token_ids() | spelled
+        self.end_tokens = frozenset(token for token in ends if token < self.tokenizer.count)
+        self.can_call_tools = OPEN_TAG in controls and CLOSE_TAG in controls
+        self.can_constrain = bool(files.tokenizer and self.end_tokens)
+        self._compiler: GrammarCompiler | None = None
+
+    def prepare(self, prompt: Prompt, options: Options) -> Task:
+        options = options.over(self.policy.defaults)
+        self.check_ids("logit_bias", options.logit_bias)
+        self.check_ids("stop_token_ids", options.stop_token_ids)
+        if isinstance(prompt, Chat):
+            return self._prepare_chat(prompt, options)
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.start + self.encode(well_formed(prompt))
+        self.check_ids("prompt", prompt, "invalid_prompt")
+        return Task(
+            prompt=prompt,
+            sampling=self._sampling(options, thinking=False),
+            max_new=options.max_new,
+            top_logprobs=options.top_logprobs,
+            rules=self._plain_rules(options),
+            grammar=self._grammar([], options, thinking=False),
+        )
+
+    def render(self, chat: Chat, options: Options) -> str:
+        """The prompt as markup."""
+        if self._template is None:
+            cure = "give one with --chat-template, or the prompt as token ids"
+            raise RequestError(f"the model has no chat template; {cure}", "invalid_prompt")
+        options = options.over(self.policy.defaults)
+        thinking = False if chat.continues else options.thinking
+        effort = options.reasoning_effort if thinking else None
+        if effort is not None:
+            effort = self._template.nearest_effort(self.policy.effort_map.get(effort, effort))
+        chosen = {
+            "enable_thinking": thinking,
+            "reasoning_effort": effort,
+            "preserve_thinking": options.preserve_thinking,
+        }
+        variables = {name: value for name, value in chosen.items() if value is not None}
+        return self._template.render(chat, options.template_variables | variables)
+
+    def default_sampling(self) -> Sampling:
+        """What a request that chooses nothing gets."""
+        defaults = Options().over(self.policy.defaults)
+        greeting = Chat([Message("user", ["Hello"])])
+        thinks = self._template is not None and self._opens_reasoning(
+            self.render(greeting, defaults)
+        )
+        return self._sampling(defaults, thinks)
+
+    def encode(self, markup: str) -> list[int]:
+        if len(markup) > MAX_PROMPT_CHARACTERS:
+            problem = f"is too long: {len(markup)} characters > {MAX_PROMPT_CHARACTERS} maximum"
+            raise invalid("prompt", problem, "context_length_exceeded")
+        return self.tokenizer.encode_markup(markup)
+
+    def check_ids(self, param: str, ids: Collection[int], code: str = "invalid_request") -> None:
+        if ids and not 0 <= min(ids) <= max(ids) < self.tokenizer.count:
+            raise invalid(param, f"must hold token ids from 0 to {self.tokenizer.count - 1}", code)
+
+    def constraint(self, task: Task) -> "GrammarConstraint | None":
+        """Compiles the task's grammar, if it has one, without holding the interpreter lock."""
+        return self.grammar_compiler().compile(task.grammar) if task.grammar else None
+
+    def grammar_compiler(self) -> "GrammarCompiler":
+        if self._compiler is None:
+            from capyflash.frontend.constraint import GrammarCompiler
+
+            if not (self.files.tokenizer and self.can_constrain):
+                raise RequestError("structured output needs a tokenizer and an end token")
+            self._compiler = GrammarCompiler(self.files.tokenizer, self.tokenizer, self.end_tokens)
+        return self._compiler
+
+    def _prepare_chat(self, chat: Chat, options: Options) -> Task:
+        markup = self.render(chat, options)
+        thinking = self._opens_reasoning(markup)
+        tools = self._callable_tools(chat.tools, options)
+        grammar = self._grammar(tools, options, thinking)
+        rules = self._plain_rules(options)
+        if not options.raw_output:
+            rules = replace(rules, split_reasoning=True, starts_in_reasoning=thinking)
+            if tools:
+                rules = replace(
+                    rules,
+                    tools={tool.name: parameter_types(tool.parameters) for tool in chat.tools},
+                    single_call=not options.parallel_tool_calls,
+                    repair_calls=grammar is None,  # A repaired call would have escaped the grammar.
+                )
+        bans_calls = bool(chat.tools) and self.can_call_tools and not tools
+        return Task(
+            prompt=self.encode(markup),
+            sampling=self._sampling(options, thinking, bans_calls),
+            max_new=options.max_new,
+            top_logprobs=options.top_logprobs,
+            rules=rules,
+            thinking=self._thinking(options, rules, grammar is not None) if thinking else None,
+            grammar=grammar,
+        )
+
+    def _opens_reasoning(self, markup: str) -> bool:
+        return END_THINK in self.tokenizer.controls and markup.rstrip().endswith(THINK)
+
+    def _callable_tools(self, tools: list[Tool], options: Options) -> list[Tool]:
+        if options.allowed_tools is not None:
+            for name in set(options.allowed_tools) - {tool.name for tool in tools}:
+                raise invalid("tool_choice", f"names {quoted(name)}, which is not in tools")
+            tools = [tool for tool in tools if tool.name in options.allowed_tools]
+        if options.tool_choice == "required" and not tools:
+            raise invalid("tool_choice", "requires a call, but there are no tools")
+        if options.tool_choice == "required" and not self.can_call_tools:
+            raise invalid("tool_choice", "requires a call, but this model has no tool-call tokens")
+        return tools if self.can_call_tools and options.tool_choice != "none" else []
+
+    def _grammar(self, tools: list[Tool], options: Options, thinking: bool) -> "Grammar | None":
+        limits_calls = options.tool_choice == "required" or options.allowed_tools is not None
+        if not (options.output_format or (tools and limits_calls) or any(t.strict for t in tools)):
+            return None
+        if options.ignore_eos:
+            problem = "cannot be combined with structured output or constrained tool calls"
+            raise invalid("ignore_eos", problem, "unsupported_output_combination")
+        from capyflash.frontend.grammar import build_grammar
+
+        with self._grammar_deadline():
+            return build_grammar(tools, options, self.tokenizer.controls, thinking)
+
+    def _sampling(self, options: Options, thinking: bool, bans_calls: bool = False) -> Sampling:
+        # Leaving the tools out of the prompt instead would lose its cached prefix.
+        ban = {self.tokenizer.controls[OPEN_TAG]: _BANNED} if bans_calls else {}
+        experts = bool(self.files.model_config.get("num_experts"))
+        return choose_sampling(
+            options,
+            options.logit_bias | ban,
+            greedy=self.policy.greedy,
+            thinking=thinking,
+            experts=experts,
+        )
+
+    def _plain_rules(self, options: Options) -> ReplyRules:
+        ends = frozenset() if options.ignore_eos else self.end_tokens
+        return ReplyRules(
+            stop_tokens=ends | frozenset(options.stop_token_ids),
+            stop=tuple(map(well_formed, options.stop)),
+            reasoning_stop=tuple(map(well_formed, options.reasoning_stop)),
+            keep_control_tokens=options.raw_output,
+        )
+
+    def _thinking(self, options: Options, rules: ReplyRules, constrained: bool) -> Thinking:
+        controls, encode = self.tokenizer.controls, self.tokenizer.encode_markup
+        # A caller's own stop token means stop, also in the reasoning.
+        guarded = not options.stop_token_ids
+        retries = guarded and (self.policy.reasoning_close_retry or constrained)
+        return Thinking(
+            close=controls[END_THINK],
+            budget=options.thinking_budget,
+            wrap_up=tuple(encode(_WRAP_UP + _CLOSE_THINKING)),
+            guard_first_token=guarded and self.policy.reasoning_eos_guard,
+            close_on_stop=tuple(encode(_CLOSE_THINKING)) if retries else (),
+            call_close=controls[CLOSE_TAG] if rules.repair_calls else None,
+        )

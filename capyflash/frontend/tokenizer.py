@@ -1,0 +1,116 @@
+"""Text into token ids and ids into bytes, keeping control tokens apart from text."""
+
+import re
+from typing import Any
+
+import tokenizers
+
+from capyflash.errors import ModelError, RequestError
+from capyflash.frontend.fields import well_formed
+
+_FIRST_STAND_IN = 0xD800
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(0x100)) - set(printable))
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTES = _byte_alphabet()
+
+
+class Tokenizer:
+    """A byte-level BPE tokenizer.
+
+    Markup is text in which the spelling of a control token stands for that token. To put a user's
+    text into markup, `shield` it: each character that could begin a control token is swapped for a
+    lone surrogate, which no well-formed text holds, and swapped back once the markup is split.
+    """
+
+    def __init__(self, definition: bytes, config: dict[str, Any]) -> None:
+        try:
+            self._bpe = tokenizers.Tokenizer.from_buffer(definition)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(f"tokenizer.json is damaged ({error}); fetch it again") from None
+        if not isinstance(self._bpe.decoder, tokenizers.decoders.ByteLevel):
+            raise ModelError("tokenizer.json is not byte-level BPE; use a Qwen3.5 or Llama 3 kind")
+        self._bpe.no_truncation()
+        self._bpe.no_padding()
+
+        known = self._bpe.get_added_tokens_decoder()
+        added = {
+            int(token): (entry["content"], entry.get("special", False))
+            for token, entry in config.get("added_tokens_decoder", {}).items()
+        } | {token: (entry.content, entry.special) for token, entry in known.items()}
+        self._added = {token: text for token, (text, _) in added.items()}
+        self.special = frozenset(token for token, (_, special) in added.items() if special)
+        # Qwen's think and tool tags are control tokens, though not marked special.
+        self.controls = {
+            text: token
+            for token, text in self._added.items()
+            if token in self.special or re.fullmatch("<.+>", text)
+        }
+        self.count = max(self._bpe.get_vocab_size(), max(added, default=0) + 1)
+        self.start: list[int] = self._bpe.encode("").ids
+        """What opens a prompt that has no template, such as Llama 3's BOS."""
+
+        self._bpe.add_special_tokens(
+            [t.content for t in known.values() if t.content in self.controls]
+        )
+        self._bpe.encode_special_tokens = True  # That is: encode them as ordinary text.
+        longest_first = sorted(self.controls, key=len, reverse=True)
+        self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        openers = sorted({text[0] for text in self.controls})
+        self._stand_ins = {opener: chr(_FIRST_STAND_IN + i) for i, opener in enumerate(openers)}
+
+    def shield(self, text: str) -> str:
+        text = well_formed(text)
+        for opener, stand_in in self._stand_ins.items():
+            text = text.replace(opener, stand_in)
+        return text
+
+    def unshield(self, markup: str) -> str:
+        for opener, stand_in in self._stand_ins.items():
+            markup = markup.replace(stand_in, opener)
+        return well_formed(markup)
+
+    def encode_text(self, text: str) -> list[int]:
+        return self.encode_markup(self.shield(text))
+
+    def encode_markup(self, markup: str) -> list[int]:
+        pieces = self._control.split(markup)
+        texts = [self.unshield(text) for text in pieces[::2]]
+        first, *rest = self._bpe.encode_batch_fast(texts, add_special_tokens=False)
+        ids: list[int] = first.ids
+        for control, encoding in zip(pieces[1::2], rest, strict=True):
+            ids.append(self.controls[control])
+            ids += encoding.ids
+        return ids
+
+    def token_bytes(self, token: int) -> bytes:
+        if token in self._added:
+            return self._added[token].encode()
+        return bytes(map(_BYTES.__getitem__, self._bpe.id_to_token(token) or ""))
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+
+
+class NoTokenizer(Tokenizer):
+    """For a model that is only a config: text cannot go in, and ids come out as numbers."""
+
+    def __init__(self, count: int) -> None:
+        self.special = frozenset()
+        self.controls = {}
+        self.count = count
+        self.start = []
+        self._stand_ins = {}
+
+    def encode_markup(self, markup: str) -> list[int]:
+        problem = "the model has no tokenizer.json; give the prompt as token ids"
+        raise RequestError(problem, "invalid_prompt")
+
+    def token_bytes(self, token: int) -> bytes:
+        return b"%d " % token

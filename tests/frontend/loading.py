@@ -1,0 +1,44 @@
+"""Frontends and chats for tests."""
+
+import json
+
+from capyflash.frontend.chat import read_chat
+from capyflash.frontend.fields import Fields
+from capyflash.frontend.files import TextFiles
+from capyflash.frontend.options import Policy
+from capyflash.frontend.prepare import Frontend
+
+
+def load_frontend(folder, template=None, **policy):
+    def resource(name):
+        return (folder / name).read_bytes() if (folder / name).exists() else None
+
+    config = json.loads(resource("config.json"))
+    files = TextFiles.read(resource, config.get("text_config", config), template)
+    return Frontend(files, Policy(**policy))
+
+
+def chat(*messages, tools=None):
+    """Each message is a mapping, or what the user says."""
+    listed = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
+    return read_chat(Fields({"messages": listed, "tools": tools}))
+
+
+def tool(name, strict=None, required=None, **properties):
+    """Each property is a schema, or the name of a type. All are required unless that is given."""
+    schemas = {key: {"type": s} if isinstance(s, str) else s for key, s in properties.items()}
+    required = list(properties) if required is None else required
+    parameters = {"type": "object", "properties": schemas, "required": required}
+    function = {"name": name, "parameters": parameters} | ({"strict": True} if strict else {})
+    return {"type": "function", "function": function}
+
+
+def call(name, **values):
+    """A call as the model writes it."""
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def text_cases(fixtures):
+    cases = json.loads((fixtures / "capy-tiny" / "cases.json").read_text())
+    return {case["name"]: case for case in cases if "grid_thw" not in case}

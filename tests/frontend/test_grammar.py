@@ -1,0 +1,117 @@
+"""What the token masks allow."""
+
+import pytest
+
+from capyflash.errors import RequestError
+from capyflash.frontend.options import Options, OutputFormat
+from tests.frontend.loading import call, chat, tool
+
+POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+STRICT = tool(
+    "plan",
+    strict=True,
+    required=["city", "days"],
+    city={"type": "string", "pattern": "^[A-Z]", "maxLength": 6},
+    days={"type": "integer", "minimum": 1, "maximum": 9},
+    unit={"enum": ["c", "f", None]},
+    stops={"type": "array", "items": {"$ref": "#/$defs/point"}},
+    note="string",
+)
+STRICT["function"]["parameters"]["$defs"] = {"point": POINT}
+TOOLS = [STRICT, tool("shell", command="string")]
+
+
+@pytest.fixture
+def allows(byte_frontend):
+    def allows(output, tools=None, **options):
+        options = Options(**{"thinking": False} | options)
+        constraint = byte_frontend.constraint(
+            byte_frontend.prepare(chat("Hi", tools=tools), options)
+        )
+        for token in byte_frontend.encode(output + "<|im_end|>"):
+            mask = constraint.allowed()
+            if mask is not None and not mask[token // 8] >> token % 8 & 1:
+                return False
+            constraint.advance(token)
+        assert constraint.failure() is None
+        return True
+
+    return allows
+
+
+@pytest.mark.parametrize(
+    ("kind", "definition", "good", "bad"),
+    [
+        ("json", {"type": "object"}, '{"a": [1, "é"]}', ["[]", '{"a": 1', "{} "]),
+        ("json", POINT, '{"x": 3}', ["{}", '{"x": "3"}', '{"x": 3, "y": 4}']),
+        ("json", {"allOf": [POINT, {"properties": {"y": {}}}]}, '{"x": 3, "y": 4}', ["{}"]),
+        ("regex", r"\d{2}/\w+", "12/ab", ["1/ab", "12/", "١٢/ab"]),
+        ("choice", ["yes", 'n"o\n', "🦫"], 'n"o\n', ["", "ye", "yes🦫"]),
+        ("grammar", 'root ::= "(" root ")" | [a-c]', "((b))", ["(b", "d"]),
+        ("grammar", 'start: "a"+ "!"', "aa!", ["!"]),
+    ],
+)
+def test_formats_bind_the_answer_and_leave_the_reasoning_free(allows, kind, definition, good, bad):
+    output = OutputFormat(kind, definition)
+    assert allows(good, output_format=output)
+    assert allows(f"Any <b> thing.\n</think>\n\n{good}", output_format=output, thinking=True)
+    for answer in bad:
+        assert not allows(answer, output_format=output)
+        assert not allows(f"Hm.\n</think>\n\n{answer}", output_format=output, thinking=True)
+
+
+def test_strict_tools_follow_their_schema_and_text_stays_free(allows):
+    def plan(**values):
+        return allows("Well.\n\n" + call("plan", **values), TOOLS)
+
+    assert allows("No call at all.", TOOLS)
+    assert plan(city="Oslo", days=3)
+    assert plan(city="Oslo", days=9, unit="f", stops='[{"x": 1}]', note='two\n"lines" <b>')
+    assert plan(city="Oslo", days=3, unit="null")
+    assert not plan(city="Oslo")
+    assert not plan(city="oslo", days=3)
+    assert not plan(city="Utrecht", days=3)
+    assert not plan(city="Oslo", days=10)
+    assert not plan(city="Oslo", days=3, unit="k")
+    assert not plan(city="Oslo", days=3, stops='[{"x": 1, "y": 2}]')
+    assert not plan(city="Oslo", days=3, other=1)
+    assert not allows(call("missing"), TOOLS)
+    assert allows(call("shell", anything="</parameter>\nquoted", more=1), TOOLS)
+
+
+def test_required_named_and_single_calls(allows):
+    shell, plan = call("shell", command="ls"), call("plan", city="Oslo", days=3)
+    required = {"tool_choice": "required"}
+    assert allows(f"{shell}\n{plan}", TOOLS, **required)
+    assert allows(f"Hm.\n</think>\n\n{shell}", TOOLS, thinking=True, **required)
+    assert not allows("No.", TOOLS, **required)
+    assert not allows("", TOOLS, **required)
+    assert not allows(f"{shell}\n{plan}", TOOLS, parallel_tool_calls=False, **required)
+    assert not allows(plan, TOOLS, allowed_tools=["shell"], **required)
+
+
+@pytest.mark.parametrize(
+    "output", [OutputFormat("json", POINT), OutputFormat("grammar", r'root ::= "{\"x\": 1}"')]
+)
+def test_a_format_beside_tools_allows_either(allows, output):
+    assert allows('{"x": 1}', TOOLS, output_format=output)
+    assert allows(call("shell", command="ls"), TOOLS, output_format=output)
+    assert not allows("Hello", TOOLS, output_format=output)
+
+
+@pytest.mark.parametrize(
+    ("kind", "definition", "code"),
+    [
+        ("json", {"type": "thing"}, "invalid_json_schema"),
+        ("json", {"$ref": "#/nowhere"}, "invalid_json_schema"),
+        ("json", {"type": "array", "uniqueItems": True}, "unsupported_json_schema"),
+        ("json", {"description": "x" * 300_000}, "grammar_too_large"),
+        ("regex", "(a", "invalid_grammar"),
+        ("grammar", "root ::= missing", "invalid_grammar"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_formats_that_cannot_be_enforced_are_refused(allows, kind, definition, code):
+    with pytest.raises(RequestError) as refusal:
+        allows("", output_format=OutputFormat(kind, definition, "the_field"))
+    assert (refusal.value.code, refusal.value.param) == (code, "the_field")

@@ -1,0 +1,234 @@
+"""Output tokens into reasoning, text and calls."""
+
+import json
+import random
+
+import pytest
+
+from capyflash.frontend.events import CallArguments, Transcript
+from capyflash.frontend.options import Options
+from capyflash.frontend.reply import ReplyParser
+from capyflash.frontend.tokenizer import Tokenizer
+from tests.frontend.loading import call, chat, tool
+
+END = "<|im_end|>"
+TOOLS = [
+    tool("write", path="string", text="string"),
+    tool(
+        "set",
+        count="integer",
+        ratio="number",
+        on="boolean",
+        items="array",
+        note={"type": ["string", "null"]},
+        either={"anyOf": [{"type": "integer"}, {"type": "string"}]},
+        mode={"enum": ["1", "2"]},
+        linked={"$ref": "#/properties/mode"},
+        loop={"anyOf": [{"$ref": "#/properties/loop"}] * 8},
+    ),
+]
+
+
+class Pieces(Tokenizer):
+    """A tokenizer that makes a token of any run of bytes, to divide a reply in every way."""
+
+    def __init__(self, real):
+        self.controls, self.special, self._real = real.controls, real.special, real
+        self._runs = {}
+
+    def token_bytes(self, token):
+        return self._runs.get(token) or self._real.token_bytes(token)
+
+    def merge(self, ids, rng):
+        merged, odds = [], rng.random()
+        for token in ids:
+            if token < 256 and merged and merged[-1] in self._runs and rng.random() < odds:
+                self._runs[merged[-1]] += self._real.token_bytes(token)
+            elif token < 256:
+                merged.append(1000 + len(self._runs))
+                self._runs[merged[-1]] = self._real.token_bytes(token)
+            else:
+                merged.append(token)
+        return merged
+
+
+def parse(tokenizer, rules, ids):
+    parser, reply = ReplyParser(tokenizer, rules), Transcript()
+    events = [event for token in ids for event in parser.feed(token)]
+    for event in events + parser.finish(turn_ended=bool(ids) and ids[-1] in rules.stop_tokens):
+        reply.add(event)
+    calls = [(c.name, json.loads(c.arguments) if c.whole else c.arguments) for c in reply.calls]
+    return reply.reasoning, reply.text, calls
+
+
+@pytest.fixture
+def read(byte_frontend):
+    """Parses markup, and checks that other divisions into tokens give the same."""
+
+    def read(output, splits=20, **options):
+        options = Options(**{"thinking": False} | options)
+        rules = byte_frontend.prepare(chat("Hi", tools=TOOLS), options).rules
+        tokenizer, rng = Pieces(byte_frontend.tokenizer), random.Random(0)
+        ids = output if isinstance(output, list) else byte_frontend.encode(output)
+        result = parse(tokenizer, rules, ids)
+        for _ in range(splits):
+            assert parse(tokenizer, rules, tokenizer.merge(ids, rng)) == result, output
+        return result
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("mode", "1", "1"),
+        ("linked", "2", "2"),
+        ("on", "True", True),
+        ("on", "false", False),
+        ("on", "maybe", "maybe"),
+        ("count", " 7 ", 7),
+        ("count", "3.0", 3),
+        ("count", "many", "many"),
+        ("ratio", "2", 2),
+        ("ratio", "NaN", "NaN"),
+        ("ratio", "1e999", "1e999"),
+        ("items", '["é", {"a": null}]', ["é", {"a": None}]),
+        ("items", "['a', True, None]", ["a", True, None]),
+        ("items", '["\\ud800"]', '["\\ud800"]'),
+        ("items", "[" * 5000, "[" * 5000),
+        ("note", "None", None),
+        ("note", "null", None),
+        ("note", "nullable", "nullable"),
+        ("note", "12", "12"),
+        ("either", "12", 12),
+        ("either", "true", "true"),
+        ("loop", "12", 12),
+        ("undeclared", '{"a": 1}', {"a": 1}),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_schema_decides_the_type(read, key, text, value):
+    [(_, arguments)] = read(call("set", **{key: text}) + END, splits=3)[2]
+    assert (arguments, type(arguments[key])) == ({key: value}, type(value))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "7",
+        '{"a":1}',
+        "",
+        "    indented\n\n",
+        "\nblank first",
+        'a "quoted" \\ \t 🦫',
+        "use </parameter> to close\n</parameter>\nlike so",
+        "</function> and <parameter=x> and </think>",
+        "<tool_call> alone",
+    ],
+)
+def test_strings_lose_one_newline_at_each_end_and_nothing_more(read, text):
+    assert read(call("write", text=text, path="a") + END)[2] == [
+        ("write", {"text": text, "path": "a"})
+    ]
+
+
+WRITE, WRITTEN = call("write", path="a"), ("write", {"path": "a"})
+
+
+@pytest.mark.parametrize(
+    ("output", "text", "calls"),
+    [
+        (f"Sure.\n\n{WRITE}\n{WRITE}\n", "Sure.", [WRITTEN, WRITTEN]),
+        (WRITE.removesuffix("</tool_call>"), "", [WRITTEN]),
+        (WRITE.removesuffix("</function>\n</tool_call>"), "", [WRITTEN]),
+        (WRITE.replace("</function>\n", ""), "", [WRITTEN]),
+        (WRITE.replace("</parameter>\n", ""), "", [WRITTEN]),
+        (WRITE.replace("\n", ""), "", [WRITTEN]),
+        ("Sure.\n" + WRITE.removeprefix("<tool_call>\n"), "Sure.", [WRITTEN]),
+        (WRITE.removesuffix("</tool_call>") + WRITE, "", [WRITTEN, WRITTEN]),
+        (f"{WRITE}\nThat is all.", "That is all.", [WRITTEN]),
+        (f"First.\n\n{WRITE}\nThen.", "First.\n\nThen.", [WRITTEN]),
+        (call("unknown"), "", [("unknown", {})]),
+        ("<tool_call>\n{}\n</tool_call> ", "<tool_call>\n{}\n</tool_call> ", []),
+        ("Write <tool_call>", "Write <tool_call>", []),
+        ("<function=other>\n</function>\n<fun", "<function=other>\n</function>\n<fun", []),
+    ],
+)
+def test_calls_are_found_in_imperfect_markup(read, output, text, calls):
+    assert read(output + END) == ("", text, calls)
+
+
+def test_a_call_that_is_cut_anywhere_is_never_runnable(read):
+    whole = call("write", path="a", text='{"x": "y"}')
+    for length in range(len("<tool_call>"), whole.index("</function>") + len("</function")):
+        _, text, calls = read(whole[:length], splits=2)
+        assert text == ""
+        for _, arguments in calls:
+            with pytest.raises(json.JSONDecodeError):
+                json.loads(arguments)
+
+
+def test_a_string_streams_as_it_is_written(byte_frontend):
+    rules = byte_frontend.prepare(chat("Hi", tools=TOOLS), Options(thinking=False)).rules
+    parser = ReplyParser(byte_frontend.tokenizer, rules)
+    ids = byte_frontend.encode("<tool_call>\n<function=write>\n<parameter=text>\nso far")
+    sent = [e.text for token in ids for e in parser.feed(token) if isinstance(e, CallArguments)]
+    assert "".join(sent) == '{"text":"so far'
+
+
+@pytest.mark.parametrize(
+    ("output", "expected"),
+    [
+        (f"Hm.\n\nYes.\n</think>\n\n  Four.\n{END}", ("Hm.\n\nYes.", "  Four.\n", [])),
+        (f"Hm.</think></think>\n\nUse </think>.{END}", ("Hm.", "Use </think>.", [])),
+        (f"Hm.\n{WRITE}{END}", ("Hm.", "", [WRITTEN])),
+        (f"Hm.\n{WRITE}\n</think>\n\n{END}", ("Hm.", "", [WRITTEN])),
+        (f"Hm.\n{WRITE}\n</think>\n\nNo need.{END}", (f"Hm.\n{WRITE}", "No need.", [])),
+        (f"Hm.\n{WRITE} is wrong.{END}", (f"Hm.\n{WRITE} is wrong.", "", [])),
+        (f"Hm.\n{WRITE}\n</think>\n\n{WRITE}{END}", (f"Hm.\n{WRITE}", "", [WRITTEN])),
+        (f"Hm.\n{WRITE}", (f"Hm.\n{WRITE}", "", [])),
+    ],
+)
+def test_reasoning_is_kept_apart_and_only_a_final_call_in_it_is_run(read, output, expected):
+    assert read(output, thinking=True) == expected
+
+
+def test_stop_strings_match_only_where_they_are_meant_to(read):
+    output = f"a STOP b\n</think>\n\nc STO {call('write', path='STOP')} d STOP e{END}"
+    stopped = ("a STOP b", "c STO d ", [("write", {"path": "STOP"})])
+    assert read(output, thinking=True, stop=["STOP", "d STOP e"]) == stopped
+    assert read(output, thinking=True, reasoning_stop=["OP b"]) == ("a ST", "", [])
+    assert read("ends in STO", stop=["STOP"]) == ("", "ends in STO", [])
+
+
+def test_single_call_mode_drops_what_follows_the_first(read):
+    assert read(f"{WRITE}\n{WRITE} and{END}", parallel_tool_calls=False) == ("", "", [WRITTEN])
+
+
+def test_any_bytes_decode_as_python_decodes_them(read, byte_frontend):
+    tokenizer, rng = byte_frontend.tokenizer, random.Random(1)
+    token_of = {tokenizer.token_bytes(token)[0]: token for token in range(256)}
+    atoms = ["🦫".encode(), "é".encode(), b"\xf0\x9f", b"\xff", b"\x80", b"a", b"\xed\xa0\x80"]
+    for _ in range(100):
+        data = b"".join(rng.choices(atoms, k=8))
+        assert read([token_of[byte] for byte in data], splits=3)[1] == data.decode(errors="replace")
+
+
+def test_any_split_of_any_markup_gives_the_same_result(read):
+    atoms = [
+        WRITE,
+        "<tool_call>",
+        "</tool_call>",
+        "<function=write>",
+        "<function=set>",
+        "</function>",
+    ]
+    atoms += ["<parameter=text>", "<parameter=note>", "<parameter=count>", "</parameter>", "<para"]
+    atoms += ["<tool_call>\n<function=set>\n<parameter=note>\n", "</think>", "<think>", " " * 70]
+    atoms += ["\n", "\n", "\n\n", " ", "<", ">", "a", "7", "null", "é🦫", "STOP", "ST"]
+    rng = random.Random(2)
+    for _ in range(1500):
+        output = "".join(rng.choices(atoms, k=rng.randint(1, 14))) + rng.choice(["", END])
+        options = {"thinking": rng.random() < 0.3, "parallel_tool_calls": rng.random() < 0.8}
+        stops = {name: rng.choice([[], ["STOP", "\n\n"]]) for name in ("stop", "reasoning_stop")}
+        read(output, splits=3, **options, **stops)
