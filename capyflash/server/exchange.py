@@ -1,0 +1,164 @@
+"""One reply's way from the engine's thread to the client, and back again if the client goes."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from capyflash.engine.request import Request
+from capyflash.errors import CapyflashError, RequestError
+from capyflash.frontend.events import Event, Finished, Token
+from capyflash.frontend.task import Task
+from capyflash.server.gate import explain
+from capyflash.server.protocols.base import Protocol, Writer
+from capyflash.server.records import Record
+from capyflash.server.service import Service
+
+News = list[Event] | CapyflashError
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class _Inbox:
+    """Wakes the event loop once for all that arrives while it is busy."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Lock()
+        self._news: list[tuple[int, News]] = []
+        self._arrived = asyncio.Event()
+
+    def put(self, choice: int, news: News) -> None:
+        with self._lock:
+            self._news.append((choice, news))
+            first = len(self._news) == 1
+        if first:
+            with suppress(RuntimeError):  # The loop has closed: the server is stopping.
+                self._loop.call_soon_threadsafe(self._arrived.set)
+
+    async def take(self, deadline: float | None) -> list[tuple[int, News]]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._arrived.wait()
+        self._arrived.clear()
+        with self._lock:
+            news, self._news = self._news, []
+        return news
+
+
+class Exchange(Response):
+    """Nothing is sent until the engine has taken the request, so that a refusal has a status."""
+
+    def __init__(self, service: Service, protocol: Protocol, task: Task, writer: Writer) -> None:
+        super().__init__()
+        self._service = service
+        self._protocol = protocol
+        self._task = task
+        self._writer = writer
+        self._inbox = _Inbox()
+        self._open: dict[int, Request] = {}
+        self._client_gone = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            await self._submit()
+            if self._writer.stream:
+                await self._stream(scope["record"], send)
+            else:
+                await self._collect(scope["record"])
+                body = msgspec.json.encode(self._writer.body())
+                await Response(body, media_type="application/json")(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._cancel()
+
+    async def _submit(self) -> None:
+        service, writer = self._service, self._writer
+        for choice in range(len(writer.replies)):
+            seed = (self._task.sampling.seed + choice) % 2**64
+            task = replace(
+                self._task, sampling=msgspec.structs.replace(self._task.sampling, seed=seed)
+            )
+            constraint = None
+            if task.grammar is not None:
+                constraint = await asyncio.to_thread(service.frontend.constraint, task)
+            sink = partial(self._inbox.put, choice)
+            self._open[choice] = task.request(service.frontend.tokenizer, sink, constraint)
+            if self._client_gone:
+                raise ClientDisconnect
+            try:
+                service.core.submit(self._open[choice])
+            except RequestError as error:
+                overflow = error.code == "context_length_exceeded"
+                if not (overflow and writer.stream and writer.streams_overflow):
+                    raise self._protocol.respelled(error) from None
+                self._inbox.put(choice, error)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._client_gone = True
+        self._cancel()
+
+    def _cancel(self) -> None:
+        for request in self._open.values():
+            self._service.core.cancel(request)
+
+    async def _collect(self, record: Record) -> None:
+        while self._open:
+            for choice, event in self._events(await self._inbox.take(None), record):
+                for _ in self._writer.hear(choice, event):
+                    pass
+        self._complete()
+
+    async def _stream(self, record: Record, send: Send) -> None:
+        writer, clock = self._writer, asyncio.get_running_loop().time
+        silence = self._service.settings.keep_alive_ms / 1000
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        unsent, deadline = [writer.encode(writer.begin())], clock() + silence
+        try:
+            while self._open:
+                if not any(unsent) and clock() >= deadline:
+                    unsent.append(writer.encode(writer.keep_alive()))
+                if data := b"".join(unsent):
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+                    deadline = clock() + silence
+                unsent = []
+                for choice, event in self._events(await self._inbox.take(deadline), record):
+                    unsent.append(writer.encode(writer.hear(choice, event)))
+            self._complete()
+            unsent.append(writer.encode(writer.end()))
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            unsent.append(writer.encode(writer.fail(explain(error, record), record.id)))
+        await send({"type": "http.response.body", "body": b"".join(unsent)})
+
+    def _events(self, batch: list[tuple[int, News]], record: Record) -> Iterator[tuple[int, Event]]:
+        for choice, news in batch:
+            if isinstance(news, CapyflashError):
+                raise news
+            for event in news:
+                if isinstance(event, Token):
+                    self._service.ledger.tokens_sent += 1
+                elif isinstance(event, Finished):
+                    record.outcomes.append(event.outcome)
+                    del self._open[choice]
+                yield choice, event
+
+    def _complete(self) -> None:
+        if self._client_gone:
+            raise ClientDisconnect
+        self._writer.save(self._service.store)

@@ -1,0 +1,71 @@
+"""What the workers do with a parsed body. Large results go back already encoded."""
+
+from collections.abc import Mapping
+
+from msgspec.json import encode
+
+from capyflash.frontend.chat import Chat
+from capyflash.frontend.fields import Fields, invalid
+from capyflash.frontend.prepare import Frontend
+from capyflash.frontend.task import Task
+from capyflash.server.protocols.base import Context, Protocol, Writer
+
+
+def prepare(
+    frontend: Frontend, body: Fields, protocol: Protocol, context: Context
+) -> tuple[Task, Writer]:
+    ask = protocol.read(body, context)
+    task = frontend.prepare(ask.prompt, ask.options)
+    ask.writer.know_prompt(task.prompt, frontend.tokenizer)
+    return task, ask.writer
+
+
+def count_tokens(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> int:
+    return len(frontend.encode(_render(frontend, body, protocol, context)))
+
+
+def apply_template(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> bytes:
+    markup = _render(frontend, body, protocol, context)
+    return encode({"prompt": frontend.tokenizer.unshield(markup)})
+
+
+def tokenize(frontend: Frontend, body: Fields) -> bytes:
+    tokenizer, text = frontend.tokenizer, body.required_text("content")
+    tokens = frontend.encode(
+        tokenizer.shield(text) if body.flag("parse_special") is False else text
+    )
+    return encode({"tokens": tokenizer.start + tokens if body.flag("add_special") else tokens})
+
+
+def detokenize(frontend: Frontend, body: Fields) -> bytes:
+    if "tokens" not in body:
+        raise body.invalid("tokens", "is required")
+    tokens = body.integers("tokens")
+    frontend.check_ids("tokens", tokens)
+    return encode({"content": frontend.tokenizer.decode(tokens)})
+
+
+def list_items(frontend: Frontend, stored: Fields, query: Mapping[str, str]) -> bytes:
+    """One page of a stored response's input."""
+    limit = query.get("limit", "20")
+    if not (limit.isdecimal() and len(limit) <= 3 and 1 <= int(limit) <= 100):
+        raise invalid("limit", "must be 1 to 100")
+    newest_first = Fields(dict(query)).choice("order", ("asc", "desc"), "desc") == "desc"
+    items = stored.array("items")[:: -1 if newest_first else 1]
+    if "after" in query:
+        ids = [item["id"] for item in items]
+        if query["after"] not in ids:
+            raise invalid("after", "is not the id of an item of this response")
+        items = items[ids.index(query["after"]) + 1 :]
+    page = items[: int(limit)]
+    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    more = len(items) > len(page)
+    return encode(
+        {"object": "list", "data": page, "first_id": first, "last_id": last, "has_more": more}
+    )
+
+
+def _render(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> str:
+    ask = protocol.read(body, context)
+    assert isinstance(ask.prompt, Chat)
+    return frontend.render(ask.prompt, ask.options)

@@ -1,0 +1,167 @@
+"""The server's life: bind, load, serve, stop.
+
+HTTP runs on a thread of its own, so that it can answer while the main thread loads the model and,
+after that, waits for a signal or for the engine's death.
+"""
+
+import ipaddress
+import logging
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TextIO
+
+import uvicorn
+from fastapi import FastAPI
+
+from capyflash.errors import SettingsError
+from capyflash.frontend.options import Policy
+from capyflash.frontend.prepare import Frontend
+from capyflash.runtime.settings import Settings
+from capyflash.server.app import create_app
+from capyflash.server.body import Receiver
+from capyflash.server.records import Ledger
+from capyflash.server.service import Service
+from capyflash.server.settings import ServerSettings
+from capyflash.server.store import ResponseStore
+from capyflash.server.workers import Workers
+
+log = logging.getLogger(__name__)
+
+ENGINE_DIED = 2
+_DEAD_PEER_SECONDS = 20
+_DRAIN_SECONDS = 1
+# The engine's thread wants the lock back after each wait for the GPU; by default that takes 5 ms.
+_SWITCH_INTERVAL_SECONDS = 1e-4
+
+
+def run(engine: Settings, settings: ServerSettings, policy: Policy, template: str | None) -> int:
+    """Returns the exit code."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt_once)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        listener = stack.enter_context(_listen(settings))
+        ledger = Ledger(stack.enter_context(_request_log(settings)))
+        host, port = listener.getsockname()[:2]
+        on_loopback = ipaddress.ip_address(host).is_loopback
+        app = create_app(settings, ledger, on_loopback)
+        stack.enter_context(_serving(app, listener))
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        log.info("Listening on %s while the model loads", url)
+        if not (on_loopback or settings.api_key):
+            log.warning("Anyone who can reach %s can use this server; set --api-key", url)
+
+        service = app.state.service = _load(stack, engine, settings, policy, template, ledger)
+        sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+        log.info("Serving %s on %s, context %d", service.model_id, url, service.core.max_context)
+        service.core.stopped.wait()
+        return ENGINE_DIED
+    log.info("Stopped")
+    return 0
+
+
+def _interrupt_once(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _load(
+    stack: ExitStack,
+    engine: Settings,
+    settings: ServerSettings,
+    policy: Policy,
+    template: str | None,
+    ledger: Ledger,
+) -> Service:
+    # Torch takes seconds to import, and the port should answer before that.
+    from capyflash.api import describe, locate
+    from capyflash.engine.core import Core
+
+    engine = locate(engine)
+    name, files = describe(engine, template)
+    frontend = Frontend(files, policy)
+    if not frontend.can_call_tools:
+        log.warning("This model has no tool-call tokens, so it will never call a tool")
+    if frontend.can_constrain:
+        frontend.grammar_compiler()  # Building it later would stall the replies that are running.
+    workers = stack.enter_context(closing(Workers(files, policy, settings)))
+    ledger.core = core = stack.enter_context(Core(engine))
+    store_bytes = settings.response_store_max_mib * 2**20
+    return Service(
+        settings=settings,
+        model_id=settings.model_id or name,
+        started=int(time.time()),
+        core=core,
+        frontend=frontend,
+        receiver=Receiver(settings),
+        workers=workers,
+        store=ResponseStore(settings.response_store_max_records, store_bytes),
+        ledger=ledger,
+    )
+
+
+def _listen(settings: ServerSettings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", error)).partition(" (")[0]
+        address = f"{settings.host}:{settings.port}"
+        cure = "choose another --host or --port"
+        raise SettingsError(f"cannot listen on {address}: {reason}; {cure}") from None
+    # Connections inherit these. A peer that vanishes without a word then frees its lane.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in (
+        (socket.TCP_NODELAY, 1),
+        (socket.TCP_KEEPIDLE, _DEAD_PEER_SECONDS // 2),
+        (socket.TCP_KEEPINTVL, _DEAD_PEER_SECONDS // 4),
+        (socket.TCP_USER_TIMEOUT, 1000 * _DEAD_PEER_SECONDS),
+    ):
+        listener.setsockopt(socket.IPPROTO_TCP, option, value)
+    return listener
+
+
+@contextmanager
+def _request_log(settings: ServerSettings) -> Iterator[TextIO | None]:
+    path = settings.request_log_jsonl
+    try:
+        file = None if path is None else open(path, "a", encoding="utf-8")  # noqa: SIM115
+    except OSError as error:
+        problem = f"cannot write --request-log-jsonl {path}: {error.strerror}"
+        raise SettingsError(f"{problem}; choose another path") from None
+    try:
+        yield file
+    finally:
+        if file is not None:
+            with suppress(OSError):  # The ledger has reported each record that did not fit.
+                file.close()
+
+
+@contextmanager
+def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=_DRAIN_SECONDS,
+    )
+    ours, theirs = logging.getLogger("capyflash"), logging.getLogger("uvicorn")
+    theirs.handlers, theirs.propagate = ours.handlers, False
+    theirs.setLevel(max(ours.level, logging.WARNING))
+    server = uvicorn.Server(config)
+    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join(2 * _DRAIN_SECONDS)

@@ -1,0 +1,1 @@
+"""One module per protocol, each a translation to one request and from one event stream."""

@@ -1,0 +1,27 @@
+"""What the routes work with, once the model has loaded."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from capyflash.frontend.prepare import Frontend
+from capyflash.server.body import Receiver
+from capyflash.server.records import Ledger
+from capyflash.server.settings import ServerSettings
+from capyflash.server.store import ResponseStore
+from capyflash.server.workers import Workers
+
+if TYPE_CHECKING:
+    from capyflash.engine.core import Core
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: ServerSettings
+    model_id: str
+    started: int
+    core: "Core"
+    frontend: Frontend
+    receiver: Receiver
+    workers: Workers
+    store: ResponseStore
+    ledger: Ledger
