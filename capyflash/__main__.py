@@ -1,0 +1,5 @@
+import sys
+
+from capyflash.cli.main import main
+
+sys.exit(main())

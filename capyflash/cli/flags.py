@@ -1,0 +1,224 @@
+"""The one table of command-line options. Importing it loads nothing heavy, so --help is quick.
+
+An option is named after the field that it sets, in `Settings`, `Options`, `Policy` or
+`ServerSettings`. An option that is not given leaves that field's default.
+"""
+
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from capyflash.frontend.options import EFFORTS
+from capyflash.runtime.settings import KvDtype
+
+ANSWER, SERVE, BENCH = "answer", "serve", "bench"
+LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical", "off")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MAX_NEW = 128
+DEFAULT_SERVER_CONCURRENCY = 4
+LOOKUP_DRAFTS = 15
+
+
+@dataclass(frozen=True)
+class Flag:
+    names: tuple[str, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def field(self) -> str:
+        return str(self.keywords.get("dest", self.names[0].removeprefix("--").replace("-", "_")))
+
+
+@dataclass(frozen=True)
+class Group:
+    title: str
+    commands: tuple[str, ...]
+    flags: list[Flag]
+
+
+def _value(names: str, metavar: str, parse: Callable[[str], Any], help: str, **more: Any) -> Flag:
+    return Flag(tuple(names.split()), {"metavar": metavar, "type": parse, "help": help, **more})
+
+
+def _switch(name: str, help: str, **more: Any) -> Flag:
+    """`--no-x` sets the field `x` to False."""
+    field = name.removeprefix("--").removeprefix("no-").replace("-", "_")
+    keywords = {"action": "store_const", "const": not name.startswith("--no-"), "dest": field}
+    return Flag((name,), {**keywords, "help": help, **more})
+
+
+def _parser(wording: str, parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def checked(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError:
+            raise ArgumentTypeError(f"takes {wording}, not {text!r}") from None
+
+    return checked
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if int(text) < least:
+            raise ValueError
+        return int(text)
+
+    return _parser(f"an integer of at least {least}", parse)
+
+
+def _effort_pairs(text: str) -> dict[str, str]:
+    pairs = dict(pair.split("=") for pair in text.split(","))
+    if not {*pairs, *pairs.values()} <= {*EFFORTS[1:]}:
+        raise ValueError
+    return pairs
+
+
+class _Spec(Action):
+    """`off` also undoes the draft flags before it, so that it can end a stored command line."""
+
+    def __call__(self, _: ArgumentParser, given: Namespace, value: Any, __: Any = None) -> None:
+        given.spec = "off" if value == "none" else value
+        if given.spec == "off":
+            for field in ("draft_tokens", "drafter", "lm_head_draft", "ngram_draft_tokens"):
+                vars(given).pop(field, None)
+
+
+_int = _parser("an integer", int)
+_float = _parser("a number", float)
+_positive = _at_least(1)
+_ints = _parser("integers joined by commas", lambda text: tuple(map(int, text.split(","))))
+_floats = _parser("numbers joined by commas", lambda text: tuple(map(float, text.split(","))))
+_device = _parser("cpu or a CUDA device number", lambda text: text if text == "cpu" else int(text))
+_capacity = _parser("auto or a token count", lambda text: text if text == "auto" else int(text))
+_efforts = _parser("pairs of efforts such as high=medium,max=xhigh", _effort_pairs)
+
+_ALL = (ANSWER, SERVE, BENCH)
+_KV_DTYPES = get_args(KvDtype)
+_SPECS = ("off", "none", "auto", "mtp", "dflash", "dflash2")
+
+# fmt: off
+GROUPS = [
+    Group("input (give one to answer once; give none to serve HTTP)", (ANSWER,), [
+        _value("--prompt", "TEXT", str, "one user message"),
+        _value("--messages", "FILE", str, "a JSON chat, with tools if need be"),
+        _value("--prompt-ids", "1,2,3", _ints, "token ids, with no template"),
+    ]),
+    Group("devices", _ALL, [
+        _value("--tp", "N", _int, "ranks that share the model: 1 or 2 (default 1)"),
+        _value("--device", "ID", _device, "a CUDA device, or cpu (default 0; cpu with no GPU)"),
+        _value("--devices", "A,B", _ints, "a CUDA device per rank (default 0,1 at --tp 2)"),
+        _value("--tp-split", "A,B", _floats, "each rank's share of the model (default 1,1)"),
+        _switch("--no-tp-mailbox", "all-reduce by NCCL, not through pinned host memory"),
+        _switch("--no-cuda-graph", "decode eagerly"),
+        _value("--random-weights", "RECIPE", str, "make weights up from a config, for timing"),
+    ]),
+    Group("context and memory", _ALL, [
+        _value("--max-context", "N", _int,
+               "prompt plus output (default: the request; on a server, what memory allows)"),
+        _value("--kv-capacity", "N|auto", _capacity, "tokens of KV (default: the context)"),
+        _value("--vram-headroom-mib --kv-headroom-mib", "MIB", _int,
+               "left free by --kv-capacity auto (default 1024)"),
+        _value("--kv-dtype", "FORMAT", str, f"{', '.join(_KV_DTYPES)} (default bf16)",
+               choices=_KV_DTYPES),
+        _value("--prefill-chunk", "N", _int,
+               "prompt tokens a step, a multiple of 128 (default 1024)"),
+    ]),
+    Group("speculation", _ALL, [
+        _value("--spec", "DRAFTER", str, "off, auto, mtp, dflash or dflash2 (default off)",
+               choices=_SPECS, action=_Spec),
+        _value("--draft-tokens", "N", _int, "mtp: 1-5 (default 3); the others: 1-15 (default 7)"),
+        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint"),
+        _switch("--lm-head-draft", "draft with the small proposal head"),
+        _value("--ngram-draft-tokens", "N", _int,
+               f"drafts copied from earlier text, 0-63 (default 0; --spec auto: {LOOKUP_DRAFTS})"),
+        _switch("--prompt-lookup", f"the same as --ngram-draft-tokens {LOOKUP_DRAFTS}",
+                dest="ngram_draft_tokens", const=LOOKUP_DRAFTS),
+    ]),
+    Group("sampling (a request beats a flag, which beats the preset)", (ANSWER, SERVE), [
+        _switch("--greedy", "take the likeliest token, whatever else is asked"),
+        _value("--temperature", "T", _float, "0-2 (default 1.0 thinking, else 0.7)"),
+        _value("--top-p", "P", _float, "0-1 (default 0.95 thinking, else 0.8)"),
+        _value("--top-k", "K", _int, "-1 keeps every token (default, or 0: 20)"),
+        _value("--min-p", "P", _float, "0-1 (default 0)"),
+        _value("--presence-penalty", "X", _float, "-2 to 2 (default 0 thinking, else 1.5)"),
+        _value("--frequency-penalty", "X", _float, "-2 to 2 (default 0)"),
+        _value("--repetition-penalty", "X", _float, "above 1 discourages repeats (default 1)"),
+        _value("--seed", "N", _int, "(default 0; on a server, random)"),
+    ]),
+    Group("template and thinking", (ANSWER, SERVE), [
+        _value("--chat-template", "FILE", str, "a Jinja template in place of the model's"),
+        _switch("--no-thinking", "answer at once; on a server, unless a request asks otherwise"),
+        Flag(("--preserve-thinking",), {
+            "action": BooleanOptionalAction,
+            "help": "keep earlier turns' reasoning in the prompt (default: the template's way)"}),
+        _switch("--no-reasoning-eos-guard", "let an end token open the reasoning"),
+        _switch("--no-reasoning-close-retry", "let a reply end inside its reasoning"),
+    ]),
+    Group("one answer", (ANSWER,), [
+        _value("--max-new", "N", _positive, f"output tokens (default {DEFAULT_MAX_NEW})"),
+        _value("--reasoning-effort", "TIER", str, f"{', '.join(EFFORTS)} (default: the template's)",
+               choices=EFFORTS),
+        _value("--thinking-budget", "N", _positive, "wrap the reasoning up after N tokens"),
+        _value("--stop", "TEXT", str, "end at this text in the answer; repeatable",
+               action="append"),
+        _value("--reasoning-stop", "TEXT", str, "end at this text in the reasoning; repeatable",
+               action="append"),
+        _value("--stop-token-id", "ID", _int, "end at this token; repeatable", action="append",
+               dest="stop_token_ids"),
+        _switch("--ignore-eos", "do not end at the model's end tokens"),
+        _switch("--raw-output", "print reasoning and control tokens on stdout as they come"),
+        _switch("--print-token-ids", "add the output's token ids to the report"),
+        _value("--report-json", "FILE", str, "write the report as JSON too"),
+    ]),
+    Group("server: access", (SERVE,), [
+        _value("--host", "ADDRESS", str, "(default 127.0.0.1)"),
+        _value("--port", "N", _int, "0 picks a free one (default 8080)"),
+        _value("--model-id", "NAME", str, "the model's public name (default: its own)"),
+        _value("--api-key", "KEY", str, "demand this key (default: $CAPYFLASH_API_KEY)"),
+        _value("--api-key-file", "FILE", str, "read the key from a file"),
+        _switch("--cors", "allow web pages of any origin"),
+    ]),
+    Group("server: scheduling", (SERVE,), [
+        _value("--max-concurrency", "N", _int,
+               f"replies that run at once, 1-16 (default {DEFAULT_SERVER_CONCURRENCY})"),
+        _value("--max-pending-requests", "N", _int, "requests that may wait (default 16)"),
+        _value("--pending-timeout-ms", "MS", _int, "how long they may wait (default 600000)"),
+        _value("--decode-share", "X", _float,
+               "decode time granted per unit of another request's prefill time (default 0.5)"),
+        _value("--kv-lease-window", "N", _int, "output KV reserved ahead; 0 is all (default 4096)"),
+    ]),
+    Group("server: defaults for requests", (SERVE,), [
+        _value("--default-max-tokens", "N", _positive, "(default: the rest of the context)"),
+        _value("--default-thinking-budget", "N", _positive, "(default: none)"),
+        _value("--default-reasoning-effort", "TIER", str, "(default: the template's)",
+               choices=EFFORTS),
+        _value("--reasoning-effort-map", "A=B,...", _efforts, "treat a request for effort A as B",
+               dest="effort_map"),
+    ]),
+    Group("server: limits and logs", (SERVE,), [
+        _value("--max-request-mib", "MIB", _positive, "(default 384)"),
+        _value("--max-request-json-depth", "N", _positive, "up to 2000 (default 1000)"),
+        _value("--response-store-max-records", "N", _at_least(0), "(default 1024)"),
+        _value("--response-store-max-mib", "MIB", _at_least(0), "(default 256)"),
+        _value("--keep-alive-ms", "MS", _positive, "longest silence in a stream (default 5000)"),
+        _value("--request-log-jsonl", "FILE", str, "append a record of each request, with no text"),
+        _value("--log-stats-interval-ms", "MS", _at_least(0),
+               "between throughput lines; 0 is none (default 5000)"),
+    ]),
+    Group("benchmark", (BENCH,), [
+        _value("--prompt-tokens", "N", _positive, "(default 512)", default=512),
+        _value("--new-tokens", "N", _at_least(2), "(default 128)", default=128),
+        _value("--concurrency", "C", _positive, "requests at once (default 1)", default=1),
+        _switch("--json", "print JSON", default=False),
+    ]),
+    Group("logging", _ALL, [
+        _value("--log-level", "LEVEL", str, f"{', '.join(LOG_LEVELS)} (default info)",
+               choices=LOG_LEVELS, default="info"),
+    ]),
+]
+# fmt: on
+
+
+def flag_for(field: str) -> str | None:
+    return next((f.names[0] for group in GROUPS for f in group.flags if f.field == field), None)

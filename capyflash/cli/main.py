@@ -1,0 +1,82 @@
+"""The entry points: choose the command, and turn its failures into one line and an exit code."""
+
+import logging
+import os
+import signal
+import sys
+
+from capyflash.cli.arguments import Arguments
+from capyflash.cli.flags import ANSWER, SERVE, flag_for
+from capyflash.errors import CapyflashError, RequestError
+
+_LEVELS = {"trace": logging.DEBUG, "off": logging.CRITICAL + 1}
+_SERVER_FORMAT = "%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s"
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        arguments = Arguments(sys.argv[1:] if argv is None else argv)
+        _start_logging(arguments)
+        return _run(arguments)
+    except CapyflashError as error:
+        print(f"error: {_in_terms_of_flags(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def serve_main() -> int:
+    return main([SERVE, *sys.argv[1:]])
+
+
+def _run(arguments: Arguments) -> int:
+    """Each command is imported only when it is run, since they load torch."""
+    if arguments.command == ANSWER:
+        from capyflash.cli.answer import answer
+
+        answer(arguments)
+        return 0
+    if arguments.command == SERVE:
+        from capyflash.cli.serve import serve
+
+        return serve(arguments)
+    settings, given = arguments.settings(), arguments.given
+    from capyflash.api import locate
+    from capyflash.cli import bench
+
+    bench.run(
+        locate(settings),
+        prompt_tokens=given["prompt_tokens"],
+        new_tokens=given["new_tokens"],
+        concurrency=given["concurrency"],
+        as_json=given["json"],
+    )
+    return 0
+
+
+def _start_logging(arguments: Arguments) -> None:
+    handler = logging.StreamHandler()
+    if arguments.command == SERVE:
+        handler.setFormatter(logging.Formatter(_SERVER_FORMAT, "%Y-%m-%d %H:%M:%S"))
+    level = arguments.given["log_level"]
+    logger = logging.getLogger("capyflash")
+    logger.handlers = [handler]
+    logger.propagate = False
+    logger.setLevel(_LEVELS.get(level, level.upper()))
+    if not (sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)):
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _in_terms_of_flags(error: CapyflashError) -> str:
+    message = " ".join(str(error).splitlines())
+    if not isinstance(error, RequestError):
+        return message
+    if error.code == "context_length_exceeded":
+        return f"{message}; shorten it, or raise --max-context if the model allows"
+    if error.param and message.startswith(f"{error.param} "):
+        return (flag_for(error.param) or error.param) + message.removeprefix(error.param)
+    return message

@@ -1,0 +1,126 @@
+"""The command that answers once, as a real process."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.frontend.loading import text_cases
+from tests.tiny_models import write_qwen
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "capyflash"]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+def run(*arguments, **env):
+    result = subprocess.run(
+        [*COMMAND, *arguments, "--device", "cpu"],
+        capture_output=True,
+        cwd=ROOT,
+        env=os.environ | env,
+    )
+    assert result.returncode == 0, result.stderr.decode()
+    assert b"\r" not in result.stderr and b"\x1b" not in result.stderr
+    return result.stdout.decode(), result.stderr.decode()
+
+
+def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(fixtures, tmp_path):
+    case, report = text_cases(fixtures)["arith_budget"], tmp_path / "report.json"
+    flags = ["--greedy", "--thinking-budget", "8", "--print-token-ids", "--report-json", report]
+    model = str(fixtures / "capy-tiny" / "model")
+    out, err = run(
+        "--prompt", "What is 17*23?", "--tp", "2", "--spec", "mtp", *flags, CAPYFLASH_MODEL=model
+    )
+    assert out == "17*23 = 391.\n"
+    assert f"\n{case['greedy_text'].partition('</think>')[0]}" in err
+    assert f"$CAPYFLASH_MODEL: {model}" in err
+    assert ",".join(map(str, case["greedy_ids"])) in err
+    record = json.loads(report.read_text())
+    assert (record["token_ids"], record["prompt_tokens"]) == (
+        case["greedy_ids"],
+        len(case["prompt_ids"]),
+    )
+    assert (record["finish_reason"], record["transport"]) == ("stop-token", "gloo")
+    assert len(record["peak_mib"]) == 2 and min(record["prefill_tok_s"], record["decode_tok_s"]) > 0
+    assert record["rounds"] > 0 and 0 < record["accepted"] <= record["drafted"]
+
+
+def test_a_messages_file_as_windows_saves_it_with_raw_output(fixtures, tmp_path):
+    case, file = text_cases(fixtures)["tool_two_calls_think"], tmp_path / "chat.json"
+    chat = {"messages": case["messages"], "tools": case["tools"]}
+    file.write_text(json.dumps(chat, ensure_ascii=False, indent=1), "utf-16", newline="\r\n")
+    model = fixtures / "capy-tiny" / "capy-tiny.ninfer"
+    out, err = run(model, "--messages", file, "--greedy", "--raw-output", "--log-level", "off")
+    assert out == case["greedy_text"] + "\n"
+    assert err.lstrip().startswith("model ")
+
+
+def test_the_default_model_answers(smollm2):
+    flags = ["--greedy", "--stop", "."]
+    out, err = run("--prompt", "What is the capital of France?", *flags, CAPYFLASH_MODEL="")
+    assert out == "The capital of France is Paris\n"
+    assert "SmolLM2-135M-Instruct" in err.splitlines()[0] and "stop-string" in err
+
+
+def test_a_config_alone_runs_on_random_weights(qwen, tmp_path):
+    (tmp_path / "config.json").write_bytes((qwen / "config.json").read_bytes())
+    flags = ["--prompt-ids", "1,2,3", "--max-new", "5", "--ignore-eos"]
+    out, err = run(tmp_path, "--random-weights", "nvfp4", *flags)
+    assert re.fullmatch(r"(\d+ ){5}\n", out) and "output-limit" in err
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGPIPE])
+def test_ctrl_c_and_a_closed_pipe_end_it_quietly(qwen, ending):
+    flags = [
+        "--prompt-ids",
+        "1",
+        "--max-new",
+        "4000",
+        "--ignore-eos",
+        "--device",
+        "cpu",
+        "--tp",
+        "2",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, qwen, *flags], cwd=ROOT, process_group=0, **pipes) as process:
+        process.stdout.read(1)
+        if ending == signal.SIGINT:
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            process.stdout.close()
+        err = process.stderr.read().decode()  # Ends only once the other rank has gone too.
+    assert process.returncode == 128 + ending
+    assert "Traceback" not in err and "rror" not in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--max-context", "8"], r"prompt is too long: \d+ tokens > 8 maximum; .*--max-context.*"),
+        (["--spec", "dflash2", "--tp", "2"], r".*dflash2.*"),
+    ],
+)
+def test_what_the_model_cannot_do_is_one_line(qwen, flags, message):
+    command = [*COMMAND, qwen, "--prompt", "Hello", "--device", "cpu", "--log-level", "error"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True, cwd=ROOT)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert re.fullmatch(f"error: {message}\n", result.stderr)
+
+
+def test_help_loads_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, check=True)
+    imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.M))
+    assert "--thinking-budget" in result.stdout and "argparse" in imported
+    assert not imported & {"torch", "numpy", "fastapi", "llguidance", "tokenizers", "jinja2"}
