@@ -79,7 +79,8 @@ class MailboxGroup(Group):
             out = x.new_empty(2, *x.shape)
             kernels().gather_candidates(self._native, x, len(x), out, stream())
             return out
-        other = self._exchange_bulk(x.contiguous())()
+        pieces = x.flatten().split(self._memory.bulk_bytes // x.itemsize)
+        other = torch.cat([self._exchange_bulk(piece)() for piece in pieces]).view_as(x)
         return torch.stack((other, x) if self._rank else (x, other))
 
     def check(self) -> None:

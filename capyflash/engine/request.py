@@ -1,11 +1,15 @@
 """What the engine is asked, and how it answers: token ids in, token ids out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from capyflash.errors import CapyflashError
 from capyflash.runtime.sampling import Logprobs, Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class FinishReason(StrEnum):
@@ -97,3 +101,6 @@ class Request:
     constraint: Constraint | None = None
     top_logprobs: int | None = None
     """None reports no log-probabilities; 0 only the chosen token's."""
+    prompt_logits: "Callable[[int, Tensor], None] | None" = None
+    """For scoring text: hears `(position, float32 [rows, tokens])` for the whole prompt, in order.
+    Row `i` predicts the token after `position + i`. Such a prompt is never taken from the cache."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from typing import Protocol
+from typing import Any, Protocol
 
 from capyflash.engine.allocator import Allocator
 from capyflash.engine.draft_policy import DraftPolicy
@@ -14,13 +14,15 @@ from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import Speculation
 from capyflash.runtime.whole_row import WholeRow
 
+_SCORED_ROWS = 32
+
 
 class Executor(Protocol):
     """The part of `Ranks` that scheduling needs."""
 
     def run(self, step: m.Step) -> None: ...
     def finish(self) -> tuple[list[int], list[int]]: ...
-    def whole_row(self, index: int) -> WholeRow: ...
+    def logits(self, step: m.GatherLogits | m.ScoreRows) -> Any: ...
 
 
 class Scheduler:
@@ -96,6 +98,9 @@ class Scheduler:
         for sequence in (*ended, *self.running):
             sequence.deliver()
 
+    def _whole_row(self, index: int) -> WholeRow:
+        return WholeRow(self._ranks.logits(m.GatherLogits(index)))
+
     def _prefill(self, sequence: Sequence) -> None:
         started = time.perf_counter()
         stop = min(sequence.consumed + self._settings.prefill_chunk, sequence.prompt_length)
@@ -110,12 +115,16 @@ class Scheduler:
         seconds = time.perf_counter() - started
         self._decode_owed = self._settings.decode_share * seconds
         sequence.outcome.prefill_seconds += seconds
+        if score := sequence.request.prompt_logits:
+            for first in range(0, len(tokens), _SCORED_ROWS):
+                rows = m.ScoreRows(first, min(first + _SCORED_ROWS, len(tokens)))
+                score(sequence.consumed + first, self._ranks.logits(rows))
         sequence.consumed = stop
         if sequence.done:
             return
         sequence.note_prefill()
         if sample:
-            sequence.take(inputs, samples, self._ranks.whole_row)
+            sequence.take(inputs, samples, self._whole_row)
         elif last:
             sequence.finish(FinishReason.OUTPUT_LIMIT)
 
@@ -168,7 +177,7 @@ class Scheduler:
         drafted = 0 if sequence.forced else row.count - 1
         columns = slice(first, first + row.count)
         kept = sequence.take(
-            inputs[columns], samples[columns], lambda column: self._ranks.whole_row(first + column)
+            inputs[columns], samples[columns], lambda column: self._whole_row(first + column)
         )
         sequence.consumed += kept
         sequence.commit = kept

@@ -123,19 +123,29 @@ def _aligned(size: int) -> int:
 
 def _interleave(gate: Matrix, up: Matrix) -> Matrix:
     def weave(a: Tensor, b: Tensor) -> Tensor:
-        b = b.to(a.dtype)
-        blocks = [t.reshape(len(t) // GATE_INTERLEAVE, -1).view(torch.uint8) for t in (a, b)]
+        if a.dtype != b.dtype:
+            a, b = a.float(), b.float()
+        blocks = [
+            t.contiguous().view(len(t) // GATE_INTERLEAVE, -1).view(torch.uint8) for t in (a, b)
+        ]
         return torch.cat(blocks, dim=1).view(a.dtype).view(-1, *a.shape[1:])
 
     def optional(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-        return None if a is None or b is None else weave(a.contiguous(), b.contiguous())
+        return None if a is None or b is None else weave(a, b)
 
     return Matrix(
         gate.format,
         weave(gate.codes, up.codes),
         optional(gate.group_scales, up.group_scales),
-        optional(gate.row_scales, up.row_scales),
+        weave(_row_scales(gate), _row_scales(up)),
+        optional(gate.group_zeros, up.group_zeros),
     )
+
+
+def _row_scales(matrix: Matrix) -> Tensor:
+    if matrix.row_scales is None:
+        return torch.ones(len(matrix.codes), device=matrix.codes.device)
+    return matrix.row_scales
 
 
 def _as_dense(runs: list[Rows]) -> Rows:

@@ -6,24 +6,8 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-E2M1_VALUES = (
-    0.0,
-    0.5,
-    1.0,
-    1.5,
-    2.0,
-    3.0,
-    4.0,
-    6.0,
-    -0.0,
-    -0.5,
-    -1.0,
-    -1.5,
-    -2.0,
-    -3.0,
-    -4.0,
-    -6.0,
-)
+_E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_VALUES = (*_E2M1_SIZES, *(-size for size in _E2M1_SIZES))
 
 
 class Format(IntEnum):
@@ -36,36 +20,42 @@ class Format(IntEnum):
     Q5 = 4
     Q6 = 5
     Q8 = 6
+    FP8_GROUPS = 7
+    Q4_ZEROS = 8
 
     @property
     def bits(self) -> int:
         """Bits of one code on the GPU."""
-        return (16, 8, 4, 4, 5, 6, 8)[self]
+        return (16, 8, 4, 4, 5, 6, 8, 8, 4)[self]
 
     @property
     def group(self) -> int:
         """Columns that share a scale; 0 where there are no group scales."""
-        return (0, 0, 16, 64, 64, 64, 32)[self]
+        return (0, 0, 16, 64, 64, 64, 32, 64, 32)[self]
 
 
 @dataclass(frozen=True)
 class Matrix:
     """`[outputs, inputs]`, one code per element.
 
-    | format | codes         | group_scales  | row_scales | value                    |
-    |--------|---------------|---------------|------------|--------------------------|
-    | DENSE  | any float     |               |            | code                     |
-    | FP8    | float8_e4m3fn |               | float32    | code * row               |
-    | NVFP4  | uint8, E2M1   | float8_e4m3fn | float32    | code * group / row       |
-    | Q4..Q8 | int8          | float16       |            | code * group             |
+    | format     | codes         | group_scales  | value                        |
+    |------------|---------------|---------------|------------------------------|
+    | DENSE      | any float     |               | code                         |
+    | FP8        | float8_e4m3fn |               | code * row                   |
+    | FP8_GROUPS | float8_e4m3fn | float16       | code * group * row           |
+    | NVFP4      | uint8, E2M1   | float8_e4m3fn | code * group / row           |
+    | Q4..Q8     | int8          | float16       | code * group * row           |
+    | Q4_ZEROS   | uint8, 0..15  | float16       | (code - zero) * group * row  |
 
-    `group_scales` is `[outputs, ceil(inputs / group)]` and `row_scales` is `[outputs]`.
+    `group_scales` and the uint8 `group_zeros` (0..127) are `[outputs, ceil(inputs / group)]`.
+    `row_scales` is float32 `[outputs]`; only FP8 and NVFP4 must have it.
     """
 
     format: Format
     codes: Tensor
     group_scales: Tensor | None = None
     row_scales: Tensor | None = None
+    group_zeros: Tensor | None = None
 
     def decode(self) -> Tensor:
         """The values in float32."""
@@ -73,10 +63,14 @@ class Matrix:
             values = torch.tensor(E2M1_VALUES, device=self.codes.device)[self.codes.long()]
         else:
             values = self.codes.float()
+        if self.group_zeros is not None:
+            values = values - self._by_column(self.group_zeros)
         if self.group_scales is not None:
-            scales = self.group_scales.float().repeat_interleave(self.format.group, dim=1)
-            values = values * scales[:, : values.shape[1]]
+            values = values * self._by_column(self.group_scales)
         if self.row_scales is None:
             return values
         rows = self.row_scales[:, None]
         return values / rows if self.format is Format.NVFP4 else values * rows
+
+    def _by_column(self, groups: Tensor) -> Tensor:
+        return groups.float().repeat_interleave(self.format.group, dim=1)[:, : self.codes.shape[1]]

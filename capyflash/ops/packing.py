@@ -1,6 +1,6 @@
 """The GPU's one weight layout; `csrc/linear/formats.cuh` reads it.
 
-A matrix is `[tiles of 32 rows][slabs of 64 columns][codes, then scales]`. Within a slab
+A matrix is `[tiles of 32 rows][slabs of 64 columns][codes, scales, zeros]`. Within a slab
 
     row    = 16 m + 8 r + g
     column = 32 h + 8 t + 4 s + 2 c + e
@@ -28,7 +28,8 @@ _E2M1_BITS = ((6, 7, 8, 15), (9, 10, 11, 2), (12, 13, 14, 5), (3, 4, 0, 1))
 
 
 def tile_bytes(format: Format, columns: int) -> int:
-    scales = {Format.DENSE: 0, Format.FP8: 0, Format.NVFP4: 128, Format.Q8: 128}.get(format, 64)
+    group_bytes = {Format.NVFP4: 1, Format.Q4_ZEROS: 3}.get(format, 2)
+    scales = TILE_ROWS * SLAB_COLUMNS // format.group * group_bytes if format.group else 0
     slabs = ceil_div(columns, COLUMN_UNIT) * COLUMN_UNIT // SLAB_COLUMNS
     return slabs * (256 * format.bits + scales)
 
@@ -54,7 +55,9 @@ def pack(matrix: Matrix) -> tuple[Tensor, Tensor]:
             codes = (codes.unflatten(1, (-1, 16)) * (scales != 0)[..., None]).flatten(1)
             planes.append(_nvfp4_scales(scales))
         else:
-            planes.append(_integer_scales(scales, SLAB_COLUMNS // format.group))
+            planes.append(_by_slab(scales, format))
+        if matrix.group_zeros is not None:
+            planes.append(_by_slab(_pad(matrix.group_zeros, (padded[0], scales.shape[1])), format))
     if format in (Format.Q4, Format.Q5, Format.Q6):
         codes = codes + (1 << format.bits - 1)
     pairs = _pairs(codes)
@@ -106,7 +109,8 @@ def _nvfp4_scales(scales: Tensor) -> Tensor:
     return axes.permute(0, 4, 3, 6, 1, 5, 2).contiguous()
 
 
-def _integer_scales(scales: Tensor, groups: int) -> Tensor:
-    """float16 `[tile, slab, group, g, m, r]`."""
-    axes = scales.reshape(-1, 2, 2, 8, scales.shape[1] // groups, groups)  # tile m r g slab group
+def _by_slab(values: Tensor, format: Format) -> Tensor:
+    """A value for each row and group, as `[tile, slab, group, g, m, r]`."""
+    groups = SLAB_COLUMNS // format.group
+    axes = values.reshape(-1, 2, 2, 8, values.shape[1] // groups, groups)  # tile m r g slab group
     return axes.permute(0, 4, 5, 3, 1, 2).contiguous()

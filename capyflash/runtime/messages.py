@@ -101,7 +101,14 @@ class GatherLogits(Message, frozen=True):
     index: int
 
 
-Step = Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
+class ScoreRows(Message, frozen=True):
+    """Compute the logits of some of the last prefill chunk's tokens, and bring them together."""
+
+    first: int
+    stop: int
+
+
+Step = ScoreRows | Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
 Query = Survey | Connect | Load | MeasureMemory
 
 

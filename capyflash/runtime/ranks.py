@@ -19,7 +19,6 @@ from capyflash.runtime.peer import Peer
 from capyflash.runtime.plan import make_plan
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
-from capyflash.runtime.whole_row import WholeRow
 from capyflash.runtime.worker import Worker, warm_up_steps
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.token_count import count_tokens
@@ -74,11 +73,10 @@ class Ranks:
             self.check()
         return self.worker.runner.result()
 
-    def whole_row(self, index: int) -> WholeRow:
-        """The logits behind one of the last step's samples."""
-        self.run(m.GatherLogits(index))
+    def logits(self, step: m.GatherLogits | m.ScoreRows) -> torch.Tensor:
+        self.run(step)
         self.finish()
-        return WholeRow(self.worker.runner.gathered_logits)
+        return self.worker.runner.gathered_logits
 
     def peak_mib(self) -> list[float]:
         replies = self._ask(m.MeasureMemory())

@@ -9,6 +9,7 @@ from torch import Tensor
 from capyflash.comm.group import Group
 from capyflash.model.drafter import RoundInputs
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
+from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import Assembly
@@ -54,7 +55,7 @@ class Runner:
         )
         self._logits = self._all_logits[:, : len(self._model.vocabulary)]
         self._result_size = 0
-        self.gathered_logits = torch.empty(0)
+        self._chunk_hidden = self.gathered_logits = torch.empty(0)
 
     def run(self, step: m.Step) -> None:
         match step:
@@ -77,11 +78,12 @@ class Runner:
                     self._pools.pages.memory[page] = saved
                 self.run(m.MapPages(slot, 0, pages))
             case m.GatherLogits(index):
-                halves = zip(
-                    self._group.gather(self._all_logits[index]), self._vocabularies, strict=True
-                )
-                row = torch.cat([half[: len(vocabulary)] for half, vocabulary in halves])
-                self.gathered_logits = row[: self._model.head.token_count]
+                self._gather(self._all_logits[index])
+            case m.ScoreRows(first, stop):
+                logits = self._all_logits.new_zeros(stop - first, self._all_logits.shape[1])
+                own = logits[:, : len(self._model.vocabulary)]
+                linear_logits(self._chunk_hidden[first:stop], self._model.head.weight, own)
+                self._gather(logits)
             case _:
                 assert_never(step)
 
@@ -90,6 +92,11 @@ class Runner:
         size = self._result_size
         values = self._host_array[: 2 * size].tolist()
         return values[:size], values[size:]
+
+    def _gather(self, logits: Tensor) -> None:
+        halves = zip(self._group.gather(logits), self._vocabularies, strict=True)
+        whole = torch.cat([half[..., : len(vocabulary)] for half, vocabulary in halves], dim=-1)
+        self.gathered_logits = whole[..., : self._model.head.token_count]
 
     def _upload(self, values: list[int] | list[Span]) -> Tensor:
         host = torch.tensor(values, dtype=torch.int32, pin_memory=self._device.type == "cuda")
@@ -110,6 +117,7 @@ class Runner:
         features = self._model(lanes, self._group, self._tap_layers)
         if self._drafter:
             self._drafter.observe_prefill(span, tokens, features, self._group, self._prefill_batch)
+        self._chunk_hidden = features.hidden
         self._result_size = int(step.sample)
         if step.sample:
             result = self._upload([step.tokens[-1], _UNKNOWN])

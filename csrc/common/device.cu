@@ -61,7 +61,7 @@ void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, size_t> static_bytes;
   const std::lock_guard lock(mutex);
-  const std::pair key{current_device(), kernel};
+  const std::pair key{current_device() + 100 * tuning[3], kernel};
   if (!static_bytes.contains(key)) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel));
@@ -69,7 +69,7 @@ void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     // Kernels overlap on an SM only if they agree on how it divides L1 and shared memory.
     if (kernel != reinterpret_cast<const void*>(read_all_kernel)) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared));
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, tuning[3] ? tuning[3] : 100));
     }
     static_bytes[key] = attributes.sharedSizeBytes;
   }

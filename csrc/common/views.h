@@ -45,7 +45,7 @@ struct Parts {
 };
 
 // One sequence's part in a pass; see `ops/batch.py`.
-struct alignas(16) Span {
+struct Span {
   int slot, start, count, commit;
 };
 

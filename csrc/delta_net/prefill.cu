@@ -174,12 +174,14 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   Stage* stages = reinterpret_cast<Stage*>(shared);
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.y;
   const int first_value = 16 * (blockIdx.x * kScanWarps + threadIdx.x / 32);
+  const Vectors* vectors[3] = {&op.vectors_of(head, 0, 0), &op.vectors_of(head, 1, 0), &op.vectors_of(head, 2, 0)};
   const auto fetch = [&](int chunk) {
     if (threadIdx.x || chunk >= op.chunks) return;
     Stage& stage = stages[chunk % kScanStages];
     CopyBarrier& barrier = barriers[chunk % kScanStages];
     barrier.expect(sizeof(Stage));
-    for (int kind = 0; kind < 3; ++kind) barrier.copy(&stage.qkv[kind], &op.vectors_of(head, kind, chunk), sizeof(Vectors));
+#pragma unroll
+    for (int kind = 0; kind < 3; ++kind) barrier.copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
     barrier.copy(&stage.solved, &op.solved[head * op.chunks + chunk], sizeof(Solved));
   };
   if (threadIdx.x == 0) {

@@ -7,12 +7,12 @@
 namespace capy {
 
 __host__ __device__ constexpr int code_bits(Format format) {
-  constexpr int bits[] = {16, 8, 4, 4, 5, 6, 8};
+  constexpr int bits[] = {16, 8, 4, 4, 5, 6, 8, 8, 4};
   return bits[int(format)];
 }
 
 __host__ __device__ constexpr int slab_bytes(Format format) {
-  constexpr int scale_bytes[] = {0, 0, 128, 64, 64, 64, 128};
+  constexpr int scale_bytes[] = {0, 0, 128, 64, 64, 64, 128, 64, 192};
   return 256 * code_bits(format) + scale_bytes[int(format)];
 }
 
@@ -27,20 +27,23 @@ __device__ __forceinline__ void with_format(Format format, Body body) {
     case Format::kQ5: return body.template operator()<Format::kQ5>();
     case Format::kQ6: return body.template operator()<Format::kQ6>();
     case Format::kQ8: return body.template operator()<Format::kQ8>();
+    case Format::kFp8Groups: return body.template operator()<Format::kFp8Groups>();
+    case Format::kQ4Zeros: return body.template operator()<Format::kQ4Zeros>();
   }
 }
 
-// A lane's share of 32 rows x 64 columns. Fragments are exact. Integer formats leave their scales
-// out, since a code times an FP16 scale does not fit BF16; the caller applies them in float32.
+// A lane's share of 32 rows x 64 columns. Fragments are exact. FP16 scales are left out, since
+// a code times one does not fit BF16; the caller applies them in float32.
 template <Format F>
 class Slab {
  public:
   static constexpr bool kScalesAfter = F >= Format::kQ4;
-  static constexpr int kGroups = F == Format::kQ8 ? 2 : 1;
+  static constexpr int kGroups = F == Format::kQ8 || F == Format::kQ4Zeros ? 2 : 1;
 
   __device__ Slab(const u8* bytes, int lane)
       : words_(reinterpret_cast<const uint2*>(bytes) + lane),
-        scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) + (F == Format::kNvfp4 ? lane / 2 : lane / 4)) {}
+        scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) + (F == Format::kNvfp4 ? lane / 2 : lane / 4)),
+        zeros_(reinterpret_cast<const u32*>(bytes + 256 * kBits + 128) + lane / 4) {}
 
   // The A operand of rows 16m.. in MMA step 0..3.
   __device__ __forceinline__ void fragment(int m, int step, u32 (&a)[4]) const {
@@ -70,7 +73,7 @@ class Slab {
     const u32 w = word(m, index);
     if constexpr (F == Format::kDense) {
       return w;
-    } else if constexpr (F == Format::kFp8) {
+    } else if constexpr (F == Format::kFp8 || F == Format::kFp8Groups) {
       // E4M3's bits, moved to the low end of BF16's exponent, are worth value * 2^-120.
       const u32 high = shift ? w : w << 8, moved = shift ? w >> 4 : w << 4;
       const u32 tiny = mask_or(high, 0x8000 * kBoth, moved & 0x07f0 * kBoth);
@@ -83,7 +86,9 @@ class Slab {
       const u32 all = (1 << kBits) - 1, first = (1 << here) - 1;
       u32 biased = mask_or(w >> shift, first * kBoth, k128);
       if (here < kBits) biased = mask_or(word(m, index + 1) << here, (all ^ first) * kBoth, biased);
-      return bits_as<u32>(__hsub2(bits_as<Pair>(biased), bits_as<Pair>(k128 + (kBoth << (kBits - 1)))));
+      u32 zero = k128 + (kBoth << (kBits - 1));
+      if constexpr (F == Format::kQ4Zeros) zero = __byte_perm(zeros_[j / 8 * 8], k128, 0x5050 + 0x0101 * (2 * m + j % 2));
+      return bits_as<u32>(__hsub2(bits_as<Pair>(biased), bits_as<Pair>(zero)));
     }
   }
 
@@ -103,6 +108,7 @@ class Slab {
   }
 
   const uint2 *words_, *scales_;
+  const u32* zeros_;
 };
 
 }  // namespace capy

@@ -15,7 +15,6 @@ namespace capy {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kMostStages = 8;
 
 __host__ __device__ constexpr int stage_slabs(Format format) { return code_bits(format) < 8 ? 2 : 1; }
 __host__ __device__ constexpr int stage_bytes(Format format) { return stage_slabs(format) * slab_bytes(format); }
@@ -30,7 +29,7 @@ struct Gemm {
 };
 
 // kTiles tiles of rows times kOctets groups of 8 tokens.
-template <int kTiles, int kOctets>
+template <int kTiles, int kOctets, int kDepth, int kAhead, int kBlocks>
 struct Block {
   static constexpr int kRows = kTiles * kTileRows, kTokens = 8 * kOctets;
   static constexpr int kPartialStride = kRows + 4;
@@ -48,7 +47,6 @@ struct Block {
     const int stages = gemm.weight.slabs() / kSlabs;
     const int first = stages * blockIdx.y / gridDim.y + warp;
     const int stop = stages * (blockIdx.y + 1) / gridDim.y;
-    const int depth = min(gemm.ring_bytes / (kTiles * kBytes), kMostStages);
     const u8* weights = segment.data + size_t(tile) * stages * kBytes;
     // A segment's odd last tile is simply multiplied twice.
     const int next_tile = tile + 1 < segment.tiles ? stages * kBytes : 0;
@@ -61,9 +59,9 @@ struct Block {
       }
     };
     if (lane == 0) {
-      for (int slot = 0; slot < depth; ++slot) barriers[slot].init();
+      for (int slot = 0; slot < kDepth; ++slot) barriers[slot].init();
       CopyBarrier::publish_inits();
-      for (int slot = 0; slot < depth && first + slot * kWarps < stop; ++slot) fetch(first + slot * kWarps, slot);
+      for (int slot = 0; slot < kDepth && first + slot * kWarps < stop; ++slot) fetch(first + slot * kWarps, slot);
     }
     __syncwarp();
     await_previous_kernel();
@@ -76,26 +74,38 @@ struct Block {
     for (int o = 0; o < kOctets; ++o) x[o] = gemm.x[min(first_token + 8 * o + lane / 4, gemm.tokens - 1)];
     const int last_column = gemm.weight.inputs - 8;
 
-    int slot = 0, parity = 0;
-    for (int stage = first; stage < stop; stage += kWarps) {
-      uint4 b[kSlabs][2][kOctets];
+    using Inputs = uint4[kSlabs][2][kOctets];
+    const auto load = [&](int stage, Inputs& b) {
 #pragma unroll
       for (int i = 0; i < 2 * kSlabs; ++i) {
         const int column = min(stage * kColumns + 32 * i + 8 * (lane % 4), last_column);
 #pragma unroll
         for (int o = 0; o < kOctets; ++o) b[i / 2][i % 2][o] = *reinterpret_cast<const uint4*>(x[o] + column);
       }
-      barriers[slot].wait(parity);
+    };
+    // Activations come from L2, which is slow while weights stream, so they load kAhead early.
+    Inputs inputs[kAhead];
 #pragma unroll
-      for (int s = 0; s < kSlabs; ++s) {
+    for (int i = 0; i < kAhead; ++i) load(first + i * kWarps, inputs[i]);
+
+    for (int stage = first, parity = 0; stage < stop; parity ^= 1) {
 #pragma unroll
-        for (int t = 0; t < kTiles; ++t) {
-          accumulate(Slab<F>(ring + (slot * kTiles + t) * kBytes + s * slab_bytes(F), lane), b[s], sums[t]);
+      for (int slot = 0; slot < kDepth; ++slot) {
+        Inputs& b = inputs[slot % kAhead];
+        if (stage >= stop) break;
+        barriers[slot].wait(parity);
+#pragma unroll
+        for (int s = 0; s < kSlabs; ++s) {
+#pragma unroll
+          for (int t = 0; t < kTiles; ++t) {
+            accumulate(Slab<F>(ring + (slot * kTiles + t) * kBytes + s * slab_bytes(F), lane), b[s], sums[t]);
+          }
         }
+        if (stage + kAhead * kWarps < stop) load(stage + kAhead * kWarps, b);
+        __syncwarp();
+        if (lane == 0 && stage + kDepth * kWarps < stop) fetch(stage + kDepth * kWarps, slot);
+        stage += kWarps;
       }
-      __syncwarp();
-      if (lane == 0 && stage + depth * kWarps < stop) fetch(stage + depth * kWarps, slot);
-      if (++slot == depth) slot = 0, parity ^= 1;
     }
   }
 
@@ -165,10 +175,10 @@ struct Block {
 };
 
 // Grid: groups of tokens (adjacent, so that they share weights in L2), parts of K, tiles.
-template <int kTiles, int kOctets>
-__global__ void __launch_bounds__(kWarps * 32, kOctets == 1 ? 8 : kOctets == 2 ? 3 : 2) gemm_kernel(const __grid_constant__ Gemm gemm) {
+template <int kTiles, int kOctets, int kDepth, int kAhead, int kBlocks>
+__global__ void __launch_bounds__(kWarps * 32, kBlocks) gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
-  __shared__ CopyBarrier barriers[kWarps][kMostStages];
+  __shared__ CopyBarrier barriers[kWarps][kDepth];
 
   const Segment* segment = gemm.weight.segments;
   int tile = blockIdx.z * kTiles;
@@ -176,7 +186,7 @@ __global__ void __launch_bounds__(kWarps * 32, kOctets == 1 ? 8 : kOctets == 2 ?
   const int first_row = (segment->first_tile + tile) * kTileRows;
   const int stop_row = min((segment->first_tile + segment->tiles) * kTileRows, gemm.weight.outputs);
 
-  Block<kTiles, kOctets> block{gemm};
+  Block<kTiles, kOctets, kDepth, kAhead, kBlocks> block{gemm};
   const float factor = gemm.weight.factors[min(first_row + int(threadIdx.x) % block.kRows, stop_row - 1)];
   with_format(segment->format, [&]<Format F>() {
     block.template multiply<F>(*segment, tile, rings + block.warp * gemm.ring_bytes, barriers[block.warp]);
@@ -184,18 +194,16 @@ __global__ void __launch_bounds__(kWarps * 32, kOctets == 1 ? 8 : kOctets == 2 ?
   block.finish(rings, first_row, stop_row, factor);
 }
 
-template <int kTiles, int kOctets>
+template <int kTiles, int kOctets, int kDepth, int kAhead, int kBlocks>
 void launch_gemm(Gemm gemm, int parts, Stream stream) {
   int blocks = 0, stage = 0;
   for (int i = 0; i < gemm.weight.segment_count; ++i) {
     blocks += ceil_div(gemm.weight.segments[i].tiles, kTiles);
     stage = std::max(stage, kTiles * stage_bytes(gemm.weight.segments[i].format));
   }
-  // Several blocks must share an SM, with room for the next kernel's first ones.
-  const int share = tuning[0] ? tuning[0] : shared_bytes_per_sm() / 6 / kWarps;
-  gemm.ring_bytes = std::max(std::max(share / stage, 2) * stage, Block<kTiles, kOctets>::kPartialBytes);
+  gemm.ring_bytes = std::max(kDepth * stage, Block<kTiles, kOctets, kDepth, kAhead, kBlocks>::kPartialBytes);
   const dim3 grid(ceil_div(gemm.tokens, 8 * kOctets), parts, blocks);
-  launch(gemm_kernel<kTiles, kOctets>, grid, kWarps * 32, kWarps * gemm.ring_bytes, stream, gemm);
+  launch(gemm_kernel<kTiles, kOctets, kDepth, kAhead, kBlocks>, grid, kWarps * 32, kWarps * gemm.ring_bytes, stream, gemm);
 }
 
 }  // namespace
@@ -203,10 +211,16 @@ void launch_gemm(Gemm gemm, int parts, Stream stream) {
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue, int parts, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, Epilogue(epilogue)};
-  if (tokens <= 8) return launch_gemm<1, 1>(gemm, parts, stream);
+  if (tokens <= 8) {
+    switch (tuning[1]) {
+      case 0: return launch_gemm<1, 1, 2, 2, 6>(gemm, parts, stream);
+      case 1: return launch_gemm<1, 1, 2, 2, 5>(gemm, parts, stream);
+      case 2: return launch_gemm<1, 1, 3, 3, 5>(gemm, parts, stream);
+    }
+  }
   // More tokens mean more activations for each block to read, so it takes more rows.
-  if (tokens <= 16) return launch_gemm<2, 2>(gemm, parts, stream);
-  launch_gemm<2, 4>(gemm, parts, stream);
+  if (tokens <= 16) return tuning[2] ? launch_gemm<1, 2, 2, 2, 4>(gemm, parts, stream) : launch_gemm<2, 2, 2, 2, 2>(gemm, parts, stream);
+  tuning[2] ? launch_gemm<1, 4, 2, 1, 3>(gemm, parts, stream) : launch_gemm<2, 4, 2, 1, 2>(gemm, parts, stream);
 }
 
 }  // namespace capy

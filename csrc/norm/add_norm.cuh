@@ -34,8 +34,10 @@ struct AddNorm {
     if (lane == 0) warp_squares[threadIdx.x / 32] = squares;
     if (active()) sum.store(total + offset(token));
     __syncthreads();
-    const float mean = __fdividef(lane_sum(lane < blockDim.x / 32 ? warp_squares[lane] : 0), parts.width);
-    if (active()) (sum * rsqrtf(mean + eps) * gains).store(normed + offset(token));
+    const float all = lane_sum(lane < blockDim.x / 32 ? warp_squares[lane] : 0);
+    // Spelled out, so that every kernel that inlines this rounds alike.
+    const float scale = rsqrtf(fmaf(all, __frcp_rn(parts.width), eps));
+    if (active()) (sum * scale * gains).store(normed + offset(token));
   }
 };
 

@@ -56,7 +56,8 @@ def test_sums_are_right_and_the_same_on_both_ranks(groups):
         torch.cuda.synchronize()
         for group, result in zip(groups, results, strict=True):
             group.check()
-            assert all(map(torch.equal, result, (*want, keys))), tokens
+            wrong = [int((a != b).sum()) for a, b in zip(result, (*want, keys), strict=True)]
+            assert wrong == [0, 0, 0], tokens
 
 
 def test_a_silent_rank_is_reported_not_waited_for(groups):

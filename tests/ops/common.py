@@ -38,9 +38,10 @@ def random_matrix(format, rows, columns, device):
     row_scales = 0.5 + torch.rand(rows, device=device)
     if format is Format.DENSE:
         return Matrix(format, torch.randn(rows, columns, device=device).bfloat16())
-    if format is Format.FP8:
+    if format in (Format.FP8, Format.FP8_GROUPS):
         codes = integers(0, 127) | integers(0, 2) << 7
-        return Matrix(format, codes.view(torch.float8_e4m3fn), None, row_scales / 100)
+        scales = torch.rand(rows, groups, device=device).half() if format.group else None
+        return Matrix(format, codes.view(torch.float8_e4m3fn), scales, row_scales / 100)
     if format is Format.NVFP4:
         scales = integers(0, 127, groups)
         scales[::3] &= 7
@@ -49,6 +50,8 @@ def random_matrix(format, rows, columns, device):
     top = 1 << format.bits - 1
     scales = torch.rand(rows, groups, device=device) / top
     scales[:, 1::5] *= 2**-12
+    if format is Format.Q4_ZEROS:
+        return Matrix(format, integers(0, 16), scales.half(), row_scales, integers(0, 17, groups))
     return Matrix(format, integers(-top, top, dtype=torch.int8), scales.half())
 
 

@@ -1,0 +1,31 @@
+"""What the compiler made of the kernels. This needs the extension but no GPU."""
+
+import importlib.metadata
+import importlib.util
+import re
+import shutil
+import subprocess
+
+import pytest
+
+PREFILL_ATTENTION = re.compile(r"attend_kernelILi\d+ELb[01]ELi1E")
+
+
+def cuobjdump():
+    try:
+        files = importlib.metadata.files("nvidia-cuda-cuobjdump")
+    except importlib.metadata.PackageNotFoundError:
+        return shutil.which("cuobjdump") or pytest.skip("no cuobjdump")
+    return next(file.locate() for file in files if file.name == "cuobjdump")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "sm_120a"])
+def test_no_decode_kernel_spills(target):
+    extension = importlib.util.find_spec("capyflash._C") or pytest.skip("no extension is built")
+    command = [cuobjdump(), "--dump-resource-usage", extension.origin]
+    sections = subprocess.check_output(command, text=True).split("arch = ")
+    usage = "".join(section for section in sections if section.split()[0] == target)
+    stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
+    assert any("gemm_kernel" in name for name in stacks), f"nothing was built for {target}"
+    spilling = [name for name, stack in stacks.items() if int(stack)]
+    assert not [name for name in spilling if not PREFILL_ATTENTION.search(name)]
