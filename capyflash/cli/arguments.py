@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from capyflash.cli import flags
-from capyflash.cli.flags import ANSWER, BENCH, GROUPS, SERVE
+from capyflash.cli.flags import ANSWER, BENCH, GROUPS, PERPLEXITY, SERVE
 from capyflash.errors import SettingsError
 from capyflash.frontend.fields import decode_json_text
 from capyflash.frontend.options import Options, Policy
@@ -22,9 +22,10 @@ _INPUTS = ("prompt", "messages", "prompt_ids")
 _USAGE = {
     None: "capyflash [MODEL] (--prompt TEXT | --messages FILE | --prompt-ids IDS) [flags]\n"
     "       capyflash [serve] [MODEL] [flags]\n"
-    "       capyflash bench [MODEL] [flags]",
+    "       capyflash (bench | perplexity) [MODEL] [flags]",
     SERVE: "capyflash serve [MODEL] [flags]",
     BENCH: "capyflash bench [MODEL] [flags]",
+    PERPLEXITY: "capyflash perplexity [MODEL] [flags]",
 }
 _MODEL_HELP = f"""MODEL is a .ninfer file, a Hugging Face folder or a hub id.
 Left out, it is $CAPYFLASH_MODEL, else {flags.DEFAULT_MODEL}."""
@@ -39,13 +40,13 @@ class Arguments:
     """Only the options that were given are present, so every default has one home."""
 
     def __init__(self, argv: list[str]) -> None:
-        named = argv[0] if argv and argv[0] in (SERVE, BENCH) else None
-        self.given: dict[str, Any] = vars(_parser(named).parse_args(argv[bool(named) :]))
+        named = argv[0] if argv and argv[0] in _USAGE else None
+        self.given: dict[str, Any] = vars(_parser(named).parse_args(_joined(argv[bool(named) :])))
         inputs = [name for name in _INPUTS if name in self.given]
         if len(inputs) > 1:
             raise SettingsError(f"{' and '.join(map(_flag, inputs))} conflict; give one")
         self.command = named or (ANSWER if inputs else SERVE)
-        for group in GROUPS:
+        for group in () if named else GROUPS:  # A named command parses only its own flags.
             for flag in group.flags:
                 if flag.field in self.given and self.command not in group.commands:
                     raise SettingsError(_misplaced(flag.names[0], self.command))
@@ -113,6 +114,19 @@ def _parser(command: str | None) -> ArgumentParser:
             for flag in group.flags:
                 section.add_argument(*flag.names, **flag.keywords)
     return parser
+
+
+def _joined(argv: list[str]) -> list[str]:
+    """argparse would take a value such as `---` for an option, unless it follows an `=`."""
+    known = {name: flag for group in GROUPS for flag in group.flags for name in flag.names}
+    joined: list[str] = []
+    for word in argv:
+        awaited = joined and joined[-1] in known and "metavar" in known[joined[-1]].keywords
+        if awaited and word not in known:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def installed_version() -> str:

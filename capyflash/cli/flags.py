@@ -13,10 +13,12 @@ from capyflash.frontend.options import EFFORTS
 from capyflash.runtime.settings import KvDtype
 
 ANSWER, SERVE, BENCH = "answer", "serve", "bench"
+PERPLEXITY = "perplexity"
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical", "off")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW = 128
 DEFAULT_SERVER_CONCURRENCY = 4
+DEFAULT_WINDOW = 8192
 LOOKUP_DRAFTS = 15
 
 
@@ -93,7 +95,7 @@ _device = _parser("cpu or a CUDA device number", lambda text: text if text == "c
 _capacity = _parser("auto or a token count", lambda text: text if text == "auto" else int(text))
 _efforts = _parser("pairs of efforts such as high=medium,max=xhigh", _effort_pairs)
 
-_ALL = (ANSWER, SERVE, BENCH)
+_ALL = (ANSWER, SERVE, BENCH, PERPLEXITY)
 _KV_DTYPES = get_args(KvDtype)
 _SPECS = ("off", "none", "auto", "mtp", "dflash", "dflash2")
 
@@ -112,6 +114,7 @@ GROUPS = [
         _switch("--no-tp-mailbox", "all-reduce by NCCL, not through pinned host memory"),
         _switch("--no-cuda-graph", "decode eagerly"),
         _value("--random-weights", "RECIPE", str, "make weights up from a config, for timing"),
+        _value("--quantize", "RECIPE", str, "quantise BF16 weights as they are loaded"),
     ]),
     Group("context and memory", _ALL, [
         _value("--max-context", "N", _int,
@@ -210,6 +213,15 @@ GROUPS = [
         _value("--prompt-tokens", "N", _positive, "(default 512)", default=512),
         _value("--new-tokens", "N", _at_least(2), "(default 128)", default=128),
         _value("--concurrency", "C", _positive, "requests at once (default 1)", default=1),
+        _switch("--json", "print JSON", default=False),
+    ]),
+    Group("perplexity", (PERPLEXITY,), [
+        _value("--text", "FILE", str, "what to score (default: a short built-in corpus)"),
+        _value("--window", "N", _at_least(2),
+               f"tokens seen at once (default: {DEFAULT_WINDOW}, or the context if less)"),
+        _value("--stride", "N", _positive, "tokens between windows (default: half a window)"),
+        _value("--max-tokens", "N", _at_least(2), "score only the start of the text"),
+        _value("--against", "MODEL", str, "add KL divergence from, and top-1 agreement with, it"),
         _switch("--json", "print JSON", default=False),
     ]),
     Group("logging", _ALL, [

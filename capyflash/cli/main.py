@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import sys
+from importlib import import_module
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import ANSWER, SERVE, flag_for
+from capyflash.cli.flags import ANSWER, BENCH, SERVE, flag_for
 from capyflash.errors import CapyflashError, RequestError
 
 _LEVELS = {"trace": logging.DEBUG, "off": logging.CRITICAL + 1}
@@ -44,11 +45,14 @@ def _run(arguments: Arguments) -> int:
         from capyflash.cli.serve import serve
 
         return serve(arguments)
+    if arguments.command != BENCH:
+        import_module(f"capyflash.cli.{arguments.command}").run(arguments)
+        return 0
     settings, given = arguments.settings(), arguments.given
     from capyflash.api import locate
-    from capyflash.cli import bench
+    from capyflash.cli.bench import run
 
-    bench.run(
+    run(
         locate(settings),
         prompt_tokens=given["prompt_tokens"],
         new_tokens=given["new_tokens"],

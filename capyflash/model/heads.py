@@ -14,6 +14,7 @@ from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.sampling import Draws, top_candidates
 from capyflash.ops.weight import Weight
+from capyflash.weights.rounding import quantise
 
 _PROPOSAL_ROWS = 131072
 _PROPOSAL_LAST_TOKENS = 64
@@ -72,9 +73,6 @@ def _in_four_bits(run: Rows) -> Rows:
         return run
 
     def read(part: range) -> Matrix:
-        groups = run.read(part).decode().unflatten(1, (-1, Format.Q4.group))
-        scales = (groups.abs().amax(-1) / 7).half()
-        codes = (groups / scales[..., None]).nan_to_num(0, 0, 0).round().clamp(-8, 7)
-        return Matrix(Format.Q4, codes.flatten(1).to(torch.int8), scales)
+        return quantise(run.read(part).decode(), Format.Q4)
 
     return Rows(run.name, Format.Q4, run.span, run.inputs, read)

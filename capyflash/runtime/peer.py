@@ -89,7 +89,10 @@ def serve(encoded_settings: bytes, device_names: list[str], address: str) -> Non
         message = decoder.decode(socket.recv())
         settings = msgspec.msgpack.decode(encoded_settings, type=Settings)
         checkpoint = open_checkpoint(
-            settings.model, random_weights=settings.random_weights, drafter=settings.drafter
+            settings.model,
+            random_weights=settings.random_weights,
+            drafter=settings.drafter,
+            quantize=settings.quantize,
         )
         worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in device_names])
         with worker.device.bound():

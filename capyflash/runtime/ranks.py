@@ -35,7 +35,10 @@ class Ranks:
     def __init__(self, settings: Settings, on_death: Callable[[], None] = lambda: None):
         self._settings, self._on_death = settings, on_death
         checkpoint = open_checkpoint(
-            settings.model, random_weights=settings.random_weights, drafter=settings.drafter
+            settings.model,
+            random_weights=settings.random_weights,
+            drafter=settings.drafter,
+            quantize=settings.quantize,
         )
         self.config = text_config(checkpoint.configs["text"])
         self.speculation = choose_speculation(settings, set(checkpoint.configs))

@@ -22,6 +22,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     """A local `.ninfer` file or Hugging Face folder."""
     random_weights: str | None = None
+    quantize: str | None = None
 
     tp: int = 1
     device: int | Literal["cpu"] | None = None

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from capyflash.ops.matrix import Format, Matrix
 
+CPU = torch.device("cpu")
+
 
 class Checkpoint(ABC):
     """Parameters under the names, shapes and row orders of a `.ninfer` file, whatever the source.
@@ -46,3 +48,7 @@ class Checkpoint(ABC):
 
         `rows` lies within one run of `formats`, and `columns` starts at a multiple of 64.
         """
+
+    def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
+        """The calibrated divisor for quantising an NVFP4 matrix's input, if one is stored."""
+        return None

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from capyflash.ops.matrix import Format, Matrix
+from capyflash.weights.architecture import DRAFTER_COMPONENTS
 from capyflash.weights.checkpoint import Checkpoint
-
-DRAFTER_COMPONENTS = ("dflash", "dflash2")
 
 
 class DraftedCheckpoint(Checkpoint):
@@ -36,6 +35,9 @@ class DraftedCheckpoint(Checkpoint):
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
         return self._owner(name).matrix(name, shape, rows, columns, device)
+
+    def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
+        return self._owner(name).input_divisor(name, shape)
 
     def _owner(self, name: str) -> Checkpoint:
         return self._drafter if name.split("/")[0] in DRAFTER_COMPONENTS else self._model

@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from capyflash.errors import ModelError
+from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.drafted import DraftedCheckpoint
 from capyflash.weights.huggingface.folder import Folder
 from capyflash.weights.huggingface.reader import HuggingFaceCheckpoint
 from capyflash.weights.ninfer.reader import NinferCheckpoint
+from capyflash.weights.parameters import list_parameters
+from capyflash.weights.quantised import QuantisedCheckpoint
 from capyflash.weights.random_weights import RandomCheckpoint
 from capyflash.weights.recipes import Recipe, find_recipe
 
@@ -31,19 +34,36 @@ def resolve(model: str, *, weights: bool = True) -> str:
 
 
 def open_checkpoint(
-    path: str, *, random_weights: str | None = None, drafter: str | None = None
+    path: str,
+    *,
+    random_weights: str | None = None,
+    drafter: str | None = None,
+    quantize: str | None = None,
 ) -> Checkpoint:
     """Open what `resolve` returned, reading headers only.
 
-    `random_weights` names a recipe to make up all weights with. `drafter` is the folder of a
-    DFlash or DFlash2 checkpoint, which replaces any drafter that the model stores.
+    `random_weights` names a recipe to make up all weights with, and `quantize` one to apply to
+    plain weights as they are read. `drafter` is the folder of a DFlash or DFlash2 checkpoint, which
+    replaces any drafter that the model stores.
     """
     recipe = None if random_weights is None else find_recipe(random_weights)
     model = _open_model(_existing(path), recipe)
-    if drafter is None:
-        return model
-    folder = Folder(_existing(drafter))
-    return DraftedCheckpoint(model, _open_folder(folder, folder.drafter_configs(), recipe))
+    if drafter is not None:
+        folder = Folder(_existing(drafter))
+        model = DraftedCheckpoint(model, _open_folder(folder, folder.drafter_configs(), recipe))
+    if recipe is not None:
+        check_recipe(recipe, model)
+    if quantize is not None:
+        model = QuantisedCheckpoint(model, check_recipe(find_recipe(quantize), model))
+    return model
+
+
+def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
+    """A recipe from a file must fit the model, which may yet be given a proposal head."""
+    if recipe.base:
+        parameters = list_parameters(Architecture.of(model.configs), proposal_rows=1)
+        recipe.check_patterns(parameter.name for parameter in parameters)
+    return recipe
 
 
 def _open_model(path: Path, recipe: Recipe | None) -> Checkpoint:

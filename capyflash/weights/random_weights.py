@@ -46,15 +46,16 @@ class RandomCheckpoint(Checkpoint):
         self._recipe = recipe
         self._text = configs.get("text", {})
         if isinstance(vocabulary := self._text.get("vocab_size"), int):
-            self.proposal_rows = min(MAX_PROPOSAL_ROWS, vocabulary // 2)
+            self.proposal_rows = (
+                MAX_PROPOSAL_ROWS if vocabulary > MAX_PROPOSAL_ROWS else vocabulary // 2
+            )
 
     def resource(self, name: str) -> bytes | None:
         return self._resource(name)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (
-            name == "proposal/token_ids"
-        ):  # the lowest ids are never padding; real lists are unsorted
+        if name == "proposal/token_ids":
+            # The lowest ids are never padding; real lists are unsorted.
             order = torch.Generator().manual_seed(0)
             return torch.randperm(shape[0], generator=order, dtype=torch.int32, device="cpu")
         height, width = math.prod(shape[:-1]), math.prod(shape[-1:])

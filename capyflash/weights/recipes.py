@@ -1,7 +1,12 @@
 """Which format each parameter takes, by recipe."""
 
 import re
+import tomllib
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
 
 from capyflash.errors import SettingsError
 from capyflash.ops.matrix import Format
@@ -12,10 +17,26 @@ class Recipe:
     """Patterns of whole parameter names. The first match wins; the rest stays unquantised."""
 
     rules: dict[str, Format]
+    base: "Recipe | None" = None
+    """What a user's rules leave undecided."""
 
     def format_of(self, name: str) -> Format:
-        matches = (format for pattern, format in self.rules.items() if re.fullmatch(pattern, name))
-        return next(matches, Format.DENSE)
+        if not re.fullmatch(_QUANTISABLE, name):
+            return Format.DENSE
+        for pattern, format in self.rules.items():
+            if re.fullmatch(pattern, name):
+                return format
+        return self.base.format_of(name) if self.base else Format.DENSE
+
+    def check_patterns(self, names: Iterable[str]) -> None:
+        """A user's pattern that matches nothing is a slip."""
+        candidates = [name for name in names if re.fullmatch(_QUANTISABLE, name)]
+        for pattern in self.rules if self.base else ():
+            if not any(re.fullmatch(pattern, name) for name in candidates):
+                raise SettingsError(
+                    f"the recipe's pattern '{pattern}' matches no matrix that can be quantised; "
+                    "see their names with `capyflash inspect MODEL --parameters`"
+                )
 
 
 # Small and sensitive matrices are left out: GDN a and b, routers, a drafter's selector and kernels.
@@ -32,6 +53,19 @@ _OTHER_COMPONENTS = {
     r"vision/layers/\d+/(attention/output|mlp/fc2)": Format.Q5,
     "vision/merger/fc[12]": Format.Q8,
 }
+
+_QUANTISABLE = "|".join([_VOCABULARY, f"text/{_PROJECTION}", *_OTHER_COMPONENTS])
+
+FORMATS = {
+    "bf16": Format.DENSE,
+    "fp8": Format.FP8,
+    "nvfp4": Format.NVFP4,
+    "q4": Format.Q4,
+    "q5": Format.Q5,
+    "q6": Format.Q6,
+    "q8": Format.Q8,
+}
+"""Those that a recipe may ask for."""
 
 RECIPES = {
     "bf16": Recipe({}),
@@ -60,7 +94,38 @@ RECIPES = {
 }
 
 
+class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
+    formats: dict[str, str]
+    base: str = "bf16"
+
+
 def find_recipe(name: str) -> Recipe:
+    """A built-in recipe, or the one in a `.toml` file."""
+    if name.endswith(".toml"):
+        return _read_recipe(Path(name).expanduser())
     if name not in RECIPES:
-        raise SettingsError(f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}")
+        raise SettingsError(
+            f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}, or give a .toml file"
+        )
     return RECIPES[name]
+
+
+def _read_recipe(path: Path) -> Recipe:
+    try:
+        file = msgspec.convert(tomllib.loads(path.read_text("utf-8-sig")), _RecipeFile)
+        for pattern in file.formats:
+            re.compile(pattern)
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except (ValueError, re.error, msgspec.ValidationError) as error:
+        raise SettingsError(f"{path} is not a recipe: {error}; see docs/weights.md") from None
+    for kind, chosen, known in (
+        ("base", [file.base], RECIPES),
+        ("format", file.formats.values(), FORMATS),
+    ):
+        for name in sorted({*chosen} - {*known}):
+            raise SettingsError(
+                f"{path} asks for the {kind} {name!r}; choose from {', '.join(known)}"
+            )
+    rules = {pattern: FORMATS[name] for pattern, name in file.formats.items()}
+    return Recipe(rules, RECIPES[file.base])

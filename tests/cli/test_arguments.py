@@ -115,6 +115,11 @@ def test_defaults_that_depend_on_the_command():
     assert not (chosen.tp_mailbox or chosen.cuda_graph)
 
 
+def test_a_value_may_start_with_a_dash():
+    given = Arguments(["--prompt", "-v", "--stop", "---", "--presence-penalty", "-1e-1"]).given
+    assert (given["prompt"], given["stop"], given["presence_penalty"]) == ("-v", ["---"], -0.1)
+
+
 def test_cuda_sync_comes_from_the_environment(monkeypatch, capsys):
     monkeypatch.setenv("NINFER_CUDA_SYNC", "yield")
     assert settings("m").cuda_sync == "yield"
@@ -135,6 +140,6 @@ def test_help_states_the_real_defaults():
 
 
 def test_every_flag_is_in_the_manual():
-    manual = (DOCS / "cli.md").read_text() + (DOCS / "serving.md").read_text()
+    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("cli", "serving", "weights"))
     mentioned = set(re.findall(r"--[a-z-]+", manual))
     assert not {name for flag in FLAGS for name in flag.names} - mentioned

@@ -190,7 +190,7 @@ def test_bad_indexes(qwen, shard, cause):
     [
         (None, "has no tensor model.layers.0.mlp.up_proj.weight"),
         (torch.zeros(128, 256), r"up_proj.weight has shape \[128, 256\], not \[256, 128\]"),
-        (torch.zeros(256, 128, dtype=torch.float8_e4m3fn), "quantised as F8_E4M3"),
+        (torch.zeros(256, 128, dtype=torch.int8), "quantised as I8"),
     ],
 )
 def test_bad_tensors_are_named_as_in_the_file(qwen, stored, cause):
@@ -198,9 +198,3 @@ def test_bad_tensors_are_named_as_in_the_file(qwen, stored, cause):
     save_file({k: v for k, v in tensors.items() if v is not None}, qwen / "model.safetensors")
     with refused(cause):
         open_checkpoint(str(qwen)).formats("text/layers/0/mlp/up", (256, 128))
-
-
-def test_quantised_checkpoints_are_refused_by_method(qwen):
-    edit_config(qwen, quantization_config={"quant_method": "awq"})
-    with refused("quantised with 'awq'"):
-        open_checkpoint(str(qwen))

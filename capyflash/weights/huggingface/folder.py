@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from capyflash.errors import ModelError
+from capyflash.weights.huggingface.quantization_config import QuantizationConfig
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
@@ -81,12 +82,20 @@ class Folder:
             "give a DFlash or DFlash2 checkpoint"
         )
 
-    def refuse_quantised(self) -> None:
-        if settings := self._outline.quantization_config:
+    def quantization(self) -> QuantizationConfig:
+        """Refuses a method that cannot be read."""
+        config = self._outline.quantization_config or {}
+        try:
+            quantization = msgspec.convert(config, QuantizationConfig)
+            obstacle = quantization.obstacle()
+        except msgspec.ValidationError as error:
+            obstacle = f"{config.get('quant_method')!r} in an unknown form ({error})"
+        if obstacle:
             raise ModelError(
-                f"{self.name} is quantised with {settings.get('quant_method')!r}, which capyflash "
-                "cannot read; use its BF16 release or a .ninfer file"
+                f"{self.name} is quantised with {obstacle}, which capyflash cannot read; "
+                "use its BF16, FP8, NVFP4 or int4 release"
             )
+        return quantization
 
     def shard_names(self) -> list[str]:
         """The weight files that must be present."""

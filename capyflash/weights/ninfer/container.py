@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
+from capyflash.weights.checkpoint import CPU
 from capyflash.weights.ninfer.directory import parse_directory, require
 
 HEADER = struct.Struct("<8sQ16s")
@@ -20,7 +21,6 @@ ENTRY_MAGIC = b"NINFER\0\3"
 PART_MAGIC = b"NINPRT\0\3"
 PAGE = 4096
 MAX_DIRECTORY_BYTES = 64 << 20  # several times that of a 256-expert model
-CPU = torch.device("cpu")
 
 
 def round_up(size: int, multiple: int) -> int:

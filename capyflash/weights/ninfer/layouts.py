@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from capyflash.ops.matrix import Format, Matrix
+from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of
 from capyflash.weights.ninfer.container import round_up
 from capyflash.weights.ninfer.directory import TensorObject, require
 
 PLANE_ALIGNMENT = 256
-E4M3_NAN = 0x7F
 
 Read = Callable[[int, int], Tensor]
 """`(offset in the object, size)` to uint8 on the device that unpacks."""
@@ -84,8 +84,7 @@ class Quantised(ABC):
         require(valid.all(), f"object {self.id!r} holds an invalid {what}")
 
     def _group_scales(self, scales: Tensor, columns: range) -> Tensor:
-        group = self.format.group
-        return scales[:, columns.start // group : -(-columns.stop // group)].contiguous()
+        return cut(scales, groups_of(columns, self.format))
 
 
 class RowSplit(Quantised):
@@ -105,9 +104,9 @@ class RowSplit(Quantised):
         self.size = self._scales.end
 
     def block(self, read: Read, rows: range, columns: range) -> Matrix:
-        codes = _bit_fields(self._base.fetch(read, rows), self._base_bits, columns)
+        codes = bit_fields(self._base.fetch(read, rows), self._base_bits, columns)
         if self._high_bits:
-            high = _bit_fields(self._high.fetch(read, rows), self._high_bits, columns)
+            high = bit_fields(self._high.fetch(read, rows), self._high_bits, columns)
             codes |= high.bitwise_left_shift_(self._base_bits)
         spare = 8 - self.format.bits  # shifting up, then down as signed, extends the sign
         codes = codes.bitwise_left_shift_(spare).view(torch.int8).bitwise_right_shift_(spare)
@@ -135,7 +134,7 @@ class BlockScale(Quantised):
         self.size = self._tiles.end + 4 * tensor.divisors
 
     def block(self, read: Read, rows: range, columns: range) -> Matrix:
-        codes = _bit_fields(self._codes.fetch(read, rows), 4, columns)
+        codes = bit_fields(self._codes.fetch(read, rows), 4, columns)
         scales = self._group_scales(self._unswizzled_scales(read, rows), columns)
         self._require_all(scales < E4M3_NAN, "scale")
         divisors = read(self._tiles.end, 4 * self._divisors).view(torch.float32)
@@ -164,7 +163,7 @@ class RowScale(Quantised):
         self.size = self._scales.end
 
     def block(self, read: Read, rows: range, columns: range) -> Matrix:
-        codes = _bit_fields(self._codes.fetch(read, rows), 8, columns)
+        codes = bit_fields(self._codes.fetch(read, rows), 8, columns)
         self._require_all((codes & E4M3_NAN) != E4M3_NAN, "code")
         scales = self._scales.fetch(read, rows).view(torch.bfloat16).flatten().float()
         self._require_all(scales.isfinite() & (scales >= 0), "scale")
@@ -185,13 +184,3 @@ LAYOUTS: dict[tuple[str, str], Callable[[TensorObject], Layout]] = {
     ("fp8_e4m3fn_row_bf16", RowScale.name): RowScale,
 }
 """By the directory's `format` and `layout`."""
-
-
-def _bit_fields(packed: Tensor, bits: int, columns: range) -> Tensor:
-    """One uint8 for each of `columns`, from rows of `bits`-wide fields packed lowest first."""
-    per_byte = 8 // bits
-    fields = packed[:, columns.start // per_byte : -(-columns.stop // per_byte)]
-    if per_byte > 1:
-        shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-        fields = (fields[:, :, None] >> shifts).bitwise_and_(2**bits - 1).flatten(1)
-    return fields[:, : len(columns)].contiguous()

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from capyflash.errors import ModelError
 from capyflash.ops.matrix import Format, Matrix
-from capyflash.weights.checkpoint import Checkpoint
-from capyflash.weights.ninfer.container import CPU, Container
+from capyflash.weights.blocks import stack
+from capyflash.weights.checkpoint import CPU, Checkpoint
+from capyflash.weights.ninfer.container import Container
 from capyflash.weights.ninfer.directory import Binding, DamagedError, TensorObject, Use, require
 from capyflash.weights.ninfer.layouts import LAYOUTS, Contiguous, Layout, Read
 
@@ -109,7 +110,12 @@ class NinferCheckpoint(Checkpoint):
                 if begin < end:
                     local = range(begin - span.start, end - span.start)
                     blocks.append(piece.block(shape[1], local, columns, device))
-        return _stack(blocks)
+        return stack(blocks)
+
+    def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
+        with self._naming_the_file():
+            divisors = {self._input_divisor(use) for use in self._uses.get(name, ())}
+        return divisors.pop() if len(divisors) == 1 else None
 
     def _runs(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Piece]]:
         """The pieces of a matrix, each with the rows that it supplies."""
@@ -158,17 +164,22 @@ class NinferCheckpoint(Checkpoint):
         # An auxiliary may change the arithmetic, so ignoring one would give wrong answers.
         for role in use.auxiliaries.keys() - {INPUT_DIVISOR}:
             raise self._unsupported(f"{use.parameter} needs the auxiliary {role!r}")
-        name = f"the input divisor of {use.parameter}"
-        if binding := use.auxiliaries.get(INPUT_DIVISOR):
-            # Writers may store the one element as a scalar or as a vector.
-            shape = self._tensors[binding.object].shape if binding.object else ()
-            require(math.prod(shape) == 1, f"{name} is not one number")
-            (piece,) = self._pieces(name, binding, shape)
-            valid = piece.tensor.format == "fp32" and 0 < piece.values().item() < math.inf
-            require(valid, f"{name} is not a positive fp32 number")
-        elif use.activation_policy == "AllowA4":
+        if self._input_divisor(use) is None and use.activation_policy == "AllowA4":
             nvfp4 = any(piece.layout.format is Format.NVFP4 for piece in pieces)
-            require(not nvfp4, f"{name} is missing")
+            require(not nvfp4, f"the input divisor of {use.parameter} is missing")
+
+    def _input_divisor(self, use: Use) -> float | None:
+        if (binding := use.auxiliaries.get(INPUT_DIVISOR)) is None:
+            return None
+        name = f"the input divisor of {use.parameter}"
+        # Writers may store the one element as a scalar or as a vector.
+        shape = self._tensors[binding.object].shape if binding.object else ()
+        require(math.prod(shape) == 1, f"{name} is not one number")
+        (piece,) = self._pieces(name, binding, shape)
+        divisor = piece.values().item()
+        valid = piece.tensor.format == "fp32" and 0 < divisor < math.inf
+        require(valid, f"{name} is not a positive fp32 number")
+        return divisor
 
     def _unsupported(self, what: str) -> ModelError:
         return ModelError(
@@ -188,18 +199,3 @@ class NinferCheckpoint(Checkpoint):
             raise ModelError(
                 f"cannot read {self._path}: {error}; check its files and their permissions"
             ) from None
-
-
-def _stack(blocks: list[Matrix]) -> Matrix:
-    """Blocks of one format, one above the other."""
-    if len(blocks) == 1:
-        return blocks[0]
-    (format,) = {block.format for block in blocks}
-    groups = [block.group_scales for block in blocks if block.group_scales is not None]
-    rows = [block.row_scales for block in blocks if block.row_scales is not None]
-    return Matrix(
-        format,
-        torch.cat([block.codes for block in blocks]),
-        torch.cat(groups) if groups else None,
-        torch.cat(rows) if rows else None,
-    )

@@ -1,0 +1,71 @@
+"""What a `quantization_config` says that the tensors themselves cannot."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+Size = Annotated[int, msgspec.Meta(gt=0)]
+
+METHODS = ("compressed-tensors", "modelopt", "fp8", "awq", "gptq")
+
+
+class _Weights(msgspec.Struct):
+    num_bits: int = 4
+    type: str = "int"
+    group_size: int | None = None
+    block_structure: tuple[Size, Size] | None = None
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+
+
+class QuantizationConfig(msgspec.Struct):
+    quant_method: str | None = None
+    # compressed-tensors, ModelOpt and block FP8
+    config_groups: dict[str, _Group] | None = None
+    transform_config: dict[str, Any] | None = None
+    weight_block_size: tuple[Size, Size] | None = None
+    # AWQ and GPTQ
+    bits: int = 4
+    group_size: int | None = None
+    sym: bool = False
+    version: Any = None
+    checkpoint_format: str | None = None
+    format: str | None = None
+    dynamic: dict[str, dict[str, Any]] | None = None
+
+    @property
+    def gptq_format(self) -> str:
+        return self.checkpoint_format or self.format or "gptq"
+
+    @property
+    def block_sizes(self) -> list[int]:
+        """Every declared run of rows or columns that shares a scale."""
+        sizes = [self.group_size, *(self.weight_block_size or ())]
+        for weights in self._weights():
+            sizes += [weights.group_size, *(weights.block_structure or ())]
+        return [size for size in sizes if size and size > 0]
+
+    def obstacle(self) -> str | None:
+        """What rules the model out before any weights are fetched."""
+        method = self.quant_method
+        if method not in (None, *METHODS):
+            return repr(method)
+        if self.transform_config:
+            return "the rotations of a transform_config"
+        if method in ("awq", "gptq") and self.bits != 4:
+            return f"{self.bits}-bit {method}"
+        if method == "awq" and str(self.version or "gemm").lower() != "gemm":
+            return f"awq in its {self.version!r} layout"
+        if method == "gptq" and self.gptq_format not in ("gptq", "gptq_v2"):
+            return f"gptq in its {self.gptq_format!r} layout"
+        if any(rule.get("sym", self.sym) != self.sym for rule in (self.dynamic or {}).values()):
+            return "gptq whose symmetry differs by module"
+        for weights in self._weights():
+            if (weights.type, weights.num_bits) not in (("int", 4), ("float", 4), ("float", 8)):
+                return f"{weights.num_bits}-bit {weights.type!r} weights"
+        return None
+
+    def _weights(self) -> list[_Weights]:
+        return [group.weights for group in (self.config_groups or {}).values() if group.weights]

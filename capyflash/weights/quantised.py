@@ -1,0 +1,71 @@
+"""A checkpoint quantised as it is read."""
+
+import torch
+from torch import Tensor
+
+from capyflash.errors import ModelError
+from capyflash.ops.matrix import Format, Matrix
+from capyflash.weights.blocks import in_runs, keep_columns, stack
+from capyflash.weights.checkpoint import CPU, Checkpoint
+from capyflash.weights.recipes import Recipe
+from capyflash.weights.rounding import quantise
+
+_ELEMENTS_AT_ONCE = 1 << 22
+"""Bounds the float32 temporaries, which share the GPU with the model."""
+
+
+class QuantisedCheckpoint(Checkpoint):
+    """Plain matrices take the recipe's formats. Those that are quantised already are kept."""
+
+    def __init__(self, source: Checkpoint, recipe: Recipe):
+        self._source = source
+        self._recipe = recipe
+        self.name = source.name
+        self.configs = source.configs
+        self.proposal_rows = source.proposal_rows
+
+    def resource(self, name: str) -> bytes | None:
+        return self._source.resource(name)
+
+    def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if self._recipe.format_of(name) is Format.DENSE:
+            return self._source.tensor(name, shape)
+        height, width = shape
+        runs = self.formats(name, (height, width))
+        blocks = [self.matrix(name, (height, width), rows, range(width), CPU) for rows, _ in runs]
+        return torch.cat([block.decode() for block in blocks])
+
+    def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
+        return [
+            (rows, self._recipe.format_of(name) if stored is Format.DENSE else stored)
+            for rows, stored in self._source.formats(name, shape)
+        ]
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
+    ) -> Matrix:
+        format = self._recipe.format_of(name)
+        stored = next(kind for run, kind in self._source.formats(name, shape) if rows.start in run)
+        if stored is not Format.DENSE or format is Format.DENSE:
+            return self._source.matrix(name, shape, rows, columns, device)
+        # Whole rows are quantised, so that every split of the columns holds the same model.
+        blocks = [
+            keep_columns(
+                quantise(plain_rows(self._source, name, shape, run, device), format), columns
+            )
+            for run in in_runs(rows, max(1, _ELEMENTS_AT_ONCE // shape[1]))
+        ]
+        return stack(blocks)
+
+    def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
+        return self._source.input_divisor(name, shape)
+
+
+def plain_rows(
+    source: Checkpoint, name: str, shape: tuple[int, int], rows: range, device: torch.device
+) -> Tensor:
+    """Whole rows of an unquantised matrix, fit to be quantised."""
+    values = source.matrix(name, shape, rows, range(shape[1]), device).codes
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise ModelError(f"{source.name}: {name} holds an infinity or a NaN; download it again")
+    return values
