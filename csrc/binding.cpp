@@ -35,7 +35,7 @@ PYBIND11_MODULE(_C, m) {
   py::class_<Weight>(m, "Weight").def(py::init(&make_weight));
   py::class_<KvCache>(m, "KvCache").def(py::init(&make_cache));
   py::class_<DeltaRule>(m, "DeltaRule").def(py::init<int, int, int, Ptr<const bf16>, Floats, Floats, Floats, Floats, float>());
-  py::class_<DeltaState>(m, "DeltaState").def(py::init<Rows<float>, Rows<bf16>, int, Rows<float>>());
+  py::class_<DeltaState>(m, "DeltaState").def(py::init<Rows<u8>, bool, Rows<bf16>, int, Rows<float>>());
   py::class_<Draws>(m, "Draws").def(py::init<Rows<const float>, Rows<const int>, Ptr<const Span>, int, Rows<int>, int, int>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
@@ -45,6 +45,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("set_device_flags", &set_device_flags);
   m.def("pin", &pin);
   m.def("unpin", &unpin);
+  m.def("allocate_pinned", &allocate_pinned, py::call_guard<py::gil_scoped_release>());
+  m.def("free_pinned", &free_pinned);
   m.def("read_all", &read_all);
 
   m.def("gemm", &gemm);

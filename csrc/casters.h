@@ -32,7 +32,8 @@ struct TensorFacts {
   // Axes from `dense_from` on must be contiguous.
   TensorFacts(py::handle tensor, const char* wanted_dtype, int dense_from)
       : data(reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>())), dtype(py::str(tensor.attr("dtype"))), shape(tensor.attr("shape")), strides(tensor.attr("stride")()) {
-    if (!tensor.attr("is_cuda").cast<bool>()) throw py::type_error("a kernel was given a tensor that is not on a GPU");
+    if (!tensor.attr("is_cuda").cast<bool>() && !tensor.attr("is_pinned")().cast<bool>()) {
+ throw py::type_error("a kernel was given a tensor that the GPU cannot reach"); }
     if (wanted_dtype && dtype != wanted_dtype) throw py::type_error("a kernel needs " + std::string(wanted_dtype) + ", not " + dtype);
     i64 dense = 1;
     for (int axis = shape.size() - 1; axis >= dense_from && data; dense *= size(axis--)) {

@@ -80,13 +80,13 @@ def measure(
     core: Core, prompt_tokens: int, new_tokens: int, concurrency: int, ceiling: float | None
 ) -> dict[str, Any]:
     """One sampled request per lane, after a short warm-up. Decode counts while all are running."""
-    _generate(
+    generate(
         core,
         min(prompt_tokens, core.settings.prefill_chunk),
         min(new_tokens, _WARM_UP_TOKENS),
         concurrency,
     )
-    watches = _generate(core, prompt_tokens, new_tokens, concurrency)
+    watches = generate(core, prompt_tokens, new_tokens, concurrency)
     outcomes = [watch.outcome() for watch in watches]
     if concurrency == 1:
         decode = outcomes[0].decode_tok_s
@@ -121,9 +121,7 @@ def measure(
     }
 
 
-def _generate(
-    core: Core, prompt_tokens: int, new_tokens: int, concurrency: int
-) -> list[_Stopwatch]:
+def generate(core: Core, prompt_tokens: int, new_tokens: int, concurrency: int) -> list[_Stopwatch]:
     watches = [_Stopwatch() for _ in range(concurrency)]
     prompts = [random.choices(range(core.token_count), k=prompt_tokens) for _ in watches]
     for seed, (prompt, watch) in enumerate(zip(prompts, watches, strict=True)):

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from capyflash.ops.norm import Norm, add_norm
 
 _UINT8, _BFLOAT16, _SUM = 1, 9, 0
 _RENDEZVOUS_SECONDS = 60
+_CLOSE_SECONDS = 2
 
 
 class _UniqueId(ctypes.Structure):
@@ -39,7 +41,10 @@ class NcclGroup(Group):
             raise EngineError("NCCL is not installed; install nvidia-nccl-cu13") from error
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         self._comm = ctypes.c_void_p()
-        self._aborted = False
+        # NCCL releases its kernels at once, but then waits until no graph holds the communicator.
+        abort = functools.partial(self._library.ncclCommAbort, self._comm)
+        self._aborter = threading.Thread(target=abort, daemon=True)
+        self._aborted = threading.Lock()
         unique_id = self._share_id(rank, rendezvous)
         self._call("ncclCommInitRank", ctypes.byref(self._comm), 2, unique_id, rank)
 
@@ -62,16 +67,16 @@ class NcclGroup(Group):
         return out
 
     def check(self) -> None:
-        if self._aborted:
+        if self._aborted.locked():
             raise EngineError("the other rank stopped answering")
 
     def abort(self) -> None:
-        if not self._aborted:
-            self._aborted = True
-            self._library.ncclCommAbort(self._comm)
+        if self._aborted.acquire(blocking=False):
+            self._aborter.start()
 
     def close(self) -> None:
         self.abort()
+        self._aborter.join(_CLOSE_SECONDS)
 
     def _share_id(self, rank: int, rendezvous: Path) -> _UniqueId:
         if rank == 0:

@@ -1,11 +1,19 @@
-"""Who holds which slot and which pages of the cache."""
+"""Gives sequences slots and pages, from the prefix cache where it can, and takes them back."""
 
 from collections.abc import Callable
+from pathlib import Path
 
+from capyflash.engine.cache.chats import Chats
+from capyflash.engine.cache.disk import DiskCache
+from capyflash.engine.cache.files import Files
+from capyflash.engine.cache.marks import LEAST_GAIN, choose_marks
+from capyflash.engine.cache.prefixes import PrefixCache
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, as_key
 from capyflash.engine.sequence import Sequence
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.native import ceil_div
 from capyflash.runtime import messages as m
+from capyflash.runtime.settings import Settings
 
 
 class Allocator:
@@ -15,52 +23,118 @@ class Allocator:
     always finish and nothing is computed twice.
     """
 
-    def __init__(self, slots: int, pages: int, lease: int, run: Callable[[m.Step], None]):
-        self.free_slots = list(reversed(range(slots)))
-        self.free_pages = list(reversed(range(pages)))
-        self._lease = lease
-        self._run = run
+    def __init__(
+        self,
+        settings: Settings,
+        plan: m.Plan,
+        turn_token: int | None,
+        files: Files,
+        run: Callable[[m.Step], None],
+    ):
+        self.free_slots = list(reversed(range(settings.max_concurrency)))
+        self.cache = PrefixCache(plan, run)
+        self.pool = self.cache.pool
+        kept = settings.max_private_continuations or max(8, 2 * settings.max_concurrency)
+        self.chats = Chats(kept if self.cache.capacity else 0, self.cache, files, plan.max_context)
+        self.disk: DiskCache | None = None
+        if settings.disk_cache_dir and settings.disk_cache_gib:
+            limit = int(settings.disk_cache_gib * 2**30)
+            self.disk = DiskCache(Path(settings.disk_cache_dir), limit, files, self.cache)
+        self._settings, self._turn_token, self._run = settings, turn_token, run
 
     def admit(self, sequence: Sequence) -> bool:
-        output = min(sequence.limit, self._lease or sequence.limit)
+        if not self.free_slots:
+            return False
+        output = min(sequence.limit, self._settings.kv_lease_window or sequence.limit)
         length = sequence.prompt_length + output
-        if not self.free_slots or ceil_div(length, PAGE_TOKENS) > len(self.free_pages):
+        pages = ceil_div(length, PAGE_TOKENS)
+        caching = self.cache.capacity and not sequence.request.prompt_logits
+        start = self._best_start(sequence.key[:-TOKEN_BYTES], pages) if caching else None
+        if not start and pages > self.pool.available:
             return False
         sequence.slot = self.free_slots.pop()
         self._run(m.Admit(sequence.slot, sequence.request.sampling))
+        if caching:
+            self._resume(sequence, start)
         return self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
         """Makes room for `length` tokens, or changes nothing."""
-        missing = ceil_div(length, PAGE_TOKENS) - len(sequence.pages)
-        if missing > len(self.free_pages):
+        held = len(sequence.pages)
+        missing = ceil_div(length, PAGE_TOKENS) - held
+        if missing > self.pool.available:
             return False
         if missing > 0:
-            pages = self._take(missing)
-            self._run(m.MapPages(sequence.slot, len(sequence.pages), pages))
-            sequence.pages += pages
+            sequence.pages += self.cache.take_pages(missing)
+            self._run(m.MapPages(sequence.slot, held, sequence.page_numbers(held)))
         return True
 
     def swap_out(self, sequence: Sequence) -> None:
-        self._run(m.SwapOut(sequence.slot, sequence.pages))
-        sequence.swapped_pages = len(sequence.pages)
-        self._give_back(sequence)
+        self._run(m.SwapOut(sequence.slot, sequence.page_numbers()))
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.swapped_pages = [], len(sequence.pages)
 
     def swap_in(self, sequence: Sequence, spare: int) -> bool:
-        """Brings its pages back if `spare` more would still be free."""
-        if sequence.swapped_pages + spare > len(self.free_pages):
+        """Brings its pages back if `spare` more would still be available."""
+        if sequence.swapped_pages + spare > self.pool.available:
             return False
-        sequence.pages, sequence.swapped_pages = self._take(sequence.swapped_pages), 0
-        self._run(m.SwapIn(sequence.slot, sequence.pages))
+        sequence.pages, sequence.swapped_pages = self.cache.take_pages(sequence.swapped_pages), 0
+        self._run(m.SwapIn(sequence.slot, sequence.page_numbers()))
         return True
 
+    def note_prefill(self, sequence: Sequence) -> None:
+        if sequence.marks and sequence.consumed in sequence.marks:
+            self._keep(sequence, sequence.marks.pop(sequence.consumed))
+
     def release(self, sequence: Sequence) -> None:
-        self._give_back(sequence)
+        if sequence.marks is not None:
+            self._keep_end(sequence)
+        if sequence.swapped_pages:
+            self._run(m.SwapIn(sequence.slot, []))
+        self.pool.release(sequence.pages)
+        sequence.pages = []
         self.free_slots.append(sequence.slot)
 
-    def _take(self, count: int) -> list[int]:
-        return [self.free_pages.pop() for _ in range(count)]
+    def _best_start(self, key: bytes, pages: int) -> Snapshot | None:
+        if self.disk and pages <= self.pool.available:
+            self.disk.recall(key)
+        for snapshot in self.cache.prefixes(key):
+            if self.cache.pages_to_restore(snapshot, pages) <= self.pool.available:
+                return snapshot
+        return None
 
-    def _give_back(self, sequence: Sequence) -> None:
-        self.free_pages += reversed(sequence.pages)
-        sequence.pages = []
+    def _resume(self, sequence: Sequence, start: Snapshot | None) -> None:
+        self.cache.note_request(sequence.key)
+        restored, agreed = start.length if start else 0, self.cache.longest_agreement(sequence.key)
+        prompt, chunk = sequence.request.prompt, self._settings.prefill_chunk
+        sequence.marks = choose_marks(prompt, self._turn_token, restored, agreed, chunk)
+        sequence.consumed = sequence.outcome.cached_tokens = sequence.kept = restored
+        if start:
+            sequence.pages = self.cache.restore(start, sequence.slot)
+            self._run(m.MapPages(sequence.slot, 0, sequence.page_numbers()))
+        sequence.chat = self.chats.continued_by(sequence.key)
+        if sequence.chat:
+            sequence.chat.running += 1
+
+    def _keep_end(self, sequence: Sequence) -> None:
+        """After a reply, or as far as a cancelled prefill got, which then serves the retry."""
+        if sequence.chat:
+            sequence.chat.running -= 1
+        gain = sequence.consumed - sequence.kept
+        if sequence.settled and sequence.pages and gain >= LEAST_GAIN:
+            if sequence.consumed <= sequence.prompt_length:
+                self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
+            elif self._settings.endpoint_reuse:
+                self._run(m.Commit(sequence.slot, sequence.consumed, sequence.fresh))
+                self._keep(sequence, Kind.REPLY)
+        if sequence.kept and not sequence.prefilling:
+            chat = self.chats.remember(sequence.chat, as_key(sequence.tokens[: sequence.kept]))
+            sequence.outcome.id_slot, sequence.outcome.session_digest = chat.id, chat.digest
+
+    def _keep(self, sequence: Sequence, kind: Kind) -> None:
+        key = sequence.key[: TOKEN_BYTES * sequence.consumed]
+        key += as_key(sequence.tokens[sequence.prompt_length : sequence.consumed])
+        if snapshot := self.cache.keep(key, kind, sequence.slot, sequence.pages):
+            sequence.kept = sequence.consumed
+            if self.disk and kind is not Kind.HISTORY:
+                self.disk.offer(snapshot)

@@ -7,8 +7,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Self
+from pathlib import Path
+from typing import Self, TypeVar
 
+from capyflash.engine.allocator import Allocator
+from capyflash.engine.cache.chats import SlotInfo, Transfer
+from capyflash.engine.cache.files import Files
 from capyflash.engine.request import FinishReason, Request
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
@@ -18,10 +22,13 @@ from capyflash.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_STEP_GRACE_SECONDS = 2.0
+_DISK_GRACE_SECONDS = 2.5
+_STOP_GRACE_SECONDS = 3.5
 # Beside a neural drafter a copy must be a safe bet; alone, any guess is nearly free.
 _NGRAM_MATCHES_WITH_DRAFTER = (12,)
 _NGRAM_MATCHES_ALONE = (12, 4)
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,20 @@ class Core:
         self._unqueued = 0
         self._closing = False
         self._ranks = ranks = Ranks(settings, on_death=lambda: self._inbox.put(self._check_ranks))
-        self.max_context, self.token_count = ranks.plan.max_context, ranks.token_count
+        self.max_context, self.token_count = ranks.plan.max_context, ranks.vocabulary.count
         self.transport, self.drafter = ranks.transport, ranks.speculation.drafter
         self.budgets = ranks.budgets
         self.device_names = [budget.device_name for budget in ranks.budgets]
-        self._scheduler = Scheduler(ranks, settings, ranks.speculation, ranks.plan.pages)
+        files = Files(ranks.fingerprint, ranks.budgets, ranks.request)
+        try:
+            with ranks.bound():
+                self._allocator = Allocator(
+                    settings, ranks.plan, ranks.vocabulary.turn_token, files, ranks.run
+                )
+        except BaseException:
+            ranks.close()
+            raise
+        self._scheduler = Scheduler(ranks, settings, ranks.speculation, self._allocator)
         self._thread = threading.Thread(target=self._drive, name="capyflash-engine", daemon=True)
         self._thread.start()
 
@@ -59,8 +75,8 @@ class Core:
         """Queues a request, or refuses it at once with `RequestError`."""
         matches = _NGRAM_MATCHES_WITH_DRAFTER if self.drafter else _NGRAM_MATCHES_ALONE
         ngrams = self._ranks.speculation.ngram_drafts
+        self._validate(request)
         sequence = Sequence(request, self.max_context, matches if ngrams else ())
-        self._validate(sequence)
 
         def enqueue() -> None:
             with self._lock:
@@ -88,24 +104,26 @@ class Core:
 
     def load(self) -> Load:
         scheduler = self._scheduler
-        usage = 1 - len(scheduler.allocator.free_pages) / self._ranks.plan.pages
+        usage = 1 - self._allocator.pool.available / self._ranks.plan.pages
         return Load(len(scheduler.running), len(scheduler.waiting) + self._unqueued, usage)
 
     def peak_mib(self) -> list[float]:
-        """One figure for each rank. Not to be called from a listener."""
-        answer: Future[list[float]] = Future()
+        """One figure for each rank."""
+        return self._between_steps(self._ranks.peak_mib)
 
-        def measure() -> None:
-            try:
-                self._require_alive()
-                answer.set_result(self._ranks.peak_mib())
-            except CapyflashError as error:
-                answer.set_exception(error)
+    def slots(self) -> list[SlotInfo]:
+        return self._between_steps(self._allocator.chats.describe)
 
-        with self._lock:
-            self._require_alive()
-            self._inbox.put(measure)
-        return answer.result()
+    def save_slot(self, id: int, path: Path, if_digest: str | None = None) -> Transfer:
+        self._require_files()
+        return self._between_steps(lambda: self._allocator.chats.save(id, path, if_digest))
+
+    def restore_slot(self, id: int, path: Path) -> Transfer:
+        self._require_files()
+        return self._between_steps(lambda: self._allocator.chats.restore(id, path))
+
+    def erase_slot(self, id: int) -> int:
+        return self._between_steps(lambda: self._allocator.chats.erase(id))
 
     def close(self) -> None:
         """Fails the open requests, stops the ranks and frees their memory."""
@@ -113,18 +131,34 @@ class Core:
             self._closing = True
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            if not self.stopped.wait(_STEP_GRACE_SECONDS):
+            if not self.stopped.wait(_STOP_GRACE_SECONDS):
                 self._ranks.interrupt()
             self._thread.join()
+
+    def _between_steps(self, work: Callable[[], _Result]) -> _Result:
+        """Runs `work` on the engine's thread and waits, so a listener must not call it."""
+        answer: Future[_Result] = Future()
+
+        def run() -> None:
+            try:
+                self._require_alive()
+                answer.set_result(work())
+            except Exception as error:
+                answer.set_exception(error)
+
+        with self._lock:
+            self._require_alive()
+            self._inbox.put(run)
+        return answer.result()
+
+    def _require_files(self) -> None:
+        if not self.settings.stores_files:
+            raise RequestError("slot files need --slot-save-path", "slot_persistence_disabled")
 
     def _drive(self) -> None:
         try:
             with self._ranks.bound():
-                while not self._closing:
-                    if self._scheduler.idle or not self._inbox.empty():
-                        self._inbox.get()()
-                    else:
-                        self._scheduler.step()
+                self._serve()
         except Exception as error:
             if not self._closing:
                 log.error(
@@ -141,6 +175,20 @@ class Core:
         finally:
             self.stopped.set()
 
+    def _serve(self) -> None:
+        scheduler, disk = self._scheduler, self._allocator.disk
+        while not self._closing:
+            if not self._inbox.empty():
+                self._inbox.get()()
+            elif not scheduler.idle:
+                scheduler.step()
+            elif disk and disk.busy:
+                disk.write_some()
+            else:
+                self._inbox.get()()
+        if disk:
+            disk.finish(_DISK_GRACE_SECONDS)
+
     def _check_ranks(self) -> None:
         if not self._closing:
             self._ranks.check()
@@ -152,8 +200,8 @@ class Core:
         if self._closing:
             raise self._cause_of_end()
 
-    def _validate(self, sequence: Sequence) -> None:
-        request, length = sequence.request, sequence.prompt_length
+    def _validate(self, request: Request) -> None:
+        length, limit = len(request.prompt), request.limit(self.max_context)
         if length >= self.max_context:
             most = min(self.max_context, length - 1)
             message = f"prompt is too long: {length} tokens > {most} maximum"
@@ -166,7 +214,7 @@ class Core:
                 message = f"{what} has token ids outside 0 to {self.token_count - 1}; check them"
                 raise RequestError(message, "invalid_prompt", what)
         for what, valid in (
-            ("max_new", sequence.limit >= 0),
+            ("max_new", limit >= 0),
             ("top_k", sampling.top_k >= 1),
             ("temperature", 0 <= sampling.temperature < math.inf),
             ("top_p", 0 <= sampling.top_p <= 1),
@@ -177,9 +225,9 @@ class Core:
                 raise RequestError(f"{what} is out of range", param=what)
         if thinking and thinking.budget:
             needed = thinking.budget + len(thinking.wrap_up) + 1
-            if thinking.budget < sequence.limit < needed:
+            if thinking.budget < limit < needed:
                 raise RequestError(
                     f"a thinking budget of {thinking.budget} needs room for {needed} output "
-                    f"tokens, not {sequence.limit}; lower the budget or raise the limit",
+                    f"tokens, not {limit}; lower the budget or raise the limit",
                     "thinking_budget_capacity_insufficient",
                 )

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 _PRIOR_RATE = 0.7
-_MEMORY = 0.9
+_PRIOR_TRIALS = 0.5
+_MEMORY = 0.95
 _MEMORY_WITHOUT_DRAFTS = 0.98
 _COST_MEMORY = 0.8
 _LARGEST_COST_RISE = 1.2
@@ -22,7 +23,7 @@ class Acceptance:
         self._trials = memory * self._trials + accepted + (accepted < drafted)
 
     def expected_tokens(self, depth: int) -> float:
-        rate = (self._hits + _PRIOR_RATE) / (self._trials + 1)
+        rate = (self._hits + _PRIOR_RATE * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
         return (1 - rate ** (depth + 1)) / (1 - rate)
 
 

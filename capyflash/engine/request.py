@@ -59,6 +59,8 @@ class Outcome:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
+    id_slot: int | None = None
+    session_digest: str | None = None
 
     @property
     def prefill_tok_s(self) -> float:
@@ -104,3 +106,8 @@ class Request:
     prompt_logits: "Callable[[int, Tensor], None] | None" = None
     """For scoring text: hears `(position, float32 [rows, tokens])` for the whole prompt, in order.
     Row `i` predicts the token after `position + i`. Such a prompt is never taken from the cache."""
+
+    def limit(self, max_context: int) -> int:
+        """The most tokens that it may output."""
+        room = max_context - len(self.prompt)
+        return room if self.max_new is None else min(self.max_new, room)

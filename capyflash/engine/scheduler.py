@@ -26,17 +26,17 @@ class Executor(Protocol):
 
 
 class Scheduler:
-    """A prefill chunk holds one sequence and starts at a multiple of the chunk size, and rounds
-    do not depend on their neighbours, so a request's text is the same under any load.
+    """A prefill chunk holds one sequence and ends where its prompt alone decides, and rounds do
+    not depend on their neighbours; so with equal cache hits a text is the same under any load.
     """
 
-    def __init__(self, ranks: Executor, settings: Settings, speculation: Speculation, pages: int):
+    def __init__(
+        self, ranks: Executor, settings: Settings, speculation: Speculation, allocator: Allocator
+    ):
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first. Those swapped out keep their place and their slot."""
-        self.allocator = Allocator(
-            settings.max_concurrency, pages, settings.kv_lease_window, ranks.run
-        )
+        self.allocator = allocator
         self._ranks, self._settings, self._speculation = ranks, settings, speculation
         self._policy = DraftPolicy(speculation.depths)
         self._ended: list[Sequence] = []
@@ -65,7 +65,9 @@ class Scheduler:
     def fail_all(self, error: CapyflashError) -> None:
         for sequence in (*self.running, *self.waiting):
             sequence.fail(error)
-        self._retire()
+        self._ended += (*self.running, *self.waiting)
+        self.running.clear()
+        self.waiting.clear()
         self._deliver()
 
     def _expire(self) -> None:
@@ -89,7 +91,9 @@ class Scheduler:
             # A spare page for each older sequence keeps it from going straight out again.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
-        while self.waiting and self.allocator.admit(self.waiting[0]):
+        # Prompts are read one at a time anyway, and the next may reuse what this one leaves.
+        reading = any(sequence.prefilling for sequence in self.running)
+        if self.waiting and not reading and self.allocator.admit(self.waiting[0]):
             self.running.append(self.waiting.popleft())
             self.running[-1].note_prefill()
 
@@ -103,7 +107,9 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence) -> None:
         started = time.perf_counter()
-        stop = min(sequence.consumed + self._settings.prefill_chunk, sequence.prompt_length)
+        chunk = self._settings.prefill_chunk
+        boundary = (sequence.consumed // chunk + 1) * chunk
+        stop = min(boundary, sequence.prompt_length, *(sequence.marks or ()))
         last = stop == sequence.prompt_length
         tokens = sequence.tokens[sequence.consumed : stop]
         sample = last and sequence.limit > 0
@@ -120,6 +126,7 @@ class Scheduler:
                 rows = m.ScoreRows(first, min(first + _SCORED_ROWS, len(tokens)))
                 score(sequence.consumed + first, self._ranks.logits(rows))
         sequence.consumed = stop
+        self.allocator.note_prefill(sequence)
         if sequence.done:
             return
         sequence.note_prefill()
@@ -153,7 +160,8 @@ class Scheduler:
         owed = (self._decode_owed or 0) - seconds
         self._decode_owed = owed if owed > 0 else None
         for index, (sequence, row) in enumerate(batch):
-            if not sequence.done:
+            sequence.settled = not sequence.done
+            if sequence.settled:
                 self._settle(sequence, row, index * width, inputs, samples)
 
     def _host_drafts(self, sequence: Sequence) -> list[int]:

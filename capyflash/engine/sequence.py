@@ -6,6 +6,9 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
+from capyflash.engine.cache.chats import Chat
+from capyflash.engine.cache.pages import Page
+from capyflash.engine.cache.snapshot import Kind, as_key
 from capyflash.engine.draft_policy import Acceptance
 from capyflash.engine.ngram import NgramIndex
 from capyflash.engine.request import FinishReason, Outcome, Request
@@ -21,20 +24,26 @@ class Sequence:
         self.request = request
         self.tokens = list(request.prompt)
         self.prompt_length = len(request.prompt)
-        room = max_context - self.prompt_length
-        self.limit = room if request.max_new is None else min(request.max_new, room)
+        self.limit = request.limit(max_context)
         self.arrived = time.monotonic()
         self.outcome = Outcome(FinishReason.CANCELLED, [], self.prompt_length)
         self.done = False
 
         self.slot = -1
-        self.pages: list[int] = []
+        self.pages: list[Page] = []
         self.swapped_pages = 0
         self.consumed = 0
         """Tokens whose state the model holds, once `commit` more have been folded in."""
         self.commit = 0
         self.fresh: list[int] = []
         self.forced: deque[int] = deque()
+        self.settled = True
+        """Whether `consumed`, `commit` and `fresh` describe what the ranks hold."""
+        self.key = as_key(request.prompt)
+        self.marks: dict[int, Kind] | None = None
+        """Snapshots still to take in the prompt; None if it has nothing to do with the cache."""
+        self.kept = 0
+        self.chat: Chat | None = None
         self.acceptance = Acceptance()
         self.ngrams = NgramIndex(self.tokens, ngram_matches) if ngram_matches else None
 
@@ -51,6 +60,9 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.limit - len(self.outcome.token_ids)
+
+    def page_numbers(self, first: int = 0) -> list[int]:
+        return [page.place[1] for page in self.pages[first:]]
 
     def note_prefill(self) -> None:
         self._tell(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)
@@ -71,6 +83,7 @@ class Sequence:
                 if self.done or inputs[column + 1 : column + 2] != [token]:
                     break
         except RequestError as error:
+            self.settled = False
             self.fail(error)
         return len(self.fresh)
 

@@ -5,9 +5,10 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
-from capyflash.errors import ModelError
+from capyflash.errors import ModelError, SettingsError
 from capyflash.ops import attention, delta_net
 from capyflash.ops.block_draft import MAX_SELECTOR_CANDIDATES
 
@@ -21,12 +22,19 @@ MAX_HIDDEN_SIZE = 8192
 class Rope(msgspec.Struct, frozen=True):
     rope_theta: Positive | None = None
     partial_rotary_factor: Positive | None = None
-    rope_type: Literal["default", "llama3"] = "default"
-    type: Literal["default", "mrope"] = "default"
+    rope_type: Literal["default", "llama3", "yarn"] = "default"
+    type: Literal["default", "mrope", "yarn"] = "default"
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
     original_max_position_embeddings: Size = 8192
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+    attention_factor: Positive | None = None
+
+    @property
+    def is_yarn(self) -> bool:
+        return "yarn" in (self.rope_type, self.type)
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,16 +97,30 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
     def rotary_size(self) -> int:
         return int(self.head_size * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
 
-    def frequencies(self) -> Tensor:
+    @property
+    def rotary_scale(self) -> float:
         rope = self.rope
-        exponents = torch.arange(0, self.rotary_size, 2).float() / self.rotary_size
-        frequencies = 1.0 / (rope.rope_theta or self.rope_theta) ** exponents
+        return (rope.attention_factor or 1 + 0.1 * math.log(rope.factor)) if rope.is_yarn else 1.0
+
+    def frequencies(self) -> Tensor:
+        """Both kinds of scaling slow the slow pairs down by `factor` and keep the fast ones."""
+        rope, pairs = self.rope, torch.arange(self.rotary_size // 2).float()
+        theta = rope.rope_theta or self.rope_theta
+        frequencies = 1.0 / theta ** (2 * pairs / self.rotary_size)
+        turns = rope.original_max_position_embeddings / (2 * math.pi)
         if rope.rope_type == "llama3":
-            turns = rope.original_max_position_embeddings * frequencies / (2 * math.pi)
             band = rope.high_freq_factor - rope.low_freq_factor
-            kept = ((turns - rope.low_freq_factor) / band).clamp(0, 1)
-            frequencies = frequencies * (kept + (1 - kept) / rope.factor)
-        return frequencies
+            kept = (turns * frequencies - rope.low_freq_factor) / band
+        elif rope.is_yarn:
+            fast, slow = (
+                len(pairs) * math.log(turns / n, theta) for n in (rope.beta_fast, rope.beta_slow)
+            )
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), self.rotary_size - 1)
+            kept = 1 - (pairs - first) / max(last - first, 1e-3)
+        else:
+            return frequencies
+        kept = kept.clamp(0, 1)
+        return frequencies * (kept + (1 - kept) / rope.factor)
 
 
 class TextConfig(StackConfig, frozen=True, kw_only=True):
@@ -155,13 +177,22 @@ class DflashConfig(StackConfig, frozen=True, kw_only=True):
         _need(set(self.layers) <= kinds, "full layers, or sliding ones with a sliding_window")
 
 
-def text_config(raw: dict[str, Any]) -> TextConfig:
+def text_config(raw: dict[str, Any], yarn_factor: float = 1.0) -> TextConfig:
     if raw.get("model_type") not in ("qwen3_5_text", "qwen3_5", "llama"):
         raise ModelError(
             f"the architecture {raw.get('model_type')!r} is not supported; "
             "use a dense Qwen3.5, Qwen3.6, Qwen3.8 or Llama model"
         )
-    return _convert(raw, TextConfig, "the model")
+    config = _convert(raw, TextConfig, "the model")
+    if yarn_factor == 1:
+        return config
+    if config.rope.factor != 1:
+        raise SettingsError("the model scales its positions already; drop --rope-yarn-factor")
+    trained = config.max_position_embeddings
+    rope = replace(
+        config.rope, rope_type="yarn", factor=yarn_factor, original_max_position_embeddings=trained
+    )
+    return replace(config, rope_parameters=rope, max_position_embeddings=int(yarn_factor * trained))
 
 
 def dflash_config(raw: dict[str, Any], target: TextConfig) -> DflashConfig:

@@ -53,6 +53,12 @@ class Drafter(ABC):
     def observe_round(self, inputs: RoundInputs, features: Features, group: Group) -> None:
         """Takes in the target's pass, before anyone knows how much of it will be kept."""
 
+    def commit(
+        self, slot: int, start: int, fresh: Tensor, group: Group, batch_of: Callable[[Span], Batch]
+    ) -> None:
+        """Leaves a slot as a prefill up to `start` would. `fresh` is its last round's outputs."""
+        return
+
     @abstractmethod
     def observe_prefill(
         self,

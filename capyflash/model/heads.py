@@ -8,13 +8,11 @@ from torch import Tensor
 from capyflash.comm.group import Group
 from capyflash.errors import ModelError
 from capyflash.model.config import TextConfig
-from capyflash.model.loader import Loader, Rows
+from capyflash.model.loader import Loader, in_four_bits
 from capyflash.ops.linear import linear_logits
-from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.sampling import Draws, top_candidates
 from capyflash.ops.weight import Weight
-from capyflash.weights.rounding import quantise
 
 _PROPOSAL_ROWS = 131072
 _PROPOSAL_LAST_TOKENS = 64
@@ -64,15 +62,5 @@ def _derive_proposal_head(loader: Loader, config: TextConfig, token_count: int) 
     spans = (first, last[len(last) - (len(mine) - len(first)) :] if mine.stop == size else None)
     shape = (config.vocab_size, config.hidden_size)
     runs = [run for span in spans if span for run in loader.rows("text/output_head", shape, span)]
-    weight = loader.weight([_in_four_bits(run) for run in runs])
+    weight = loader.weight([in_four_bits(run) for run in runs])
     return Head(weight, loader.keep(torch.tensor(ids, dtype=torch.int32)), token_count)
-
-
-def _in_four_bits(run: Rows) -> Rows:
-    if run.format.bits == 4 or run.inputs % Format.Q4.group:
-        return run
-
-    def read(part: range) -> Matrix:
-        return quantise(run.read(part).decode(), Format.Q4)
-
-    return Rows(run.name, Format.Q4, run.span, run.inputs, read)

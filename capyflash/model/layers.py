@@ -31,6 +31,9 @@ class Sublayer:
     def allocate(self, pools: Pools) -> None:
         """Takes the memory in which it remembers sequences."""
 
+    def commit(self, batch: Batch) -> None:
+        """Folds in what the spans commit, for sequences that will have no next round to do so."""
+
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
@@ -72,7 +75,7 @@ class Attention(Sublayer):
         self.output = loader.weight(loader.rows(f"{name}/output", shape, None, scaled(heads, size)))
         head_norms = () if config.model_type == "llama" else ("query_norm", "key_norm")
         norms = (load_norm(loader, f"{name}/{norm}", config, size) for norm in head_norms)
-        self.rotary = Rotary(loader.keep(config.frequencies()), *norms)
+        self.rotary = Rotary(loader.keep(config.frequencies()), config.rotary_scale, *norms)
 
     def allocate(self, pools: Pools) -> None:
         self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
@@ -127,12 +130,16 @@ class DeltaNet(Sublayer):
     def allocate(self, pools: Pools) -> None:
         heads, width = self.rule.value_heads, pools.round_width
         self.state = DeltaState(
-            matrix=pools.states.take((heads, HEAD_DIM, HEAD_DIM), torch.float32),
+            matrix=pools.states.take((heads, HEAD_DIM, HEAD_DIM), pools.state_dtype),
             history=pools.states.take(
                 (width + TAPS - 1, self.rule.channels), activation_dtype(pools.device)
             ),
             records=pools.scratch.take((width, heads, RECORD_FLOATS), torch.float32),
         )
+
+    def commit(self, batch: Batch) -> None:
+        unread = self.rule.gates[:1]  # spans without tokens use no activations
+        delta_net(unread, unread, self.rule, batch, self.state)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         mixed = delta_net(x, linear(x, self.input), self.rule, batch, self.state)

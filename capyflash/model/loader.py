@@ -1,6 +1,7 @@
 """Turns a checkpoint into one rank's weights: sized first, read only once they are known to fit."""
 
 import dataclasses
+import hashlib
 import itertools
 import logging
 from collections.abc import Callable
@@ -12,10 +13,12 @@ from torch import Tensor
 from capyflash.model.shard import Shard
 from capyflash.ops.linear import GATE_INTERLEAVE
 from capyflash.ops.matrix import Format, Matrix
+from capyflash.ops.native import host_bytes
 from capyflash.ops.norm import Norm
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.weight import MAX_SEGMENTS, Weight
 from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.rounding import quantise
 
 log = logging.getLogger(__name__)
 
@@ -35,26 +38,34 @@ class Rows:
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, shard: Shard, device: torch.device):
+    def __init__(
+        self, checkpoint: Checkpoint, shard: Shard, device: torch.device, digests: bool = False
+    ):
         self.checkpoint = checkpoint
         self.shard = shard
         self.device = device
-        self._pending: list[tuple[Weight, list[Rows]]] = []
-        self._tensor_bytes = 0
+        self.small_bytes = 0
+        self._pending: list[tuple[Weight, list[Rows], bool]] = []
+        self._digest = hashlib.sha256() if digests else None
 
     @property
     def nbytes(self) -> int:
-        """All that this rank's parameters take."""
-        return self._tensor_bytes + self.unread_bytes
+        """All that this rank's parameters take on its device."""
+        return self.small_bytes + sum(
+            _aligned(w.nbytes) for w, _, host in self._pending if not host
+        )
 
-    @property
-    def unread_bytes(self) -> int:
-        return sum(_aligned(weight.nbytes) for weight, _ in self._pending)
+    def digest(self) -> bytes:
+        """Of every value that was read, whatever the layout that it was then given."""
+        return self._digest.digest() if self._digest else b""
 
     def keep(self, values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A small parameter, moved to the device at once."""
+        if self._digest:
+            # Rounded, since derived values may differ in the last bit between machines.
+            self._digest.update(values.bfloat16().contiguous().view(torch.uint8).numpy().data)
         kept = values.to(dtype or values.dtype).contiguous().to(self.device)
-        self._tensor_bytes += kept.nbytes
+        self.small_bytes += kept.nbytes
         return kept
 
     def norm(self, name: str, size: int, eps: float, offset: bool) -> Norm:
@@ -78,16 +89,16 @@ class Loader:
             if (span := range(max(run.start, wanted.start), min(run.stop, wanted.stop)))
         ]
 
-    def weight(self, runs: list[Rows]) -> Weight:
+    def weight(self, runs: list[Rows], on_host: bool = False) -> Weight:
         """The runs stacked."""
         segments = [
             (format, sum(len(run.span) for run in same))
             for format, same in itertools.groupby(runs, lambda run: run.format)
         ]
         if len(segments) > MAX_SEGMENTS or any(len(run.span) % TILE_ROWS for run in runs[:-1]):
-            return self.weight([_as_dense(runs)])
+            return self.weight([_as_dense(runs)], on_host)
         weight = Weight(segments, runs[0].inputs, self.device)
-        self._pending.append((weight, runs))
+        self._pending.append((weight, runs, on_host))
         return weight
 
     def swiglu_weight(self, gate_runs: list[Rows], up_runs: list[Rows]) -> Weight:
@@ -103,18 +114,38 @@ class Loader:
 
     def load(self, progress: Callable[[float], None] = lambda done: None) -> None:
         """Reads every weight into one allocation, so that no memory is lost between them."""
-        memory = torch.empty(self.unread_bytes, dtype=torch.uint8, device=self.device)
+        memory = torch.empty(self.nbytes - self.small_bytes, dtype=torch.uint8, device=self.device)
         offset = 0
-        for weight, runs in self._pending:
-            weight.place(memory[offset : offset + weight.nbytes])
+        for weight, runs, on_host in self._pending:
+            if on_host:
+                weight.place(host_bytes(weight.nbytes, self.device))
+            else:
+                weight.place(memory[offset : offset + weight.nbytes])
+                offset += _aligned(weight.nbytes)
             step = max(1, _ELEMENTS_PER_READ // weight.inputs // TILE_ROWS) * TILE_ROWS
             row = 0
             for run in runs:
                 for first in range(0, len(run.span), step):
-                    weight.fill(row + first, run.read(run.span[first : first + step]))
+                    matrix = run.read(run.span[first : first + step])
+                    weight.fill(row + first, matrix)
+                    if self._digest:
+                        self._digest.update(_row_checksums(matrix).cpu().numpy().data)
                 row += len(run.span)
-            offset += _aligned(weight.nbytes)
             progress(offset / len(memory))
+
+
+def in_four_bits(run: Rows) -> Rows:
+    if run.format.bits == 4 or run.inputs % Format.Q4.group:
+        return run
+    return dataclasses.replace(
+        run, format=Format.Q4, read=lambda part: quantise(run.read(part).decode(), Format.Q4)
+    )
+
+
+def _row_checksums(matrix: Matrix) -> Tensor:
+    """Odd multipliers make any change to one value show, at the speed of the device."""
+    words = matrix.decode().contiguous().view(torch.int32)
+    return (words * torch.arange(1, 2 * words.shape[1], 2, device=words.device)).sum(1)
 
 
 def _aligned(size: int) -> int:

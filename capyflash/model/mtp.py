@@ -83,6 +83,14 @@ class Mtp(Drafter):
             with expanded((self.stem.weight, self.attention.input), len(hidden)):
                 self.attention.remember(self._stem(tokens[:, first:], hidden, group)[1], batch)
 
+    def commit(
+        self, slot: int, start: int, fresh: Tensor, group: Group, batch_of: Callable[[Span], Batch]
+    ) -> None:
+        if paired := fresh.shape[1] - 1:
+            _, x = self._stem(fresh[:, :paired], self.waiting[slot, :paired], group)
+            self.attention.remember(x, batch_of(Span(slot, start - paired - 1, paired)))
+            self.waiting[slot, 0] = self.waiting[slot, paired]
+
     def _stem(self, tokens: Tensor, hidden: Tensor, group: Group) -> tuple[Tensor, Tensor]:
         _, embedded = self.target.embed(tokens, group)(None, self.embedding_norm)
         _, hidden = add_norm(hidden[None], None, self.hidden_norm)

@@ -49,6 +49,7 @@ class Pools:
     """int32 `[slots, pages of a full context]`."""
     round_width: int
     kv_format: KvFormat
+    state_dtype: torch.dtype
 
     @property
     def device(self) -> torch.device:

@@ -1,5 +1,6 @@
 """The language model: dense Qwen3.5, or Llama."""
 
+import logging
 from dataclasses import dataclass, field
 
 import torch
@@ -9,12 +10,14 @@ from capyflash.comm.group import Group, Reduction
 from capyflash.model.config import TextConfig
 from capyflash.model.heads import Head
 from capyflash.model.layers import Attention, DeltaNet, Mlp, Sublayer, load_norm
-from capyflash.model.loader import Loader
+from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.weight import expanded
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -36,21 +39,30 @@ class Features:
 
 
 class TextModel:
-    def __init__(self, loader: Loader, config: TextConfig, token_count: int):
+    def __init__(
+        self,
+        loader: Loader,
+        config: TextConfig,
+        token_count: int,
+        embedding_on_host: bool,
+        embedding_in_four_bits: bool,
+    ):
         self.config = config
         shape = (config.vocab_size, config.hidden_size)
         self.vocabulary = loader.shard.cut(config.vocab_size, TILE_ROWS)
         ids = torch.arange(self.vocabulary.start, self.vocabulary.stop, dtype=torch.int32)
         head = loader.weight(loader.rows("text/output_head", shape, self.vocabulary))
         self.head = Head(head, loader.keep(ids), token_count)
-        stored_alike = loader.checkpoint.formats(
-            "text/token_embedding", shape
-        ) == loader.checkpoint.formats("text/output_head", shape)
-        if config.tie_word_embeddings and stored_alike:
+        rows = loader.rows("text/token_embedding", shape, self.vocabulary)
+        if config.tie_word_embeddings and [r.format for r in rows] == [
+            s.format for s in head.segments
+        ]:
+            if (embedding_on_host or embedding_in_four_bits) and loader.shard.rank == 0:
+                log.warning("this model's embedding is its output head, so it stays as it is")
             self.embedding = head
         else:
-            rows = loader.rows("text/token_embedding", shape, self.vocabulary)
-            self.embedding = loader.weight(rows)
+            rows = [in_four_bits(run) for run in rows] if embedding_in_four_bits else rows
+            self.embedding = loader.weight(rows, embedding_on_host)
 
         self.sublayers: list[Sublayer] = []
         for index, kind in enumerate(config.layers):

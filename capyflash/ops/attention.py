@@ -15,6 +15,7 @@ from capyflash.ops.norm import Norm
 
 PAGE_TOKENS = 64
 HEAD_DIMS = (64, 128, 256)
+MAX_DECODE_SPLITS = 64
 
 _TILE_TOKENS = 32
 _PREFILL_BLOCK_ROWS = 128
@@ -79,10 +80,11 @@ class KvCache:
 class Rotary:
     """What happens to a query or key head: an optional norm, then rotate-half RoPE.
 
-    The first `2 * len(frequencies)` values of a head rotate; the rest stay.
+    The first `2 * len(frequencies)` values of a head rotate and are multiplied by `scale`.
     """
 
     frequencies: Tensor
+    scale: float = 1.0
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -97,7 +99,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         norms = (rotary.query_norm, rotary.key_norm)
         gains = [norm.gain if norm else None for norm in norms]
         eps = rotary.key_norm.eps if rotary.key_norm else 0.0
-        rope = (rotary.frequencies, len(rotary.frequencies))
+        rope = (rotary.frequencies, len(rotary.frequencies), rotary.scale)
         where = (batch.spans, batch.sequences, batch.width, cache.native)
         kernels().store_kv(qkv, query_heads, *gains, eps, *rope, *where, queries, stream())
         return queries
@@ -108,7 +110,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         )
         if rotary.query_norm and rotary.key_norm:
             q, k = rotary.query_norm(q), rotary.key_norm(k)
-        rotated = _rope(torch.cat((q, k), dim=1), span.start, rotary.frequencies)
+        rotated = _rope(torch.cat((q, k), dim=1), span.start, rotary)
         queries[rows] = rotated[:, :query_heads]
         k = round_trip(rotated[:, query_heads:], cache.format.key, rotate=True)
         v = round_trip(v, cache.format.value, cache.format.rotate_values)
@@ -116,10 +118,10 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
     return queries
 
 
-def _rope(x: Tensor, start: int, frequencies: Tensor) -> Tensor:
-    half = len(frequencies)
-    angles = torch.arange(start, start + len(x))[:, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
+def _rope(x: Tensor, start: int, rotary: Rotary) -> Tensor:
+    half = len(rotary.frequencies)
+    angles = torch.arange(start, start + len(x))[:, None, None] * rotary.frequencies
+    cos, sin = rotary.scale * angles.cos(), rotary.scale * angles.sin()
     low, high, rest = x.tensor_split((half, 2 * half), dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)
 
@@ -169,7 +171,7 @@ def attend(
 
 def decode_splits(kv_heads: int, sms: int) -> int:
     """Split `s` takes every tile `s` modulo this, so it cannot depend on a sequence's length."""
-    return max(1, min(64, 2 * sms // kv_heads))
+    return max(1, min(MAX_DECODE_SPLITS, 2 * sms // kv_heads))
 
 
 def _prefill_splits(tokens: int, start: int, heads: int, kv_heads: int, sms: int) -> int:

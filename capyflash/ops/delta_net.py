@@ -39,10 +39,6 @@ class DeltaRule:
     def channels(self) -> int:
         return (2 * self.key_heads + self.value_heads) * HEAD_DIM
 
-    @property
-    def state_bytes(self) -> int:
-        return 4 * self.value_heads * HEAD_DIM**2
-
     @functools.cached_property
     def native(self) -> Any:
         tensors = (self.gates, self.convolution, self.decay_rate, self.dt_bias, self.norm.gain)
@@ -59,7 +55,7 @@ class DeltaState:
     """
 
     matrix: Tensor
-    """float32 `[slots, value_heads, value, key]`."""
+    """`[slots, value_heads, value, key]`: float32, or float16 rounded after each decoded token."""
     history: Tensor
     """`[slots, width + TAPS - 1, channels]`: the convolution's inputs, a ring by position."""
     records: Tensor
@@ -67,7 +63,8 @@ class DeltaState:
 
     @functools.cached_property
     def native(self) -> Any:
-        return kernels().DeltaState(self.matrix, self.history, self.history.shape[1], self.records)
+        matrix = (self.matrix.view(torch.uint8), self.matrix.dtype == torch.float16)
+        return kernels().DeltaState(*matrix, self.history, self.history.shape[1], self.records)
 
 
 def delta_net(
@@ -95,6 +92,9 @@ def delta_net(
             kernels().delta_prefill(gates, projected, *layer, len(x), scratch, out, stream())
         return out
     out = x.new_zeros(shape)
+    for slot, _, _, commit in batch.spans.tolist():
+        for record in state.records[slot, :commit]:
+            state.matrix[slot] = _update(state.matrix[slot], record)
     for span, rows in batch:
         inputs, z = projected[rows].tensor_split((rule.channels,), dim=1)
         q, k, v = _convolve(inputs, rule, span, state.history[span.slot])
@@ -102,12 +102,12 @@ def delta_net(
         g, beta = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
         matrix, records = state.matrix[span.slot], state.records[span.slot]
         if batch.prefill_start is None:
-            for record in records[: span.commit]:
-                matrix.copy_(_update(matrix, record))
             mixed = _recurrent(q, k, v, g, beta, matrix, records)
         else:
             chunks = zip(*(t.split(_TORCH_CHUNK) for t in (q, k, v, g, beta)), strict=True)
-            mixed = torch.cat([_chunk(matrix, *chunk) for chunk in chunks])
+            running = matrix.float()
+            mixed = torch.cat([_chunk(running, *chunk) for chunk in chunks])
+            matrix.copy_(running)
         out[rows] = rule.norm(mixed / HEAD_DIM**0.5).flatten(1) * F.silu(z)
     return out
 
@@ -127,7 +127,9 @@ def _convolve(
 
 def _update(matrix: Tensor, record: Tensor) -> Tensor:
     key, delta, decay, _ = record.split((HEAD_DIM, HEAD_DIM, 1, 3), dim=1)
-    return torch.addcmul(matrix * decay[..., None], delta[:, :, None], key[:, None, :])
+    return torch.addcmul(matrix * decay[..., None], delta[:, :, None], key[:, None, :]).to(
+        matrix.dtype
+    )
 
 
 def _recurrent(
@@ -136,10 +138,10 @@ def _recurrent(
     outputs = []
     for t, record in enumerate(records[: len(q)]):
         decay = g[t, :, None].exp()
-        delta = beta[t, :, None] * (v[t] - decay * (matrix @ k[t, :, :, None])[..., 0])
+        delta = beta[t, :, None] * (v[t] - decay * (matrix.float() @ k[t, :, :, None])[..., 0])
         record[:, : 2 * HEAD_DIM + 1] = torch.cat((k[t], delta, decay), dim=1)
         matrix = _update(matrix, record)
-        outputs.append((matrix @ q[t, :, :, None])[..., 0])
+        outputs.append((matrix.float() @ q[t, :, :, None])[..., 0])
     return torch.stack(outputs)
 
 

@@ -1,7 +1,9 @@
 """The door to the CUDA extension."""
 
+import ctypes
 import functools
 import importlib
+import weakref
 from typing import Any
 
 import torch
@@ -31,6 +33,22 @@ def sm_count(device: torch.device) -> int:
 
 def activation_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def host_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """Host memory that `device` reaches directly. Torch's own would round up to a power of two."""
+    if device.type == "cpu":
+        return torch.empty(size, dtype=torch.uint8)
+    try:
+        address = kernels().allocate_pinned(size)
+    except RuntimeError as error:
+        raise SettingsError(
+            f"cannot pin {size >> 20} MiB of host memory ({error}); "
+            "lower --host-kv-mib and --host-state-slots, or drop --embedding-host"
+        ) from error
+    array = (ctypes.c_ubyte * size).from_address(address)
+    weakref.finalize(array, kernels().free_pinned, address).atexit = False
+    return torch.frombuffer(array, dtype=torch.uint8)
 
 
 def ceil_div(value: int, unit: int) -> int:

@@ -57,6 +57,8 @@ def pack(matrix: Matrix) -> tuple[Tensor, Tensor]:
         else:
             planes.append(_by_slab(scales, format))
         if matrix.group_zeros is not None:
+            if columns % format.group:
+                raise ValueError("zero points need whole groups: padding could not be made zero")
             planes.append(_by_slab(_pad(matrix.group_zeros, (padded[0], scales.shape[1])), format))
     if format in (Format.Q4, Format.Q5, Format.Q6):
         codes = codes + (1 << format.bits - 1)

@@ -37,6 +37,7 @@ class Weight:
 
     def __init__(self, runs: list[tuple[Format, int]], inputs: int, device: torch.device):
         self.inputs = inputs
+        self._packed = device.type != "cpu"
         self.outputs = 0
         self.segments: list[Segment] = []
         self.dense: Tensor | None = None
@@ -50,12 +51,12 @@ class Weight:
         self.tiles = ceil_div(self.outputs, TILE_ROWS)
         packed = offset + 4 * self.tiles * TILE_ROWS
         self.elements = self.outputs * inputs
-        self.nbytes = 4 * self.elements if device.type == "cpu" else packed
+        self.nbytes = packed if self._packed else 4 * self.elements
 
     def place(self, memory: Tensor) -> None:
-        """Takes `nbytes` of uint8, aligned to 16."""
+        """Takes `nbytes` of uint8, aligned to 16: on its device, or pinned."""
         self._memory = memory
-        if memory.is_cuda:
+        if self._packed:
             self._factors = memory[self._factors_at :].view(torch.float32)
         else:
             self.dense = memory.view(torch.float32).view(self.outputs, self.inputs)

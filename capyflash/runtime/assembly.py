@@ -1,8 +1,11 @@
 """One rank's model, drafter and pools, and the memory that they will take."""
 
+import hashlib
+
+import msgspec
 import torch
 
-from capyflash.model.config import text_config
+from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
 from capyflash.model.drafter import Drafter
 from capyflash.model.heads import proposal_head
@@ -12,18 +15,29 @@ from capyflash.model.mtp import Mtp
 from capyflash.model.pools import Arena, Pools
 from capyflash.model.shard import Shard
 from capyflash.model.text import TextModel
-from capyflash.ops.attention import PAGE_TOKENS, SPLIT_PREFILL_TOKENS, decode_splits
+from capyflash.ops.attention import MAX_DECODE_SPLITS, PAGE_TOKENS, SPLIT_PREFILL_TOKENS
 from capyflash.ops.kv_formats import KV_FORMATS
-from capyflash.ops.native import ceil_div, sm_count
+from capyflash.ops.native import ceil_div
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.sampling import RULE_FLOATS, SamplerState
 from capyflash.runtime.messages import Budget
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
 from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.open import open_checkpoint
 
 _LIBRARY_BYTES = 256 << 20
 """cuBLAS's kernels and workspace, graphs, and the allocator's rounding."""
+
+
+def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
+    checkpoint = open_checkpoint(
+        settings.model,
+        random_weights=settings.random_weights,
+        drafter=settings.drafter,
+        quantize=settings.quantize,
+    )
+    return checkpoint, text_config(checkpoint.configs["text"], settings.rope_yarn_factor)
 
 
 class Assembly:
@@ -35,15 +49,17 @@ class Assembly:
         device: torch.device,
         token_count: int,
     ):
-        config = text_config(checkpoint.configs["text"])
+        config = text_config(checkpoint.configs["text"], settings.rope_yarn_factor)
         shard = Shard(rank, settings.tp_split or (1.0,) * settings.tp)
         self._settings = settings
-        self.loader = loader = Loader(checkpoint, shard, device)
+        self.loader = loader = Loader(checkpoint, shard, device, digests=settings.stores_files)
         self.speculation = choose_speculation(settings, set(checkpoint.configs))
         self.vocabularies = shard.all_cuts(config.vocab_size, TILE_ROWS)
-        self.model = model = TextModel(loader, config, token_count)
-        untied = model.embedding is not model.head.weight
-        self._weights_per_token = loader.nbytes - untied * model.embedding.nbytes
+        self.model = model = TextModel(
+            loader, config, token_count, settings.embedding_host, settings.embedding_q4
+        )
+        layers = sum(s.input.nbytes + s.output.nbytes for s in model.sublayers)
+        self._weights_per_token = layers + model.head.weight.nbytes + loader.small_bytes
         self.drafter: Drafter | None = None
         if name := self.speculation.drafter:
             shortlist = settings.lm_head_draft
@@ -66,7 +82,10 @@ class Assembly:
         shape = (self._settings.max_concurrency, ceil_div(max_context, PAGE_TOKENS))
         table = torch.zeros(shape, dtype=torch.int32, device=self.loader.device)
         format = KV_FORMATS[self._settings.kv_dtype]
-        self.pools = Pools(pages, states, scratch, table, self.speculation.round_width, format)
+        state_dtype = torch.float16 if self._settings.gdn_state_fp16 else torch.float32
+        self.pools = Pools(
+            pages, states, scratch, table, self.speculation.round_width, format, state_dtype
+        )
         self.model.allocate(self.pools)
         if self.drafter:
             self.drafter.allocate(self.pools)
@@ -75,17 +94,28 @@ class Assembly:
             counts=scratch.take((self.model.config.vocab_size,), torch.int32),
         )
 
+    def fingerprint(self) -> bytes:
+        """Equal only where stored pages and states would mean the same. Stored files hold it."""
+        settings, pools = self._settings, self.pools
+        layout = (pools.device.type, pools.round_width, pools.pages.used, pools.states.used)
+        formats = (settings.kv_dtype, settings.gdn_state_fp16, self.speculation.drafter)
+        maths = (self.model.config.layers, self.model.config.rms_norm_eps)
+        described = msgspec.json.encode((layout, formats, maths))
+        return hashlib.sha256(described + self.loader.digest()).digest()
+
     def budget(self, device_name: str, free: int) -> Budget:
-        recurrent = [s.rule for s in self.model.sublayers if isinstance(s, DeltaNet)]
+        """`free` counts what this rank has not allocated, or has for its small parameters."""
+        recurrent = [s.state.matrix for s in self.model.sublayers if isinstance(s, DeltaNet)]
         return Budget(
             device_name,
-            free + self.loader.nbytes - self.loader.unread_bytes,
+            free,
             weights=self.loader.nbytes,
             workspace=self._workspace_bytes(),
             per_slot=self.pools.states.used + self.pools.scratch.used,
+            per_state=self.pools.states.used,
             per_page=self.pools.pages.used,
             read_per_token=self._weights_per_token,
-            state_bytes=sum(rule.state_bytes for rule in recurrent),
+            state_bytes=sum(matrix.shape[1:].numel() * matrix.itemsize for matrix in recurrent),
         )
 
     def _workspace_bytes(self) -> int:
@@ -100,12 +130,11 @@ class Assembly:
             return _LIBRARY_BYTES + 2 * chunk * per_token
         attentions = [s for s in model.sublayers if isinstance(s, Attention)]
         partial = max((4 * a.heads * a.head_size for a in attentions), default=0)
-        splits = max((decode_splits(a.kv_heads, sm_count(device)) for a in attentions), default=0)
         round_tokens = self._settings.max_concurrency * self.speculation.round_width
         return (
             _LIBRARY_BYTES
             + max(2 * (s.input.elements + s.output.elements) for s in model.sublayers)
             + chunk * per_token
             + max(chunk, SPLIT_PREFILL_TOKENS) * partial
-            + round_tokens * (per_token + splits * partial + 8 * len(model.vocabulary))
+            + round_tokens * (per_token + MAX_DECODE_SPLITS * partial + 8 * len(model.vocabulary))
         )

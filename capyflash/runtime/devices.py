@@ -41,6 +41,11 @@ def choose_devices(settings: Settings) -> list[torch.device]:
     return [torch.device("cuda", index) for index in indices]
 
 
+def free_host_bytes() -> int:
+    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return int(fields["MemAvailable"].split()[0]) * 1024
+
+
 class Device:
     """One rank's device. Every thread that touches it does so inside `bound`."""
 
@@ -79,8 +84,7 @@ class Device:
         if self.is_cuda:
             torch.cuda.empty_cache()
             return torch.cuda.mem_get_info(self.torch)[0]
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        return int(fields["MemAvailable"].split()[0]) * 1024
+        return free_host_bytes()
 
     def peak_mib(self) -> float:
         """On a GPU, all that was ever reserved for tensors; on the CPU, peak resident memory."""

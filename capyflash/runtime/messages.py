@@ -1,5 +1,6 @@
 """All that rank 0 ever tells a rank, and the few things that rank 1 says back."""
 
+from enum import IntEnum
 from typing import Literal
 
 import msgspec
@@ -25,11 +26,52 @@ class Connect(Message, frozen=True):
     peer_access: bool = True
 
 
-class Load(Message, frozen=True):
-    """Read the weights, allocate the pools and warm up. Answered with `Done`."""
+class Plan(Message, frozen=True):
+    """Read the weights and allocate this much. Answered with `Loaded`."""
 
     pages: int
     max_context: int
+    device_states: int = 0
+    host_states: int = 0
+    host_pages: int = 0
+
+
+class Store(IntEnum):
+    PAGE = 0
+    HOST_PAGE = 1
+    SLOT = 2
+    """The state of a running sequence."""
+    STATE = 3
+    HOST_STATE = 4
+
+
+Place = tuple[Store, int]
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True):
+    place: Place
+    tag: bytes
+    """16 bytes that say what the row is; reading checks them."""
+    targets: list[tuple[str, int]]
+    """Each rank's file and offset."""
+
+
+class Export(Message, frozen=True):
+    """Write rows to files. This and the next two are answered with `Done` or `Refused`."""
+
+    records: list[Record]
+    in_background: bool
+    """As whole new files, some time later; otherwise at once, into files that exist."""
+
+
+class Import(Message, frozen=True):
+    records: list[Record]
+
+
+class Flush(Message, frozen=True):
+    """Wait for background writes, for at most this long."""
+
+    seconds: float | None
 
 
 class MeasureMemory(Message, frozen=True):
@@ -47,6 +89,18 @@ class MapPages(Message, frozen=True):
     slot: int
     first: int
     pages: list[int]
+
+
+class Copy(Message, frozen=True):
+    moves: list[tuple[Place, Place]]
+
+
+class Commit(Message, frozen=True):
+    """Finish a slot's last round, whose outputs were `fresh`, so that its state can be copied."""
+
+    slot: int
+    start: int
+    fresh: list[int]
 
 
 class SwapOut(Message, frozen=True):
@@ -108,8 +162,10 @@ class ScoreRows(Message, frozen=True):
     stop: int
 
 
-Step = ScoreRows | Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
-Query = Survey | Connect | Load | MeasureMemory
+Step = (
+    ScoreRows | Copy | Commit | Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
+)
+Query = Survey | Connect | Plan | MeasureMemory | Export | Import | Flush
 
 
 class Budget(Message, frozen=True):
@@ -120,6 +176,7 @@ class Budget(Message, frozen=True):
     weights: int
     workspace: int
     per_slot: int
+    per_state: int
     per_page: int
     read_per_token: int
     """The weights that a plain decode step reads."""
@@ -135,8 +192,13 @@ class Done(Message, frozen=True):
     pass
 
 
+class Loaded(Message, frozen=True):
+    fingerprint: bytes
+
+
 class Refused(Message, frozen=True):
     reason: str
+    record: int = 0
 
 
 class Failed(Message, frozen=True):
@@ -146,4 +208,4 @@ class Failed(Message, frozen=True):
     reason: str
 
 
-Reply = Budget | PeakMemory | Done | Refused | Failed
+Reply = Budget | Loaded | PeakMemory | Done | Refused | Failed

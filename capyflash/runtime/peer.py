@@ -12,10 +12,10 @@ import zmq
 
 from capyflash import errors
 from capyflash.runtime import messages as m
+from capyflash.runtime.assembly import open_model
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.spawn import spawn
 from capyflash.runtime.worker import Worker
-from capyflash.weights.open import open_checkpoint
 
 _LAST_WORDS_MS = 200
 _KINDS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}
@@ -88,12 +88,7 @@ def serve(encoded_settings: bytes, device_names: list[str], address: str) -> Non
     try:
         message = decoder.decode(socket.recv())
         settings = msgspec.msgpack.decode(encoded_settings, type=Settings)
-        checkpoint = open_checkpoint(
-            settings.model,
-            random_weights=settings.random_weights,
-            drafter=settings.drafter,
-            quantize=settings.quantize,
-        )
+        checkpoint, _ = open_model(settings)
         worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in device_names])
         with worker.device.bound():
             while True:

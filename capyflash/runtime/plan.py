@@ -6,16 +6,13 @@ from dataclasses import dataclass
 from capyflash.errors import SettingsError
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.native import ceil_div
-from capyflash.runtime.messages import Budget
+from capyflash.runtime.messages import Budget, Plan
 from capyflash.runtime.settings import Settings
 
 DEFAULT_HEADROOM_MIB = 1024
-
-
-@dataclass(frozen=True)
-class Plan:
-    pages: int
-    max_context: int
+_HOST_STATES = 8
+_HOST_KV_MIB = 8192
+_HOST_POOLS = 4
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,11 @@ class _Card:
 
 
 def make_plan(
-    settings: Settings, model_context: int, budgets: list[Budget], devices: Sequence[Hashable]
+    settings: Settings,
+    model_context: int,
+    budgets: list[Budget],
+    devices: Sequence[Hashable],
+    host_free: int,
 ) -> Plan:
     if (settings.max_context or 0) > model_context:
         raise SettingsError(
@@ -55,7 +56,64 @@ def make_plan(
         pages = min(fitting, settings.max_concurrency * ceil_div(context, PAGE_TOKENS))
     if needed > fitting:
         raise SettingsError(_shortfall(settings, card, needed, headroom))
-    return Plan(pages, min(context, pages * PAGE_TOKENS))
+    tiers = _host_tier(settings, budgets, pages, host_free) if settings.prefix_reuse else (0, 0)
+    return Plan(pages, min(context, pages * PAGE_TOKENS), _device_states(settings), *tiers)
+
+
+def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_bytes: int = 0) -> str:
+    """A table in MiB, with a column for each rank."""
+    rows = {
+        "weights": [b.weights for b in budgets],
+        f"KV cache, {plan.pages * PAGE_TOKENS} tokens": [plan.pages * b.per_page for b in budgets],
+        f"{settings.max_concurrency} running": [
+            settings.max_concurrency * b.per_slot for b in budgets
+        ],
+        f"{plan.device_states} state snapshots": [
+            plan.device_states * b.per_state for b in budgets
+        ],
+        "workspace and graphs": [b.workspace for b in budgets],
+    }
+    used = [sum(column) for column in zip(*rows.values(), strict=True)]
+    if context_bytes:
+        rows["CUDA context"] = [context_bytes] * len(budgets)
+    rows["total"] = [size + context_bytes for size in used]
+    rows["left free"] = [budget.free - size for budget, size in zip(budgets, used, strict=True)]
+    rows["pinned host cache"] = [
+        plan.host_pages * b.per_page + plan.host_states * b.per_state for b in budgets
+    ]
+    lines = [f"{'MiB':<28}" + "".join(f"{f'rank {rank}':>9}" for rank in range(len(budgets)))]
+    lines += [
+        f"{name:<28}" + "".join(f"{size >> 20:>9}" for size in sizes)
+        for name, sizes in rows.items()
+    ]
+    return "\n".join([*lines, f"context: {plan.max_context} tokens"])
+
+
+def _device_states(settings: Settings) -> int:
+    if not settings.prefix_reuse:
+        return 0
+    asked = settings.device_state_slots
+    return settings.max_concurrency + 2 if asked is None else asked
+
+
+def _host_tier(settings: Settings, budgets: list[Budget], pages: int, free: int) -> tuple[int, int]:
+    """States and pages. Each default takes at most a quarter of the free memory."""
+    per_state = max(1, sum(budget.per_state for budget in budgets))
+    per_page = max(1, sum(budget.per_page for budget in budgets))
+    states, mib = settings.host_state_slots, settings.host_kv_mib
+    if states is None:
+        states = min(_HOST_STATES, free // 4 // per_state)
+    size = (
+        min(_HOST_KV_MIB << 20, free // 4, _HOST_POOLS * pages * per_page)
+        if mib is None
+        else mib << 20
+    )
+    if (total := states * per_state + size) > free:
+        raise SettingsError(
+            f"the host cache needs {total >> 20} MiB and {free >> 20} are free; "
+            "lower --host-kv-mib or --host-state-slots"
+        )
+    return states, size // per_page
 
 
 def _cards(settings: Settings, budgets: list[Budget], devices: Sequence[Hashable]) -> list[_Card]:
@@ -67,7 +125,12 @@ def _cards(settings: Settings, budgets: list[Budget], devices: Sequence[Hashable
                 name=f"{device} ({ranks[0].device_name})",
                 free=min(rank.free for rank in ranks),
                 weights=sum(rank.weights for rank in ranks),
-                fixed=sum(r.workspace + settings.max_concurrency * r.per_slot for r in ranks),
+                fixed=sum(
+                    r.workspace
+                    + settings.max_concurrency * r.per_slot
+                    + _device_states(settings) * r.per_state
+                    for r in ranks
+                ),
                 per_page=sum(rank.per_page for rank in ranks),
             )
         )

@@ -1,5 +1,6 @@
 """All the ranks, as the engine sees them from rank 0."""
 
+import hashlib
 import logging
 import os
 import tempfile
@@ -11,17 +12,16 @@ from pathlib import Path
 import torch
 
 from capyflash.errors import EngineError, SettingsError
-from capyflash.model.config import text_config
 from capyflash.runtime import messages as m
-from capyflash.runtime.devices import choose_devices
+from capyflash.runtime.assembly import open_model
+from capyflash.runtime.devices import choose_devices, free_host_bytes
 from capyflash.runtime.nccl_trial import nccl_works
 from capyflash.runtime.peer import Peer
-from capyflash.runtime.plan import make_plan
+from capyflash.runtime.plan import describe, make_plan
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
 from capyflash.runtime.worker import Worker, warm_up_steps
-from capyflash.weights.open import open_checkpoint
-from capyflash.weights.token_count import count_tokens
+from capyflash.weights.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +34,9 @@ class Ranks:
 
     def __init__(self, settings: Settings, on_death: Callable[[], None] = lambda: None):
         self._settings, self._on_death = settings, on_death
-        checkpoint = open_checkpoint(
-            settings.model,
-            random_weights=settings.random_weights,
-            drafter=settings.drafter,
-            quantize=settings.quantize,
-        )
-        self.config = text_config(checkpoint.configs["text"])
+        checkpoint, self.config = open_model(settings)
         self.speculation = choose_speculation(settings, set(checkpoint.configs))
-        self.token_count = count_tokens(checkpoint, self.config.vocab_size)
+        self.vocabulary = read_vocabulary(checkpoint, self.config.vocab_size)
         self.devices = choose_devices(settings)
         self.worker = Worker(checkpoint, settings, 0, self.devices)
         self._peer: Peer | None = None
@@ -81,6 +75,10 @@ class Ranks:
         self.finish()
         return self.worker.runner.gathered_logits
 
+    def request(self, query: m.Connect | m.Export | m.Import | m.Flush) -> m.Refused | None:
+        """None if every rank has done it."""
+        return next((reply for reply in self._ask(query) if isinstance(reply, m.Refused)), None)
+
     def peak_mib(self) -> list[float]:
         replies = self._ask(m.MeasureMemory())
         return [reply.mib for reply in replies if isinstance(reply, m.PeakMemory)]
@@ -112,10 +110,13 @@ class Ranks:
         with _private_folder() as folder:
             if settings.tp == 2:
                 self._peer = Peer(settings, self.devices, f"ipc://{folder}/control", self._died)
-            replies = self._ask(m.Survey(self.token_count))
+            replies = self._ask(m.Survey(self.vocabulary.count))
             self.budgets = [reply for reply in replies if isinstance(reply, m.Budget)]
             positions = self.config.max_position_embeddings
-            self.plan = make_plan(settings, positions, self.budgets, self.devices)
+            self.plan = make_plan(
+                settings, positions, self.budgets, self.devices, free_host_bytes()
+            )
+            log.debug("memory plan:\n%s", describe(settings, self.plan, self.budgets))
             if self._peer:
                 self._connect(folder)
                 log.info("ranks joined by %s", self.worker.group.transport)
@@ -123,7 +124,10 @@ class Ranks:
         where = ", ".join(f"{budget.weights >> 20} MiB on {device}" for budget, device in shares)
         log.info("loading %s: %s", name, where)
         self.worker.progress = self._progress_logger()
-        self._ask(m.Load(self.plan.pages, self.plan.max_context))
+        loaded = [
+            reply.fingerprint for reply in self._ask(self.plan) if isinstance(reply, m.Loaded)
+        ]
+        self.fingerprint = hashlib.sha256(b"".join(loaded)).digest()
         if self.worker.device.is_cuda:
             for step in warm_up_steps(settings, self.worker.assembly, self.plan.max_context):
                 self.run(step)
@@ -133,26 +137,23 @@ class Ranks:
 
     def _connect(self, folder: Path) -> None:
         if not self.worker.device.is_cuda:
-            if refusal := self._refusal(m.Connect("gloo", str(folder))):
-                raise EngineError(refusal)
+            if refusal := self.request(m.Connect("gloo", str(folder))):
+                raise EngineError(refusal.reason)
             return
         if self._settings.tp_mailbox:
             with open(os.memfd_create("capyflash-mailbox"), "rb") as file:
                 address = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-                if not (refusal := self._refusal(m.Connect("mailbox", address))):
+                if not (refusal := self.request(m.Connect("mailbox", address))):
                     return
-            log.warning("the mailbox does not work here (%s); trying NCCL", refusal)
+            log.warning("the mailbox does not work here (%s); trying NCCL", refusal.reason)
         for peer_access in (True, False):
             if nccl_works(self.devices, folder / f"trial-{peer_access}", peer_access):
-                if refusal := self._refusal(m.Connect("nccl", str(folder / "nccl"), peer_access)):
-                    raise EngineError(refusal)
+                if refusal := self.request(m.Connect("nccl", str(folder / "nccl"), peer_access)):
+                    raise EngineError(refusal.reason)
                 return
             log.warning("NCCL does not work %s peer access", "with" if peer_access else "without")
         cure = "use --tp 1" if self._settings.tp_mailbox else "drop --no-tp-mailbox"
         raise SettingsError(f"the two GPUs cannot exchange data; {cure}")
-
-    def _refusal(self, query: m.Connect) -> str | None:
-        return next((r.reason for r in self._ask(query) if isinstance(r, m.Refused)), None)
 
     def _ask(self, query: m.Query) -> list[m.Reply]:
         if not self._peer:

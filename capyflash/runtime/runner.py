@@ -14,6 +14,7 @@ from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import Assembly
 from capyflash.runtime.graphs import Graphs
+from capyflash.runtime.storage import Storage
 from capyflash.runtime.whole_row import rule_of
 
 _UNKNOWN = -1
@@ -34,7 +35,7 @@ class _Shape(NamedTuple):
 
 
 class Runner:
-    def __init__(self, assembly: Assembly, group: Group, graphs: bool):
+    def __init__(self, assembly: Assembly, storage: Storage, group: Group, graphs: bool):
         self._model, self._drafter = assembly.model, assembly.drafter
         self._pools, self._sampler = assembly.pools, assembly.sampler
         self._speculation = assembly.speculation
@@ -43,7 +44,7 @@ class Runner:
         self._group = group
         self._device = device = self._pools.device
         self._graphs = Graphs() if graphs else None
-        self._swapped: dict[int, list[Tensor]] = {}
+        self._storage = storage
 
         slots, width = len(self._pools.table), self._pools.round_width
         size = sum(_Shape(slots, width, 0, width, width).sections())
@@ -67,16 +68,17 @@ class Runner:
                 self._pools.states.memory[slot].zero_()
                 self._sampler.counts[slot].zero_()
                 self._sampler.rules[slot] = rule_of(sampling, most=CANDIDATES).pack()
-                self._swapped.pop(slot, None)
             case m.MapPages(slot, first, pages):
                 self._pools.table[slot, first : first + len(pages)] = self._upload(pages)
             case m.SwapOut(slot, pages):
-                memory = self._pools.pages.memory
-                self._swapped[slot] = [memory[page].to("cpu", copy=True) for page in pages]
+                self._storage.swap_out(slot, pages)
             case m.SwapIn(slot, pages):
-                for page, saved in zip(pages, self._swapped.pop(slot), strict=True):
-                    self._pools.pages.memory[page] = saved
+                self._storage.swap_in(slot, pages)
                 self.run(m.MapPages(slot, 0, pages))
+            case m.Copy(moves):
+                self._storage.copy(moves)
+            case m.Commit():
+                self._commit(step)
             case m.GatherLogits(index):
                 self._gather(self._all_logits[index])
             case m.ScoreRows(first, stop):
@@ -92,6 +94,10 @@ class Runner:
         size = self._result_size
         values = self._host_array[: 2 * size].tolist()
         return values[:size], values[size:]
+
+    def close(self) -> None:
+        """Drops the graphs, which hold on to the group."""
+        self._graphs = None
 
     def _gather(self, logits: Tensor) -> None:
         halves = zip(self._group.gather(logits), self._vocabularies, strict=True)
@@ -125,6 +131,14 @@ class Runner:
             draws = Draws(self._sampler, last, result[None, :1], range(1))
             self._sample(features.hidden[-1:], draws, result[None, 1:])
             self._host[:2].copy_(result, non_blocking=True)
+
+    def _commit(self, step: m.Commit) -> None:
+        batch = Batch(self._upload([Span(step.slot, step.start, 0, len(step.fresh))]), width=1)
+        for sublayer in self._model.sublayers:
+            sublayer.commit(batch)
+        if self._drafter:
+            fresh = self._upload(step.fresh)[None]
+            self._drafter.commit(step.slot, step.start, fresh, self._group, self._prefill_batch)
 
     def _round(self, step: m.Round) -> None:
         rows, width = step.rows, step.width

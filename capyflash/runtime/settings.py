@@ -43,6 +43,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     pending_timeout_ms: int = 600_000
     decode_share: float = 0.5
     kv_lease_window: int = 4096
+    gdn_state_fp16: bool = False
+    embedding_host: bool = False
+    embedding_q4: bool = False
+    rope_yarn_factor: float = 1.0
+
+    prefix_reuse: bool = True
+    endpoint_reuse: bool = True
+    device_state_slots: int | None = None
+    host_state_slots: int | None = None
+    host_kv_mib: int | None = None
+    max_private_continuations: int | None = None
+    disk_cache_dir: str | None = None
+    disk_cache_gib: float | None = None
+    slot_save_path: str | None = None
 
     spec: Spec = "off"
     draft_tokens: int | None = None
@@ -59,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
         self._check_devices()
         self._check_capacity()
+        self._check_cache()
         self._check_drafting()
 
     def _check_devices(self) -> None:
@@ -111,6 +126,35 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _require(self.pending_timeout_ms > 0, "--pending-timeout-ms must be positive")
         _require(0 <= self.decode_share < float("inf"), "--decode-share cannot be negative")
         _require(self.kv_lease_window >= 0, "--kv-lease-window cannot be negative")
+
+    def _check_cache(self) -> None:
+        _require(1 <= self.rope_yarn_factor <= 4, "--rope-yarn-factor must be 1 to 4")
+        sizes = ("device_state_slots", "host_state_slots", "host_kv_mib")
+        for name in sizes:
+            _require((getattr(self, name) or 0) >= 0, f"{_flag(name)} cannot be negative")
+        if self.max_private_continuations is not None:
+            self._check_range("max_private_continuations", 1, 1024)
+        _require(
+            (self.disk_cache_dir is None) == (self.disk_cache_gib is None),
+            "--disk-cache-dir and --disk-cache-gib go together",
+        )
+        _require(
+            self.disk_cache_gib is None or 0 < self.disk_cache_gib < float("inf"),
+            "--disk-cache-gib must be positive",
+        )
+        for name in (*sizes, "max_private_continuations", "disk_cache_dir", "slot_save_path"):
+            _require(
+                self.prefix_reuse or getattr(self, name) is None,
+                f"--no-prefix-reuse conflicts with {_flag(name)}; drop one",
+            )
+        _require(
+            not self.stores_files or (self.device_state_slots, self.host_state_slots) != (0, 0),
+            "files are restored into state slots; raise --device-state-slots or --host-state-slots",
+        )
+
+    @property
+    def stores_files(self) -> bool:
+        return bool(self.disk_cache_dir or self.slot_save_path)
 
     def _check_drafting(self) -> None:
         self._check_range("ngram_draft_tokens", 0, MAX_NGRAM_DRAFTS)

@@ -21,6 +21,7 @@ from capyflash.runtime.devices import Device
 from capyflash.runtime.runner import Runner
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
+from capyflash.runtime.storage import Storage
 from capyflash.weights.checkpoint import Checkpoint
 
 _PROBE_SECONDS = 5.0
@@ -41,20 +42,24 @@ class Worker:
             case m.Survey(token_count):
                 place = (self._rank, self.device.torch)
                 self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
-                return self.assembly.budget(self.device.name, self.device.free_bytes())
+                free = self.device.free_bytes() + self.assembly.loader.small_bytes
+                return self.assembly.budget(self.device.name, free)
             case m.Connect():
                 try:
                     self._connect(query)
                 except EngineError as error:
                     return m.Refused(str(error))
-            case m.Load(pages, max_context):
+            case m.Plan():
                 try:
-                    self._load(pages, max_context)
+                    return self._load(query)
                 except torch.OutOfMemoryError:
                     raise SettingsError(
                         f"{self.device.torch} ran out of memory while loading; "
                         "free it of other programs, or lower --max-context or --prefill-chunk"
                     ) from None
+            case m.Export() | m.Import() | m.Flush():
+                self.finish()
+                return self._storage.transfer(query)
             case m.MeasureMemory():
                 return m.PeakMemory(self.device.peak_mib())
             case _:
@@ -71,6 +76,9 @@ class Worker:
         try:
             self.device.synchronize()
         finally:
+            if hasattr(self, "runner"):
+                self.runner.close()
+                self._storage.close()
             self.group.close()
 
     def _connect(self, query: m.Connect) -> None:
@@ -93,13 +101,15 @@ class Worker:
             probe(mailbox, self._rank, hidden, (1, MAX_ROUND_TOKENS, bulk_tokens))
             mailbox.set_patience(PATIENCE_SECONDS)
 
-    def _load(self, pages: int, max_context: int) -> None:
+    def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
         if self.device.is_cuda:
             torch.cuda.empty_cache()
-        self.assembly.allocate(pages, max_context)
+        self.assembly.allocate(plan.pages, plan.max_context)
+        self._storage = Storage(self.assembly.pools, plan, self._rank)
         graphs = self.device.is_cuda and self._settings.cuda_graph
-        self.runner = Runner(self.assembly, self.group, graphs)
+        self.runner = Runner(self.assembly, self._storage, self.group, graphs)
+        return m.Loaded(self.assembly.fingerprint())
 
 
 def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> list[m.Step]:

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <mutex>
 #include <string>
@@ -13,6 +14,14 @@ int current_device() {
   int device;
   check(cudaGetDevice(&device));
   return device;
+}
+
+// Shared memory beyond what two overlapping kernels need serves better as L1, for activations.
+int carveout_percent() {
+  constexpr int kUsefulBytes = 164 * 1024;
+  int most;
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
+  return std::min(100, 100 * kUsefulBytes / most);
 }
 
 __global__ void read_all_kernel(const uint4* data, size_t count, int* sink) {
@@ -42,12 +51,6 @@ void check(cudaError_t status) {
 void bind_device(int index) { check(cudaSetDevice(index)); }
 void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
 
-int shared_bytes_per_sm() {
-  int bytes;
-  check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
-  return bytes;
-}
-
 uintptr_t pin(uintptr_t host, size_t bytes) {
   void *start = reinterpret_cast<void*>(host), *mapped;
   check(cudaHostRegister(start, bytes, cudaHostRegisterMapped));
@@ -57,11 +60,20 @@ uintptr_t pin(uintptr_t host, size_t bytes) {
 
 void unpin(uintptr_t host) { check(cudaHostUnregister(reinterpret_cast<void*>(host))); }
 
+uintptr_t allocate_pinned(size_t bytes) {
+  void* host;
+  check(cudaHostAlloc(&host, bytes, cudaHostAllocMapped));
+  return reinterpret_cast<uintptr_t>(host);
+}
+
+// Runs from finalisers, where an error has nobody to go to.
+void free_pinned(uintptr_t host) { cudaFreeHost(reinterpret_cast<void*>(host)); }
+
 void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
   static std::mutex mutex;
   static std::map<std::pair<int, const void*>, size_t> static_bytes;
   const std::lock_guard lock(mutex);
-  const std::pair key{current_device() + 100 * tuning[3], kernel};
+  const std::pair key{current_device(), kernel};
   if (!static_bytes.contains(key)) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel));
@@ -69,7 +81,7 @@ void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     // Kernels overlap on an SM only if they agree on how it divides L1 and shared memory.
     if (kernel != reinterpret_cast<const void*>(read_all_kernel)) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, tuning[3] ? tuning[3] : 100));
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout_percent()));
     }
     static_bytes[key] = attributes.sharedSizeBytes;
   }

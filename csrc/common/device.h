@@ -12,11 +12,14 @@ constexpr size_t kSharedBytesLimit = 101376;
 void check(cudaError_t status);
 void bind_device(int index);
 void set_device_flags(unsigned flags);
-int shared_bytes_per_sm();
 
 // Returns the device's address for the range.
 uintptr_t pin(uintptr_t host, size_t bytes);
 void unpin(uintptr_t host);
+
+// Pinned memory of exactly this size, at the same address for the host and the device.
+uintptr_t allocate_pinned(size_t bytes);
+void free_pinned(uintptr_t host);
 
 // Reads `bytes`, a multiple of 16, as fast as the device can. `sink` is as good as never written.
 void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes, Stream stream);

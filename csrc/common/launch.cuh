@@ -12,7 +12,7 @@ template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream stream, Args... args) {
   prepare_launch(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = !tuning[7];
+  overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{grid, block, shared_bytes, stream.handle, &overlap, 1};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }

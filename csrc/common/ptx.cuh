@@ -86,6 +86,13 @@ class CopyBarrier {
   u64 state_;
 };
 
+// Four bytes from global to shared memory, without a register or a wait.
+__device__ inline void start_word_copy(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+__device__ inline void await_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
 }

@@ -19,7 +19,8 @@ struct DeltaRule {
 };
 
 struct DeltaState {
-  Rows<float> matrix;
+  Rows<u8> matrix;
+  bool is_half;  // else float32
   Rows<bf16> history;
   int history_length;
   Rows<float> records;

@@ -168,6 +168,7 @@ __device__ __forceinline__ void times_triangle(const float (&a)[4][4], const bf1
   }
 }
 
+template <bool kHalf>
 __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_constant__ Prefill op) {
   extern __shared__ __align__(128) u8 shared[];
   __shared__ CopyBarrier barriers[kScanStages];
@@ -191,11 +192,12 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   fence_copy_engine();
   for (int chunk = 0; chunk < kScanStages; ++chunk) fetch(chunk);
 
-  float2* matrix = reinterpret_cast<float2*>(op.state.matrix[op.span->slot] + (head * kDeltaDim + first_value + g) * kDeltaDim) + t;
+  using Stored = StoredMatrix<kHalf>;
+  auto* matrix = reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->slot, head).bytes) + (first_value + g) * kDeltaDim / 2 + t;
   float s[kDeltaDim / 8][4];
 #pragma unroll
   for (int n = 0; n < kDeltaDim / 8; ++n) {
-    const float2 upper = matrix[4 * n], lower = matrix[4 * n + 4 * kDeltaDim];
+    const float2 upper = Stored::widen(matrix[4 * n]), lower = Stored::widen(matrix[4 * n + 4 * kDeltaDim]);
     s[n][0] = upper.x, s[n][1] = upper.y, s[n][2] = lower.x, s[n][3] = lower.y;
   }
   __syncthreads();
@@ -259,7 +261,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
 
 #pragma unroll
   for (int n = 0; n < kDeltaDim / 8; ++n) {
-    matrix[4 * n] = {s[n][0], s[n][1]}, matrix[4 * n + 4 * kDeltaDim] = {s[n][2], s[n][3]};
+    matrix[4 * n] = Stored::narrow(s[n][0], s[n][1]);
+    matrix[4 * n + 4 * kDeltaDim] = Stored::narrow(s[n][2], s[n][3]);
   }
 }
 
@@ -285,7 +288,7 @@ void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const Del
   const Prefill op{gates, projected, rule, state, span, tokens, chunks, vectors, solved, out};
   launch(convolve_kernel, dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kConvolveTokens), 128, 0, stream, op);
   launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0, stream, op);
-  launch(scan_kernel, dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads), 32 * kScanWarps, kScanStages * sizeof(Stage), stream, op);
+  launch(state.is_half ? scan_kernel<true> : scan_kernel<false>, dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads), 32 * kScanWarps, kScanStages * sizeof(Stage), stream, op);
   launch(gated_norm_kernel, dim3(tokens, ceil_div(rule.value_heads * kHeadLanes, 256)), 256, 0, stream, op);
 }
 

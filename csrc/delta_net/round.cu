@@ -28,10 +28,17 @@ struct Round {
   bf16* out;
 };
 
-// Replay and the live recurrence both go through `fade` and `write`, so they round alike.
+using Keys = float4[4];
+
+// Replay and the live recurrence both go through `fade` and `write`, so they round alike. An FP16
+// state is rounded after every token, or it would show where rounds were cut.
+template <bool kHalf>
 class StateTile {
  public:
-  using Keys = float4[4];
+  using Stored = StoredMatrix<kHalf>;
+  struct alignas(2 * sizeof(typename Stored::Pair)) Quad {
+    typename Stored::Pair low, high;
+  };
   const int value_quad = threadIdx.x / 8, key_lane = threadIdx.x % 8;
 
   __device__ void load_keys(const float4* vector, Keys& keys) const {
@@ -39,14 +46,14 @@ class StateTile {
     for (int i = 0; i < 4; ++i) keys[i] = vector[8 * i + key_lane];
   }
 
-  __device__ void load(const float4* matrix) {
+  __device__ void load(const Stored& matrix) {
 #pragma unroll
-    for (int r = 0; r < 4; ++r) load_keys(matrix + (4 * value_quad + r) * (kDeltaDim / 4), s_[r]);
+    for (int i = 0; i < 16; ++i) s_[i / 4][i % 4] = widen(place(matrix, i));
   }
 
-  __device__ void store(float4* matrix) const {
+  __device__ void store(const Stored& matrix) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) matrix[(4 * value_quad + i / 4) * (kDeltaDim / 4) + i % 4 * 8 + key_lane] = s_[i / 4][i % 4];
+    for (int i = 0; i < 16; ++i) place(matrix, i) = narrow(s_[i / 4][i % 4]);
   }
 
   __device__ void fade(float decay) {
@@ -64,7 +71,7 @@ class StateTile {
       float4& s = s_[i / 4][i % 4];
       const float4 k = keys[i % 4];
       const float d = deltas[i / 4];
-      s = {fmaf(d, k.x, s.x), fmaf(d, k.y, s.y), fmaf(d, k.z, s.z), fmaf(d, k.w, s.w)};
+      s = widen(narrow({fmaf(d, k.x, s.x), fmaf(d, k.y, s.y), fmaf(d, k.z, s.z), fmaf(d, k.w, s.w)}));
     }
   }
 
@@ -79,6 +86,17 @@ class StateTile {
   }
 
  private:
+  __device__ Quad& place(const Stored& matrix, int i) const {
+    return reinterpret_cast<Quad*>(matrix.bytes)[(4 * value_quad + i / 4) * (kDeltaDim / 4) + i % 4 * 8 + key_lane];
+  }
+
+  __device__ static Quad narrow(float4 s) { return {Stored::narrow(s.x, s.y), Stored::narrow(s.z, s.w)}; }
+
+  __device__ static float4 widen(Quad quad) {
+    const float2 low = Stored::widen(quad.low), high = Stored::widen(quad.high);
+    return {low.x, low.y, high.x, high.y};
+  }
+
   float4 s_[4][4];
 };
 
@@ -126,6 +144,7 @@ __device__ __forceinline__ void compute_gates(const Round& op, const Span& span,
   shared.gates[threadIdx.x] = {__expf(log_decay(sums.x, decay_rate, dt_bias)), sigmoid(sums.y)};
 }
 
+template <bool kHalf>
 __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constant__ Round op) {
   __shared__ __align__(16) Shared shared;
   release_next_kernel();
@@ -136,9 +155,9 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
   const Span span = op.spans[blockIdx.y];
   const auto channel = [&](int kind) { return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane; };
   const auto record = [&](int t) { return reinterpret_cast<Record*>(op.state.records[span.slot]) + t * rule.value_heads + head; };
-  float4* matrix = reinterpret_cast<float4*>(op.state.matrix[span.slot] + head * kDeltaDim * kDeltaDim);
+  const StoredMatrix<kHalf> matrix(op.state, span.slot, head);
 
-  if (threadIdx.x < 16) prefetch_to_l2(matrix + 256 * threadIdx.x, 4096);
+  if (threadIdx.x < matrix.kBytes / 4096) prefetch_to_l2(matrix.bytes + 4096 * threadIdx.x, 4096);
   if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit) prefetch_to_l2(record(threadIdx.x - 32), sizeof(Record));
   const int tap = team / 3, kind = team % 3;
   const float* constants = tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
@@ -149,8 +168,8 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
   if (team <= 3 * kTaps) constant.store((tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane);
   if (tap < kTaps - 1) shared.inputs[tap][kind][lane] = past_input;
 
-  StateTile state;
-  StateTile::Keys keys;
+  StateTile<kHalf> state;
+  Keys keys;
   state.load(matrix);
   for (int t = 0; t < span.commit; ++t) {
     state.load_keys(record(t)->key, keys);
@@ -228,7 +247,7 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
 void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans, int sequences, int width, Ptr<bf16> out, Stream stream) {
   require(width <= kMostTokens && width + kTaps - 1 <= state.history_length, "delta_round: the round is too wide");
   require(rule.hidden % 8 == 0 && rule.hidden <= 8192, "delta_round: hidden must be a multiple of 8, up to 8192");
-  launch(round_kernel, dim3(rule.value_heads, sequences), kThreads, 0, stream, Round{x, projected, rule, state, spans, width, out});
+  launch(state.is_half ? round_kernel<true> : round_kernel<false>, dim3(rule.value_heads, sequences), kThreads, 0, stream, Round{x, projected, rule, state, spans, width, out});
 }
 
 }  // namespace capy

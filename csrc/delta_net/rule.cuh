@@ -25,6 +25,28 @@ __device__ inline bf16* history_row(const DeltaRule& rule, const DeltaState& sta
   return state.history[slot] + (position + state.history_length) % state.history_length * rule.channels();
 }
 
+// One head's state, [value][key], in float32 or FP16.
+template <bool kHalf>
+class StoredMatrix {
+ public:
+  using Pair = std::conditional_t<kHalf, __half2, float2>;
+  static constexpr int kBytes = kDeltaDim * kDeltaDim / 2 * sizeof(Pair);
+
+  __device__ StoredMatrix(const DeltaState& state, int slot, int head) : bytes(state.matrix[slot] + head * kBytes) {}
+
+  __device__ static float2 widen(Pair pair) {
+    if constexpr (kHalf) return __half22float2(pair);
+    else return pair;
+  }
+
+  __device__ static Pair narrow(float x, float y) {
+    if constexpr (kHalf) return __floats2half2_rn(x, y);
+    else return {x, y};
+  }
+
+  u8* const bytes;
+};
+
 // Half a warp holds a head in each of these.
 __device__ inline Eight activate(const Eight& convolved, bool unit_length) {
   const Eight x = Eight::of([&](int i) { return silu(convolved[i]); });

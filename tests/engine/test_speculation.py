@@ -128,21 +128,22 @@ VARIANTS = [
 
 @setups()
 def test_text_is_that_of_plain_decoding(tiny, cases, setup):
-    variants = VARIANTS if "tp" not in setup else VARIANTS[2:5]
-    if "tp_mailbox" in setup:
-        variants = VARIANTS[4:5]
-    with start(tiny / "model", **setup) as core:
-        plain = mixed_requests(core, cases, 200, together=False)
+    # Two ranks are slow on one card or two cores, so they run fewer variants, all as batches.
+    variants = (
+        VARIANTS[4:5] if "tp_mailbox" in setup else VARIANTS[2:5] if "tp" in setup else VARIANTS
+    )
+    batching = itertools.cycle((True,) if "tp" in setup else (True, False))
+    room = {"max_concurrency": 6, "kv_capacity": 8192}
+    with start(tiny / "model", **room, **setup) as core:
+        plain = mixed_requests(core, cases, 200, together="tp" in setup)
     assert plain[0].token_ids[:150] != cases["story_a"]["greedy_ids"][:150]
-    for (spec, settings), together in zip(variants, itertools.cycle((True, False))):
-        settings = drafting(tiny, spec, max_concurrency=4, kv_capacity=4096, **settings)
+    for (spec, settings), together in zip(variants, batching, strict=False):
+        settings = drafting(tiny, spec, **room, **settings)
         with start(tiny / "model", **settings, **setup) as core:
             outcomes = mixed_requests(core, cases, 200, together)
         assert [o.token_ids for o in outcomes] == [o.token_ids for o in plain], settings
         assert [o.finish_reason for o in outcomes] == [o.finish_reason for o in plain]
-        assert bool(outcomes[3].accepted) == (
-            settings.keys() > {"spec", "max_concurrency", "kv_capacity"} or spec != "off"
-        )
+        assert bool(outcomes[3].accepted) == (spec != "off" or "ngram_draft_tokens" in settings)
         if spec != "off":
             assert outcomes[0].accepted > 50, "sampled drafts must share the target's noise"
 

@@ -6,7 +6,7 @@ from capyflash.ops.kv_formats import KV_FORMATS, Codec, round_trip
 from capyflash.ops.norm import Norm
 from tests.ops.common import CPU, GPU, activations, batch_of, error, normal
 
-SLOTS, PAGES = 3, 40
+SLOTS = 3
 SHAPES = {
     "whole": (24, 4, 256),
     "half": (12, 2, 256),
@@ -16,20 +16,20 @@ SHAPES = {
 
 
 class Layer:
-    def __init__(self, device, shape, format="bf16", window=None, causal=True):
+    def __init__(self, device, shape, format="bf16", window=None, causal=True, pages=40):
         self.heads, kv_heads, size = shape
         self.device, self.options = device, (window, causal)
         self.columns = 2 * (self.heads + kv_heads) * size
         generator = torch.Generator().manual_seed(1)
         page = KvCache.page_bytes(kv_heads, size, KV_FORMATS[format], device)
-        table = torch.randperm(SLOTS * PAGES, generator=generator).view(SLOTS, -1).int().to(device)
-        rows, width = (SLOTS, page * (window // 64 + 2)) if window else (SLOTS * PAGES, page)
+        table = torch.randperm(SLOTS * pages, generator=generator).view(SLOTS, -1).int().to(device)
+        rows, width = (SLOTS, page * (window // 64 + 2)) if window else (SLOTS * pages, page)
         memory = torch.zeros(rows, width + 256, dtype=torch.uint8, device=device)[:, 256:]
         self.cache = KvCache(memory, None if window else table, kv_heads, size, KV_FORMATS[format])
         pairs = 32 if size == 256 else size // 2
         gains = (1 + torch.rand(2, size, generator=generator)).to(device)
         norms = [Norm(gain, 1e-6) for gain in gains] if size > 64 else []
-        self.rotary = Rotary((1e7 ** (-torch.arange(pairs) / pairs)).to(device), *norms)
+        self.rotary = Rotary((1e7 ** (-torch.arange(pairs) / pairs)).to(device), 1.1, *norms)
 
     def __call__(self, qkv, spans, prefill=False):
         qkv = activations(qkv, self.device)

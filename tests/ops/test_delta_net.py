@@ -11,9 +11,11 @@ devices = pytest.mark.parametrize(
     "device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str
 )
 
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+
 
 class Layer:
-    def __init__(self, device, shape):
+    def __init__(self, device, shape, dtype=torch.float32):
         keys, values, self.hidden = shape
         self.device, channels = device, (2 * keys + values) * 128
         self.columns = channels + values * 128
@@ -25,7 +27,7 @@ class Layer:
         *small, gain = (tensor.to(device) for tensor in small)
         self.rule = DeltaRule(keys, values, gates, *small, Norm(gain, 1e-6))
         self.state = DeltaState(
-            torch.zeros(2, 2, values, 128, 128, device=device)[:, 1],
+            torch.zeros(2, 2, values, 128, 128, dtype=dtype, device=device)[:, 1],
             activations(torch.zeros(2, WIDTH + 3, channels), device),
             torch.zeros(2, WIDTH, values, RECORD_FLOATS, device=device),
         )
@@ -49,14 +51,15 @@ def test_chunks_equal_the_recurrence():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", SHAPES)
-def test_prefill_then_rounds(shape):
-    ours, torchs = Layer(GPU, SHAPES[shape]), Layer(CPU, SHAPES[shape])
+@dtypes
+def test_prefill_then_rounds(shape, dtype):
+    ours, torchs = (Layer(device, SHAPES[shape], dtype) for device in (GPU, CPU))
     steps = [([span], span[2], True) for span in ((1, 0, 2), (1, 2, 256), (1, 258, 45), (0, 0, 1))]
     steps += [
         ([(1, 303, 1, 0)], 1, False),
         ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, False),
         ([(1, 307, WIDTH, 3), (0, 9, 2, 8)], WIDTH, False),
-        ([(1, 325, 3, 18)], 4, False),
+        ([(1, 325, 3, 18), (0, 11, 0, 2)], 4, False),
     ]
     for spans, width, prefill in steps:
         inputs = ours.inputs(len(spans) * width)
@@ -65,16 +68,21 @@ def test_prefill_then_rounds(shape):
 
 
 @devices
-def test_replay_equals_plain_decoding_for_every_accepted_count(device):
+@dtypes
+def test_replay_equals_plain_decoding_for_every_accepted_count(device, dtype):
     shape = SHAPES["half"] if device == GPU else (1, 2, 64)
-    same = torch.equal if device == GPU else lambda a, b: error(a, b) < 1e-5
-    plain = Layer(device, shape)
+    same = (
+        torch.equal
+        if device == GPU
+        else lambda a, b: error(a, b) < max(1e-5, torch.finfo(dtype).eps)
+    )
+    plain = Layer(device, shape, dtype)
     inputs, outputs, states = plain.inputs(WIDTH + 1), [], []
     for t in range(WIDTH + 1):
         outputs.append(plain(inputs[t, None], [(0, t, 1, min(t, 1))]))
         states.append(plain.state.matrix[0].clone())
     for kept in range(1, WIDTH + 1):
-        drafting = Layer(device, shape)
+        drafting = Layer(device, shape, dtype)
         block = torch.cat((inputs[:kept], drafting.inputs(WIDTH - kept)))
         assert same(drafting(block, [(1, 0, WIDTH, 0)])[:kept], torch.cat(outputs[:kept]))
         assert same(drafting(inputs[kept, None], [(1, kept, 1, kept)]), outputs[kept])

@@ -1,0 +1,60 @@
+"""python -m bench MODEL: the figures of docs/performance.md, on the GPU at hand.
+
+MODEL is a folder with Qwen3.8-27B's config.json; the weights are random.
+"""
+
+import argparse
+import json
+import traceback
+from pathlib import Path
+
+import torch
+
+from bench import engine, kernels, pair
+from bench.context import Context
+from capyflash.runtime.ceiling import read_ceiling
+
+SECTIONS = {
+    "decode": engine.decode,
+    "formats": engine.formats,
+    "prefill": engine.prefill,
+    "speculation": engine.speculation,
+    "concurrency": engine.concurrency,
+    "long-context": engine.long_context,
+    "one-rank": pair.one_rank,
+    "exchange": pair.exchange,
+    "projections": kernels.projections,
+    "delta-net": kernels.delta_rule,
+    "attention": kernels.attention,
+    "breakdown": engine.breakdown,  # last: the profiler slows every later launch
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--drafter", help="a folder with the DFlash2 drafter's config.json")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--json", type=Path, help="also write the table here")
+    arguments = parser.parse_args()
+
+    context = Context(arguments.model, arguments.drafter, read_ceiling(torch.device("cuda", 0)))
+    card = torch.cuda.get_device_name()
+    print(f"{card}, read ceiling {context.ceiling / 1e9:.0f} GB/s")
+    table, failed = [], False
+    for section in arguments.only:
+        try:
+            for name, value, unit in SECTIONS[section](context):
+                print(f"{section:<13}{name:<62}{value:>10.5g} {unit}", flush=True)
+                table.append({"section": section, "name": name, "value": value, "unit": unit})
+        except Exception:
+            traceback.print_exc()
+            failed = True
+        torch.cuda.empty_cache()
+    if arguments.json:
+        report = {"card": card, "read_ceiling_gb_s": context.ceiling / 1e9, "figures": table}
+        arguments.json.write_text(json.dumps(report, indent=1))
+    raise SystemExit(failed)
+
+
+main()

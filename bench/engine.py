@@ -1,0 +1,80 @@
+"""Figures of the whole engine, measured as `capyflash bench` measures them."""
+
+from typing import Any
+
+from bench.context import PROMPT_TOKENS, Context, Figures
+from bench.timing import graph_replay_ms, kernel_times
+from capyflash.cli.bench import generate, measure
+from capyflash.engine.core import Core
+
+NEW_TOKENS = 256
+
+
+def _run(context: Context, prompt: int = PROMPT_TOKENS, **settings: Any) -> dict[str, Any]:
+    with Core(context.settings(**settings)) as core:
+        return measure(core, prompt, NEW_TOKENS, 1, context.ceiling)
+
+
+def decode(context: Context) -> Figures:
+    with Core(context.settings()) as core:
+        figures = measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, context.ceiling)
+        (graph,) = core._ranks.worker.runner._graphs._graphs.values()
+        busy = graph_replay_ms(graph)
+    yield "nvfp4", figures["decode_tok_s"], "tok/s"
+    yield "nvfp4, of the read ceiling", 100 * figures["ceiling_share"], "%"
+    yield "GPU idle between rounds", 100 * (1 - busy / figures["round_ms"]), "%"
+    yield "prefill, chunks of 1024", figures["prefill_tok_s"], "tok/s"
+
+
+def formats(context: Context) -> Figures:
+    for recipe in ("groupwise-int", "fp8", "bf16"):
+        figures = _run(context, random_weights=recipe)
+        yield recipe, figures["decode_tok_s"], "tok/s"
+        yield f"{recipe}, of the read ceiling", 100 * figures["ceiling_share"], "%"
+
+
+def prefill(context: Context) -> Figures:
+    for chunk in (2048, 4096):
+        yield f"chunks of {chunk}", _run(context, prefill_chunk=chunk)["prefill_tok_s"], "tok/s"
+
+
+def speculation(context: Context) -> Figures:
+    plain = _run(context)["round_ms"]
+    yield "plain step", plain, "ms"
+    drafters = {"mtp": {}} | ({"dflash2": {"drafter": context.drafter}} if context.drafter else {})
+    for spec, settings in drafters.items():
+        milliseconds = _run(context, spec=spec, lm_head_draft=True, **settings)["round_ms"]
+        yield f"{spec} round", milliseconds, "ms"
+        yield f"{spec} round, in plain steps", milliseconds / plain, "x"
+    auto = _run(context, spec="auto", lm_head_draft=True)["decode_tok_s"]
+    yield "auto, whose random drafts all fail, against plain decoding", auto * plain / 1e3, "x"
+
+
+def concurrency(context: Context) -> Figures:
+    with Core(context.settings(max_concurrency=8)) as core:
+        one, eight = (measure(core, 512, NEW_TOKENS, n, None)["decode_tok_s"] for n in (1, 8))
+    yield "one request, 512-token prompt", one, "tok/s"
+    yield "eight requests", eight, "tok/s"
+    yield "eight against one", eight / one, "x"
+
+
+def long_context(context: Context) -> Figures:
+    with Core(context.settings(max_context=131072 + NEW_TOKENS, prefill_chunk=4096)) as core:
+        short, long = (measure(core, n, NEW_TOKENS, 1, None) for n in (512, 131072))
+    yield "prefill of 131,072 tokens", long["prefill_tok_s"], "tok/s"
+    yield "decode there", long["decode_tok_s"], "tok/s"
+    yield "against decode at 512", 100 * long["decode_tok_s"] / short["decode_tok_s"], "%"
+
+
+def breakdown(context: Context) -> Figures:
+    with Core(context.settings()) as core:
+        kernels = kernel_times(lambda: generate(core, PROMPT_TOKENS, 33, 1))
+    first_round = next(i for i, (name, _) in enumerate(kernels) if "count_outputs" in name)
+    for phase, part, steps in (
+        ("prefill", kernels[:first_round], 1000),
+        ("round", kernels[first_round:], 32),
+    ):
+        names = {name for name, _ in part}
+        totals = {name: sum(us for other, us in part if other == name) for name in names}
+        for name in sorted(names, key=totals.__getitem__, reverse=True)[:12]:
+            yield f"{phase}: {name}", totals[name] / steps, "us" if phase == "round" else "ms"

@@ -1,0 +1,94 @@
+"""The parts of a two-GPU step that one GPU can measure. None is a two-GPU measurement."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from bench.context import PROMPT_TOKENS, Context, Figures
+from bench.timing import graph_replay_ms, repeated_ms
+from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.ops.norm import Norm
+from capyflash.runtime import messages as m
+from capyflash.runtime.sampling import Sampling
+from capyflash.runtime.worker import Worker
+from capyflash.weights.open import open_checkpoint
+
+HIDDEN = 5120
+CHUNK = 1024
+
+
+@contextmanager
+def _host_memory() -> Iterator[HostMemory]:
+    with open(os.memfd_create("mailbox"), "rb") as file:
+        memory = HostMemory(f"/proc/self/fd/{file.fileno()}", HIDDEN, 2 * CHUNK * HIDDEN)
+    try:
+        yield memory
+    finally:
+        torch.cuda.synchronize()
+        memory.close()
+
+
+def one_rank(context: Context) -> Figures:
+    """Rank 0 alone, reading its own share back over PCIe in place of the other's."""
+    steps = []
+    for tp in (1, 2):
+        settings = context.settings(tp=tp)
+        checkpoint = open_checkpoint(settings.model, random_weights=settings.random_weights)
+        worker = Worker(checkpoint, settings, 0, [torch.device("cuda", 0)] * tp)
+        with worker.device.bound(), _host_memory() as memory:
+            if tp == 2:
+                worker.group = MailboxGroup(0, memory, looped_back=True)
+            worker.answer(m.Survey(checkpoint.configs["text"]["vocab_size"]))
+            worker.answer(m.Plan(pages=128, max_context=8192))
+            run = worker.runner.run
+            run(m.Admit(0, Sampling(temperature=1.0)))
+            run(m.MapPages(0, 0, list(range(128))))
+            chunks = [m.Prefill(0, at, list(range(CHUNK)), False) for at in range(0, 8192, CHUNK)]
+            for chunk in chunks:
+                run(chunk)
+            if tp == 2:
+                for worker.group.overlaps in (True, False):
+                    name = (
+                        f"tp 2 prefill chunk, {'' if worker.group.overlaps else 'not '}overlapped"
+                    )
+                    yield name, repeated_ms(lambda run=run, step=chunks[3]: run(step)), "ms"
+            run(m.Round([m.Row(0, PROMPT_TOKENS, 1, [1], [], 0)], width=1, depth=0))
+            (graph,) = worker.runner._graphs._graphs.values()
+            worker.finish()
+            time.sleep(0.3)  # prefill has left the card at its power limit
+            steps.append(graph_replay_ms(graph))
+            worker.finish()
+        yield f"tp {tp} step", steps[-1], "ms"
+    yield "tp 2 against tp 1", steps[1] / steps[0], "x"
+
+
+def exchange(context: Context) -> Figures:
+    """The fused all-reduce, add and norm, with the ranks as two streams of one process."""
+    count, norm = 512, Norm(torch.ones(HIDDEN, device="cuda"), 1e-6)
+    with _host_memory() as memory:
+        MailboxGroup(0, memory, looped_back=True).all_reduce(norm.gain[None, None])(None, norm)
+        torch.cuda.synchronize()
+        memory.bytes.zero_()
+        groups = [MailboxGroup(rank, memory) for rank in range(2)]
+        streams = [torch.cuda.Stream() for _ in groups]
+        for tokens in (1, 4, 8):
+            parts, graphs = torch.randn(1, tokens, HIDDEN, device="cuda"), []
+            for group in groups:
+                group.set_patience(2)
+                graphs.append(torch.cuda.CUDAGraph())
+                with torch.cuda.graph(graphs[-1]):
+                    for _ in range(count):
+                        group.all_reduce(parts)(None, norm)
+
+            def both_ranks(graphs: list[torch.cuda.CUDAGraph] = graphs) -> None:
+                for graph, stream in zip(graphs, streams, strict=True):
+                    with torch.cuda.stream(stream):
+                        graph.replay()
+                torch.cuda.current_stream().wait_stream(streams[0])
+
+            milliseconds = repeated_ms(both_ranks)
+            groups[0].check()
+            yield f"{tokens} tokens", 1e3 * milliseconds / count, "us"

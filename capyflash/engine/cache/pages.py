@@ -1,0 +1,66 @@
+"""Pages of keys and values, shared between running sequences and snapshots."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from capyflash.runtime import messages as m
+
+
+@dataclass(eq=False)
+class Page:
+    """Written only by the sequence that took it. While any sequence uses it, it is on the GPU."""
+
+    place: m.Place
+    users: int = 1
+    holders: int = 0
+    """Snapshots."""
+
+    @property
+    def on_device(self) -> bool:
+        return self.place[0] is m.Store.PAGE
+
+
+class PagePool:
+    def __init__(self, plan: m.Plan, run: Callable[[m.Step], None]):
+        self.free = {
+            store: list(reversed(range(count)))
+            for store, count in ((m.Store.PAGE, plan.pages), (m.Store.HOST_PAGE, plan.host_pages))
+        }
+        self.available = plan.pages
+        """Pages on the GPU that no sequence uses: free, or only held by snapshots."""
+        self._run = run
+
+    def take(self) -> Page:
+        self.available -= 1
+        return Page((m.Store.PAGE, self.free[m.Store.PAGE].pop()))
+
+    def use(self, page: Page) -> None:
+        self.available -= not page.users
+        page.users += 1
+
+    def release(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.users -= 1
+            self.available += not page.users
+            self._free_if_unwanted(page)
+
+    def hold(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.holders += 1
+
+    def let_go(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            page.holders -= 1
+            self._free_if_unwanted(page)
+
+    def move(self, pages: list[Page], store: m.Store) -> None:
+        targets = [(store, self.free[store].pop()) for _ in pages]
+        if pages:
+            self._run(m.Copy([(page.place, to) for page, to in zip(pages, targets, strict=True)]))
+        for page, target in zip(pages, targets, strict=True):
+            self.free[page.place[0]].append(page.place[1])
+            page.place = target
+
+    def _free_if_unwanted(self, page: Page) -> None:
+        if not page.users and not page.holders:
+            self.free[page.place[0]].append(page.place[1])

@@ -1,0 +1,186 @@
+"""The snapshots in memory, and which of them give way."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from capyflash.engine.cache.pages import Page, PagePool
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.runtime import messages as m
+
+_HISTORY_DISCOUNT = 4
+
+
+class PrefixCache:
+    """A snapshot's worth is the tokens that it saves over the requests since it was last of use.
+
+    So a short request cannot evict a long chat, yet everything stale gives way in the end. States
+    and pages each move to host memory when the GPU's run out, and are dropped when those do.
+    """
+
+    def __init__(self, plan: m.Plan, run: Callable[[m.Step], None]):
+        self.pool = PagePool(plan, run)
+        self.snapshots: list[Snapshot] = []
+        self.capacity = plan.device_states + plan.host_states
+        self.free_states = {
+            m.Store.STATE: list(range(plan.device_states)),
+            m.Store.HOST_STATE: list(range(plan.host_states)),
+        }
+        self._run = run
+        self._clock = 0
+
+    def prefixes(self, key: bytes) -> list[Snapshot]:
+        """Those that `key` starts with, longest first."""
+        found = [snapshot for snapshot in self.snapshots if key.startswith(snapshot.key)]
+        return sorted(found, key=lambda snapshot: -snapshot.length)
+
+    def longest_agreement(self, key: bytes) -> int:
+        """The most leading tokens that `key` has in common with any snapshot."""
+        tokens, best = np.frombuffer(key, np.uint32), 0
+        for snapshot in self.snapshots:
+            length = min(len(tokens), snapshot.length)
+            if length > best and key.startswith(snapshot.key[: TOKEN_BYTES * (best + 1)]):
+                differ = tokens[:length] != np.frombuffer(snapshot.key, np.uint32, length)
+                best = int(differ.argmax()) if differ.any() else length
+        return best
+
+    def note_request(self, key: bytes) -> None:
+        self._clock += 1
+        for snapshot in self.prefixes(key):
+            snapshot.touched = self._clock
+
+    def keep(self, key: bytes, kind: Kind, slot: int, pages: list[Page]) -> Snapshot | None:
+        """Snapshots a running sequence, unless everything else is worth more."""
+        ancestors = self.prefixes(key)
+        if ancestors and ancestors[0].key == key:
+            ancestors[0].kind = min(ancestors[0].kind, kind)
+            return ancestors[0]
+        if kind is Kind.PROMPT:
+            self._supersede(ancestors, key)
+        own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
+        snapshot = Snapshot(key, kind, own, touched=self._clock)
+        if not (state := self._claim_state(self._worth(snapshot))):
+            return None
+        self._run(m.Copy([((m.Store.SLOT, slot), state)]))
+        self._add(snapshot, state)
+        return snapshot
+
+    def adopt(
+        self,
+        shapes: list[tuple[bytes, Kind, list[int]]],
+        page_count: int,
+        fill: Callable[[list[m.Place], list[m.Place]], bool],
+    ) -> bool:
+        """Adds snapshots from a file, most important first; each names its pages by number.
+
+        `fill` gets places for the states that fit and for all pages, and says if it succeeded.
+        """
+        pages = self.take_pages(page_count)
+        states = [state for _ in shapes if (state := self._claim_state(math.inf))]
+        filled = fill(states, [page.place for page in pages])
+        for (key, kind, numbers), state in zip(shapes, states, strict=False):
+            if filled:
+                for twin in [snapshot for snapshot in self.snapshots if snapshot.key == key]:
+                    self.drop(twin)
+                own = [pages[number] for number in numbers]
+                self._add(Snapshot(key, kind, own, touched=self._clock), state)
+            else:
+                self.free_states[state[0]].append(state[1])
+        self.pool.release(pages)
+        return filled
+
+    def pages_to_restore(self, snapshot: Snapshot, total: int) -> int:
+        """How many available pages a sequence of `total` needs in order to start from it."""
+        shared = snapshot.pages[:-1]
+        # The last page is copied, so for a moment it exists twice.
+        return max(total, len(shared) + 2) - sum(page.users > 0 for page in shared)
+
+    def restore(self, snapshot: Snapshot, slot: int) -> list[Page]:
+        """Puts the state in a slot and returns the pages, now in use, of which the last is new."""
+        self._run(m.Copy([(snapshot.state, (m.Store.SLOT, slot))]))
+        # Making room may drop this very snapshot.
+        held = list(snapshot.pages)
+        self.pool.hold(held)
+        *shared, last = held
+        away = [page for page in shared if not page.on_device]
+        for page in held:
+            if page.on_device:
+                self.pool.use(page)
+        (copy,) = self.take_pages(1)
+        self._run(m.Copy([(last.place, copy.place)]))
+        self.pool.release([last] if last.on_device else [])
+        self.pool.let_go([last])
+        self._make_room(len(away))
+        self.pool.move(away, m.Store.PAGE)
+        for page in away:
+            self.pool.use(page)
+        self.pool.let_go(shared)
+        return [*shared, copy]
+
+    def take_pages(self, count: int) -> list[Page]:
+        """At most `pool.available`."""
+        self._make_room(count)
+        return [self.pool.take() for _ in range(count)]
+
+    def drop(self, snapshot: Snapshot) -> None:
+        self.snapshots.remove(snapshot)
+        self.free_states[snapshot.state[0]].append(snapshot.state[1])
+        self.pool.let_go(snapshot.pages)
+
+    def _add(self, snapshot: Snapshot, state: m.Place) -> None:
+        snapshot.state = state
+        self.pool.hold(snapshot.pages)
+        self.snapshots.append(snapshot)
+
+    def _supersede(self, ancestors: list[Snapshot], key: bytes) -> None:
+        """A chat has moved on to `key`: its last turn is history, and a reply it lacks is dead."""
+        for ancestor in ancestors:
+            if ancestor.kind is Kind.PROMPT:
+                for other in [s for s in self.snapshots if s.kind is Kind.REPLY]:
+                    if other not in ancestors and self._parent(other) is ancestor:
+                        self.drop(other)
+            if ancestor.kind is not Kind.HEAD:
+                ancestor.kind = Kind.HISTORY
+
+    def _parent(self, snapshot: Snapshot) -> Snapshot | None:
+        return next((other for other in self.prefixes(snapshot.key) if other is not snapshot), None)
+
+    def _worth(self, snapshot: Snapshot) -> float:
+        saved: float = snapshot.length
+        if snapshot.kind >= Kind.REPLY and (parent := self._parent(snapshot)):
+            saved -= parent.length
+        if snapshot.kind is Kind.HISTORY:
+            saved /= _HISTORY_DISCOUNT
+        return saved / (1 + self._clock - snapshot.touched)
+
+    def _claim_state(self, worth: float) -> m.Place | None:
+        device, host = self.free_states[m.Store.STATE], self.free_states[m.Store.HOST_STATE]
+        if not device and not host:
+            worst = min(self.snapshots, key=self._worth, default=None)
+            if worst is None or self._worth(worst) > worth:
+                return None
+            self.drop(worst)
+        if device:
+            return m.Store.STATE, device.pop()
+        spare = (m.Store.HOST_STATE, host.pop())
+        if on_device := [s for s in self.snapshots if s.state[0] is m.Store.STATE]:
+            coldest = min(on_device, key=self._worth)
+            self._run(m.Copy([(coldest.state, spare)]))
+            coldest.state, spare = spare, coldest.state
+        return spare
+
+    def _make_room(self, count: int) -> None:
+        free = self.pool.free
+        while (missing := count - len(free[m.Store.PAGE])) > 0:
+            # Idle pages, each with the best snapshot that holds it, from the best to the worst.
+            owners: dict[Page, Snapshot] = {}
+            for snapshot in sorted(self.snapshots, key=self._worth, reverse=True):
+                for page in snapshot.pages:
+                    if not page.users:
+                        owners.setdefault(page, snapshot)
+            if movable := min(missing, len(free[m.Store.HOST_PAGE])):
+                on_device = [page for page in owners if page.on_device]
+                self.pool.move(on_device[-movable:], m.Store.HOST_PAGE)
+            else:
+                self.drop(owners.popitem()[1])

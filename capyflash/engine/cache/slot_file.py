@@ -1,0 +1,145 @@
+"""A chat's snapshots as one file that a user can keep. `docs/memory.md` gives the format."""
+
+import contextlib
+import hashlib
+import os
+import struct
+import tempfile
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from capyflash.engine.cache.files import Files
+from capyflash.engine.cache.prefixes import PrefixCache
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.errors import RequestError
+from capyflash.runtime import messages as m
+
+MAGIC = b"CAPYSLOT"
+VERSION = 1
+_HEADER = struct.Struct("<8sIII")
+_LARGEST_INDEX = 64 << 20
+
+
+class Index(msgspec.Struct, frozen=True):
+    fingerprint: bytes
+    key: bytes
+    snapshots: list[tuple[int, Kind, list[int]]]
+    """Length, kind and page numbers of each, the most important first."""
+    pages: int
+
+
+def save(path: Path, snapshots: list[Snapshot], files: Files) -> int:
+    """The first snapshot is the longest and starts with the others. Returns the file's size."""
+    numbers = {page: n for n, page in enumerate({p: 0 for s in snapshots for p in s.pages})}
+    shapes = [(s.length, s.kind, [numbers[page] for page in s.pages]) for s in snapshots]
+    index = Index(files.fingerprint, snapshots[0].key, shapes, len(numbers))
+    encoded = msgspec.msgpack.encode(index)
+    draft = None
+    try:
+        descriptor, draft = tempfile.mkstemp(
+            dir=path.absolute().parent, prefix=".", suffix=".draft"
+        )
+        with open(descriptor, "wb", buffering=0) as file:
+            file.write(_HEADER.pack(MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
+            places = ([s.state for s in snapshots], [page.place for page in numbers])
+            records = _records(draft, encoded, index, files, *places)
+            if refusal := files.transfer(m.Export(records, in_background=False)):
+                raise OSError(refusal.reason)
+            os.fsync(descriptor)
+        os.replace(draft, path)
+    except OSError as error:
+        if draft:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+        reason = error.strerror or error
+        raise RequestError(f"cannot write the slot file: {reason}", "slot_save_failed") from None
+    return _size(encoded, index, files)
+
+
+def restore(path: Path, cache: PrefixCache, files: Files) -> tuple[bytes, int]:
+    """Adds the file's snapshots to the cache; returns its tokens and its size."""
+    try:
+        encoded, index = _read_index(path, files)
+    except OSError as error:
+        raise _refused(error.strerror or str(error)) from None
+    if index.pages > cache.pool.available:
+        raise _refused("it does not fit the free KV cache; retry when idle or raise --kv-capacity")
+    refusals = []
+
+    def fill(states: list[m.Place], pages: list[m.Place]) -> bool:
+        records = _records(str(path.absolute()), encoded, index, files, states, pages)
+        refusals.append(files.transfer(m.Import(records)))
+        return not refusals[0]
+
+    shapes = [(index.key[: TOKEN_BYTES * n], kind, pages) for n, kind, pages in index.snapshots]
+    cache.adopt(shapes, index.pages, fill)
+    if refusal := refusals[0]:
+        raise _refused(refusal.reason)
+    return index.key, _size(encoded, index, files)
+
+
+def _refused(reason: str) -> RequestError:
+    return RequestError(f"cannot restore the slot file: {reason}", "slot_restore_failed")
+
+
+def _read_index(path: Path, files: Files) -> tuple[bytes, Index]:
+    if not path.is_file():
+        raise _refused("there is no such file")
+    with path.open("rb") as file:
+        magic, version, size, checksum = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+        if magic != MAGIC:
+            raise _refused("capyflash did not write it")
+        if version != VERSION:
+            raise _refused(f"it has format version {version}; upgrade capyflash")
+        encoded = file.read(min(size, _LARGEST_INDEX))
+    damaged = _refused("it is cut short or damaged")
+    try:
+        index = msgspec.msgpack.decode(encoded, type=Index)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise damaged from None
+    if zlib.crc32(encoded) != checksum or not index.snapshots:
+        raise damaged
+    if index.fingerprint != files.fingerprint:
+        raise _refused("it was saved with other weights or settings")
+    for length, _, pages in index.snapshots:
+        if (
+            not 0 < length <= len(index.key) // TOKEN_BYTES
+            or len(pages) != shared_pages(length) + 1
+        ):
+            raise damaged
+        if len(set(pages)) < len(pages) or not 0 <= min(pages) <= max(pages) < index.pages:
+            raise damaged
+    if path.stat().st_size != _size(encoded, index, files):
+        raise damaged
+    return encoded, index
+
+
+def _size(encoded: bytes, index: Index, files: Files) -> int:
+    states = len(index.snapshots) * sum(files.state_sizes)
+    return _HEADER.size + len(encoded) + states + index.pages * sum(files.page_sizes)
+
+
+def _records(
+    path: str,
+    encoded: bytes,
+    index: Index,
+    files: Files,
+    states: list[m.Place],
+    pages: list[m.Place],
+) -> list[m.Record]:
+    """All states, then all pages; within each, rank after rank."""
+    identity = hashlib.sha256(encoded).digest()[:8]
+    first_state = _HEADER.size + len(encoded)
+    first_page = first_state + len(index.snapshots) * sum(files.state_sizes)
+    records = []
+    for first, sizes, places in (
+        (first_state, files.state_sizes, states),
+        (first_page, files.page_sizes, pages),
+    ):
+        for number, place in enumerate(places):
+            start = first + number * sum(sizes)
+            targets = [(path, start + sum(sizes[:rank])) for rank in range(len(sizes))]
+            records.append(m.Record(place, identity + start.to_bytes(8, "little"), targets))
+    return records

@@ -1,0 +1,89 @@
+"""One row of memory as bytes in a file: a tag, a size, a CRC-32, then the row."""
+
+import contextlib
+import logging
+import os
+import queue
+import struct
+import tempfile
+import threading
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+log = logging.getLogger(__name__)
+
+_HEADER = struct.Struct("<16sBxxxIQ")
+HEADER_BYTES = _HEADER.size
+_QUEUED_RECORDS = 8
+
+
+def _header(tag: bytes, rank: int, data: np.ndarray) -> bytes:
+    return _HEADER.pack(tag, rank, zlib.crc32(data.data), len(data))
+
+
+def write_record(path: str, offset: int, tag: bytes, rank: int, data: np.ndarray) -> None:
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(_header(tag, rank, data))
+        file.write(data.data)
+
+
+def read_record(path: str, offset: int, tag: bytes, rank: int, size: int) -> np.ndarray:
+    """Raises `OSError` unless exactly this record is there, whole."""
+    data = np.empty(size, np.uint8)
+    with open(path, "rb") as file:
+        file.seek(offset)
+        header = file.read(HEADER_BYTES)
+        if file.readinto(data.data) != size or header != _header(tag, rank, data):
+            raise OSError(f"{Path(path).name} is cut short or damaged")
+    return data
+
+
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
+    """Readable by this user alone; until it is whole, any older file of that name stays."""
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(pieces)
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
+
+
+class BackgroundWriter:
+    """Writes records as files of their own, off the thread that runs steps."""
+
+    def __init__(self, rank: int):
+        self._rank = rank
+        self._queue: queue.Queue[tuple[str, bytes, np.ndarray] | threading.Event | None]
+        self._queue = queue.Queue(_QUEUED_RECORDS)
+        self._warned = False
+        threading.Thread(target=self._drain, name="capyflash-disk", daemon=True).start()
+
+    def write(self, path: str, tag: bytes, data: np.ndarray) -> None:
+        self._queue.put((path, tag, data))
+
+    def flush(self, seconds: float | None) -> None:
+        done = threading.Event()
+        self._queue.put(done)
+        done.wait(seconds)
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _drain(self) -> None:
+        while job := self._queue.get():
+            if isinstance(job, threading.Event):
+                job.set()
+                continue
+            path, tag, data = job
+            try:
+                write_atomically(Path(path), _header(tag, self._rank, data), data.data)
+            except OSError as error:
+                if not self._warned:
+                    log.warning("cannot write to the disk cache: %s", error)
+                self._warned = True

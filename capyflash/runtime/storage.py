@@ -1,0 +1,76 @@
+"""Where one rank keeps pages and states, and the moves between those places and files."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from capyflash.model.pools import Pools
+from capyflash.ops.native import host_bytes
+from capyflash.runtime import messages as m
+from capyflash.runtime.records import BackgroundWriter, read_record, write_record
+
+
+class Storage:
+    def __init__(self, pools: Pools, plan: m.Plan, rank: int):
+        pages, states, device = pools.pages.memory, pools.states.memory, pools.device
+        self._rank = rank
+        self._stores = {
+            m.Store.PAGE: pages,
+            m.Store.SLOT: states,
+            m.Store.STATE: states.new_empty(plan.device_states, states.shape[1]),
+            m.Store.HOST_PAGE: _host_rows(plan.host_pages, pages.shape[1], device),
+            m.Store.HOST_STATE: _host_rows(plan.host_states, states.shape[1], device),
+        }
+        self._swapped: dict[int, list[Tensor]] = {}
+
+    def copy(self, moves: list[tuple[m.Place, m.Place]]) -> None:
+        for source, target in moves:
+            self._row(target).copy_(self._row(source), non_blocking=True)
+
+    def swap_out(self, slot: int, pages: list[int]) -> None:
+        self._swapped[slot] = [self._on_host((m.Store.PAGE, page)) for page in pages]
+
+    def swap_in(self, slot: int, pages: list[int]) -> None:
+        """With no pages, forgets what was swapped out."""
+        for page, saved in zip(pages, self._swapped.pop(slot), strict=False):
+            self._row((m.Store.PAGE, page)).copy_(saved)
+
+    def transfer(self, query: m.Export | m.Import | m.Flush) -> m.Reply:
+        """The device must be idle, since rows in host memory are read and written directly."""
+        if isinstance(query, m.Flush):
+            self._writer.flush(query.seconds)
+            return m.Done()
+        for index, record in enumerate(query.records):
+            path, offset = record.targets[self._rank]
+            row, where = self._row(record.place), (path, offset, record.tag, self._rank)
+            try:
+                if isinstance(query, m.Import):
+                    row.copy_(torch.from_numpy(read_record(*where, len(row))))
+                elif query.in_background:
+                    self._writer.write(path, record.tag, self._on_host(record.place).numpy())
+                else:
+                    write_record(*where, row.cpu().numpy())
+            except OSError as error:
+                return m.Refused(error.strerror or str(error), index)
+        return m.Done()
+
+    def close(self) -> None:
+        if "_writer" in vars(self):
+            self._writer.close()
+
+    @functools.cached_property
+    def _writer(self) -> BackgroundWriter:
+        return BackgroundWriter(self._rank)
+
+    def _row(self, place: m.Place) -> Tensor:
+        return self._stores[place[0]][place[1]]
+
+    def _on_host(self, place: m.Place) -> Tensor:
+        return self._row(place).to("cpu", copy=True)
+
+
+def _host_rows(rows: int, width: int, device: torch.device) -> Tensor:
+    if not rows * width:
+        return torch.empty(rows, width, dtype=torch.uint8)
+    return host_bytes(rows * width, device).view(rows, width)

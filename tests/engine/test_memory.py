@@ -1,0 +1,110 @@
+"""The memory plan, and the options that save memory."""
+
+import json
+
+import pytest
+import torch
+
+from capyflash.errors import SettingsError
+from capyflash.ops.kv_formats import KV_FORMATS
+from capyflash.runtime.messages import Budget
+from capyflash.runtime.plan import make_plan
+from capyflash.runtime.settings import Settings
+from tests import tiny_models
+from tests.driver import as_row, generate, on_gpu, setups, start
+
+MIB = 1 << 20
+
+
+def plan(free, devices=("a", "b"), **settings):
+    budgets = [
+        Budget("card", f * MIB, 8000 * MIB, 500 * MIB, 80 * MIB, 75 * MIB, MIB, 0, 0) for f in free
+    ]
+    return make_plan(Settings(model="", tp=2, **settings), 262144, budgets, devices, 1 << 40)
+
+
+def test_an_automatic_cache_is_sized_by_the_fuller_card():
+    fixed = 8000 + 500 + 80 + 3 * 75 + 1024
+    assert plan((12000, 11000)).max_context == (11000 - fixed) * 64
+    assert plan((30000, 30000)).max_context == 262144
+    assert plan((30000, 30000), max_concurrency=3).pages == 3 * 4096
+    assert plan((24000, 24000), devices=("a", "a")).pages == (24000 - 2 * fixed + 1024) // 2
+
+
+def test_what_does_not_fit_is_refused_with_a_setting_that_does():
+    with pytest.raises(SettingsError, match=r"does not fit b.*weights 8000.*--max-context 76480 "):
+        plan((16000, 10000), max_context=100000)
+    assert plan((16000, 10000), max_context=76480).pages == 1195
+    with pytest.raises(SettingsError, match="smaller model"):
+        plan((8000, 8000))
+
+
+def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):
+    from capyflash.cli import plan as command
+
+    model = str(fixtures / "qwen/Qwen3.8-27B")
+    options = {"random_weights": "nvfp4", "kv_dtype": "int8", "max_context": 262144}
+    command.run(Settings(model=model, tp=2, **options), vram_mib=(16303, 16303))
+    rows = {line[:28].strip(): line[28:].split() for line in capsys.readouterr().out.splitlines()}
+    assert rows["KV cache, 262144 tokens"] == [str(262144 * 33792 // 2 // MIB)] * 2
+    with pytest.raises(SettingsError, match="--tp 2"):
+        command.run(Settings(model=model, **options), vram_mib=(16303,))
+
+
+@setups("cpu-tp1", "gpu-tp1")
+@pytest.mark.parametrize("kv_dtype", KV_FORMATS)
+def test_every_cache_format_finds_the_needles(fixtures, kv_dtype, setup):
+    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
+    longest = 9000 if on_gpu(setup) else 1100
+    needles = [
+        c for c in cases if c["name"].startswith("needle") and len(c["prompt_ids"]) < longest
+    ]
+    with start(fixtures / "capy-tiny/model", kv_dtype=kv_dtype, max_context=8448, **setup) as core:
+        for case in needles:
+            assert (
+                generate(core, case["prompt_ids"], len(case["greedy_ids"])).tokens
+                == case["greedy_ids"]
+            )
+
+
+@setups("cpu-tp2", "gpu-tp1", "gpu-mailbox")
+def test_all_the_savings_together_keep_the_answer(fixtures, setup):
+    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
+    case = next(case for case in cases if case["name"] == "needle_1k_think")
+    savings = {
+        "kv_dtype": "rk4v4",
+        "gdn_state_fp16": True,
+        "embedding_host": True,
+        "embedding_q4": True,
+    }
+    with start(
+        fixtures / "capy-tiny/model", max_context=2048, spec="mtp", **savings, **setup
+    ) as core:
+        assert (
+            generate(core, case["prompt_ids"], len(case["greedy_ids"])).tokens == case["greedy_ids"]
+        )
+
+
+@setups("cpu-tp1", "gpu-tp1")
+def test_yarn_equals_that_of_transformers(tmp_path, setup):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = tiny_models.write_llama(tmp_path)
+    config = AutoConfig.from_pretrained(folder)
+    trained, prompt = config.max_position_embeddings, list(range(200))
+    plain = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    config.rope_parameters |= {
+        "rope_type": "yarn",
+        "factor": 4.0,
+        "original_max_position_embeddings": trained,
+    }
+    config.max_position_embeddings *= 4
+    scaled = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=torch.float32)
+    with start(folder, rope_yarn_factor=4, max_context=4 * trained, **setup) as core:
+        got = as_row(generate(core, prompt, 1, top_logprobs=core.token_count).logprobs[0])
+    with torch.no_grad():
+        rows = [
+            model(torch.tensor([prompt])).logits[0, -1, : len(got)] for model in (scaled, plain)
+        ]
+    right, unscaled = (float((got - row.log_softmax(0)).abs().max()) for row in rows)
+    assert right < (0.3 if on_gpu(setup) else 1e-3) and unscaled > 3 * right
