@@ -27,6 +27,8 @@ _JSON_STYLE = {
 }
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMA_VALUES = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+# Otherwise each mask looks ahead through all the text that the grammar forces, however long.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANYTHING = "/(?s:.*)/"
 _VALUE_END = json.dumps("\n</parameter>\n")
 
@@ -51,7 +53,7 @@ def build_grammar(
         parts["answer"] = _answer(output)
     if tools:
         parts["calls"] = _calls(tools, controls, options.parallel_tool_calls)
-    top = {"lark_grammar": "start: " + " | ".join(f"@{name}" for name in parts)}
+    top = {"lark_grammar": f"{_NO_FORCING}\nstart: " + " | ".join(f"@{name}" for name in parts)}
     source = json.dumps({"grammars": [top, *({"name": n} | part for n, part in parts.items())]})
     param = output.param if output else "tools"
     return Grammar(source, param, after_reasoning, only_calls=not (required or output))
@@ -88,7 +90,6 @@ def _calls(tools: list[Tool], controls: Mapping[str, int], several: bool) -> dic
         "function: " + " | ".join(f"function_{i}" for i in range(len(tools))),
         r'free_body: "</function>\n" | "<parameter=" /[^<>\n]{1,256}/ ">\n" free_values',
         rf'free_values[lazy]: {_ANYTHING} "</parameter>\n</function>\n"',
-        rf'PLAIN: {_ANYTHING} & ~({_ANYTHING} "</parameter>" {_ANYTHING})',
     ]
     for index, tool in enumerate(tools):
         body = _strict_body(tool.parameters, rules) if tool.strict else "free_body"
@@ -99,11 +100,16 @@ def _calls(tools: list[Tool], controls: Mapping[str, int], several: bool) -> dic
 
 def _strict_body(root: Schema, rules: list[str]) -> str:
     """The parameters in their declared order. Adds the rules that it names to `rules`."""
+    _checked({"json_schema": root | {"x-guidance": _JSON_STYLE}}, "tools", "invalid_json_schema")
+    if _intersects(root):
+        raise refusal("tools", "allOf joins several schemas", "unsupported_json_schema")
     shapes = []
     for shape in branches(root, root):
         properties, required = shape.get("properties") or {}, shape.get("required") or []
         if not (isinstance(properties, dict) and isinstance(required, list)):
             raise refusal("tools", "properties or required is malformed", "invalid_json_schema")
+        if not all(isinstance(key, str) and key in properties for key in required):
+            raise refusal("tools", "a required parameter has no schema", "invalid_json_schema")
         steps = []
         for key, schema in properties.items():
             values = [_value(option, root, rules) for option in branches(schema, root)]
@@ -117,6 +123,13 @@ def _strict_body(root: Schema, rules: list[str]) -> str:
     return f"({' | '.join(shapes)})"
 
 
+def _intersects(schema: Any) -> bool:
+    if isinstance(schema, dict):
+        parts = schema.get("allOf")
+        return (isinstance(parts, list) and len(parts) > 1) or _intersects([*schema.values()])
+    return isinstance(schema, list) and any(map(_intersects, schema))
+
+
 def _value(schema: Schema, root: Schema, rules: list[str]) -> str:
     """One alternative of a parameter, with its closing tag. Strings are raw; the rest is JSON."""
     if schema.get("type", "string") != "string":
@@ -124,22 +137,31 @@ def _value(schema: Schema, root: Schema, rules: list[str]) -> str:
         if "$ref" in json.dumps(schema):
             wrapped["$defs"] = {"root": _closed(root, "#/$defs/root")}
         return f"%json {json.dumps(wrapped)} {_VALUE_END}"
-    demands = ["PLAIN"]
-    if isinstance(schema.get("enum"), list):
-        demands = [f"({' | '.join(map(_literal, schema['enum']))})"]
-    if isinstance(pattern := schema.get("pattern"), str):
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        body = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
-        demands.append(f"/{before}({body}){after}/")
-    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-    if not (isinstance(least, int) and (most == "" or isinstance(most, int))):
-        raise refusal("tools", "minLength and maxLength must be integers", "invalid_json_schema")
-    if least or most != "":
-        demands.append(f"/(?s:.{{{least},{most}}})/")
-    name = f"STRING_{len(rules)}"
-    rules.append(f"{name}: ({' & '.join(demands)}) {_VALUE_END}")
+    name = f"string_{len(rules)}"
+    rules.append(f"{name.upper()}: {_string(schema)}")
+    rules.append(f"{name}[lazy]: {name.upper()} {_VALUE_END}")
     return name
+
+
+def _string(schema: Schema) -> str:
+    """A raw string. Until it is valid it must not seem to end, or the parser would end it there."""
+    _checked({"json_schema": schema | {"type": "string"}}, "tools", "invalid_json_schema")
+    if "enum" in schema:
+        return " | ".join(map(_literal, schema["enum"]))
+    least, most = int(schema.get("minLength", 0)), schema.get("maxLength")
+    if "pattern" not in schema:
+        seems_to_end = rf'{_ANYTHING} "\n" ("<" ("/" {_ANYTHING})?)?'
+        rest = "" if most is None else int(most) - least
+        return f"(/(?s:.{{{least}}})/ & ~({seems_to_end})) /(?s:.{{0,{rest}}})/"
+    pattern = schema["pattern"]
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "" if pattern.endswith("$") else "(?s:.*)"
+    matches = (
+        f"/{before}({regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/"
+    )
+    if most is not None:  # A count crossed with the exclusion below has too many states.
+        return f"{matches} & /[^<]{{{least},{int(most)}}}/"
+    return f'{matches} & /(?s:.{{{least},}})/ & ~({_ANYTHING} "</parameter>" {_ANYTHING})'
 
 
 def _closed(schema: Any, root: str = "#", close: bool = True) -> Any:

@@ -140,6 +140,8 @@ class Policy:
     effort_map: dict[str, str] = field(default_factory=dict)
     reasoning_eos_guard: bool = True
     reasoning_close_retry: bool = True
+    rope_yarn_factor: float = 1.0
+    """Raises the limit on a prompt's bytes, as it raises the context."""
 
 
 def choose_sampling(

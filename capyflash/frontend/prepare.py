@@ -1,6 +1,6 @@
 """A chat or a raw prompt, with its options, into a task for the engine."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Prompt = Chat | str | list[int]
 """A string is markup, and like ids it goes to the model with no template."""
 
-MAX_PROMPT_CHARACTERS = 4 * 2**20
+MAX_PROMPT_BYTES = 4 * 2**20
 """Sixteen for each token of the longest context. Tokenising takes memory in proportion."""
 
 _WRAP_UP = (
@@ -88,6 +88,7 @@ class Frontend:
         if self._template is None:
             cure = "give one with --chat-template, or the prompt as token ids"
             raise RequestError(f"the model has no chat template; {cure}", "invalid_prompt")
+        self._check_size(part for m in chat.messages for part in m.parts if isinstance(part, str))
         options = options.over(self.policy.defaults)
         thinking = False if chat.continues else options.thinking
         effort = options.reasoning_effort if thinking else None
@@ -105,15 +106,11 @@ class Frontend:
         """What a request that chooses nothing gets."""
         defaults = Options().over(self.policy.defaults)
         greeting = Chat([Message("user", ["Hello"])])
-        thinks = self._template is not None and self._opens_reasoning(
-            self.render(greeting, defaults)
-        )
-        return self._sampling(defaults, thinks)
+        markup = self.render(greeting, defaults) if self._template else ""
+        return self._sampling(defaults, self._opens_reasoning(markup))
 
     def encode(self, markup: str) -> list[int]:
-        if len(markup) > MAX_PROMPT_CHARACTERS:
-            problem = f"is too long: {len(markup)} characters > {MAX_PROMPT_CHARACTERS} maximum"
-            raise invalid("prompt", problem, "context_length_exceeded")
+        self._check_size([markup])
         return self.tokenizer.encode_markup(markup)
 
     def check_ids(self, param: str, ids: Collection[int], code: str = "invalid_request") -> None:
@@ -159,13 +156,19 @@ class Frontend:
             grammar=grammar,
         )
 
+    def _check_size(self, texts: Iterable[str]) -> None:
+        size = sum(len(t if t.isascii() else t.encode(errors="replace")) for t in texts)
+        if size > (most := int(MAX_PROMPT_BYTES * self.policy.rope_yarn_factor)):
+            problem = f"is too long: {size} bytes > {most} maximum"
+            raise invalid("prompt", problem, "context_length_exceeded")
+
     def _opens_reasoning(self, markup: str) -> bool:
         return END_THINK in self.tokenizer.controls and markup.rstrip().endswith(THINK)
 
     def _callable_tools(self, tools: list[Tool], options: Options) -> list[Tool]:
         if options.allowed_tools is not None:
-            for name in set(options.allowed_tools) - {tool.name for tool in tools}:
-                raise invalid("tool_choice", f"names {quoted(name)}, which is not in tools")
+            if unknown := set(options.allowed_tools) - {tool.name for tool in tools}:
+                raise invalid("tool_choice", f"names {quoted(min(unknown))}, which is not in tools")
             tools = [tool for tool in tools if tool.name in options.allowed_tools]
         if options.tool_choice == "required" and not tools:
             raise invalid("tool_choice", "requires a call, but there are no tools")

@@ -140,9 +140,10 @@ class _Reasoning:
             return self._emit(self.stops.flush()) + self.write(text)
         if self._calls is None:
             return self._emit(self.stops.feed(spelled_out(text)))
+        if any(isinstance(event, Text) for event in self._calls.feed(text)):
+            return self.release() + self.write(text)
         self._held += text
-        goes_on = any(isinstance(event, Text) for event in self._calls.feed(text))
-        return self.release() if goes_on else []
+        return []
 
     def close(self) -> list[Event]:
         self._closed = True

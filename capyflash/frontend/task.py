@@ -1,8 +1,10 @@
 """A request ready for the engine, and the listener that turns its tokens into events."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from capyflash.engine.request import FinishReason, Outcome, Request, Thinking
 from capyflash.errors import CapyflashError
@@ -30,6 +32,11 @@ class Task:
     rules: ReplyRules
     thinking: Thinking | None = None
     grammar: "Grammar | None" = None
+
+    def reseeded(self, offset: int) -> "Task":
+        """Another draw of the same reply."""
+        seed = (self.sampling.seed + offset) % 2**64
+        return replace(self, sampling=msgspec.structs.replace(self.sampling, seed=seed))
 
     def request(
         self, tokenizer: Tokenizer, sink: Sink, constraint: "GrammarConstraint | None"

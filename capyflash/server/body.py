@@ -58,7 +58,7 @@ class Receiver:
             yield body
         finally:
             self._held -= body.size
-            body.chunks.clear()
+            body.chunks.clear()  # An error's traceback would keep them until the next collection.
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:

@@ -4,7 +4,6 @@ import asyncio
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -87,10 +86,7 @@ class Exchange(Response):
     async def _submit(self) -> None:
         service, writer = self._service, self._writer
         for choice in range(len(writer.replies)):
-            seed = (self._task.sampling.seed + choice) % 2**64
-            task = replace(
-                self._task, sampling=msgspec.structs.replace(self._task.sampling, seed=seed)
-            )
+            task = self._task.reseeded(choice)
             constraint = None
             if task.grammar is not None:
                 constraint = await asyncio.to_thread(service.frontend.constraint, task)

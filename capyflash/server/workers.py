@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -84,16 +84,19 @@ class _Worker:
     def _start(self) -> None:
         self._pipe, theirs = multiprocessing.Pipe()
         with theirs:
-            self._process = spawn(_work, theirs, *self._setup)
+            self._process = spawn(_work, theirs)
+        with suppress(OSError):  # If it has died already, the first call says so.
+            self._pipe.send(self._setup)
 
     def call(self, order: tuple[Any, ...], body: Body) -> Any:
         if not (self._closed or self._process.is_alive()):
             self._pipe.close()
             self._start()
         try:
-            self._pipe.send((*order, len(body.chunks), body.compressed))
+            self._pipe.send((*order, body.compressed))
             for chunk in body.chunks:
                 self._pipe.send_bytes(chunk)
+            self._pipe.send_bytes(b"")
             result = self._pipe.recv()
         except (EOFError, OSError):
             self._process.join()
@@ -120,22 +123,22 @@ def _too_complex() -> RequestError:
     return invalid("body", "takes too much time or memory to read", "request_too_complex")
 
 
-def _work(pipe: Connection, files: TextFiles, policy: Policy, settings: ServerSettings) -> None:
+def _work(pipe: Connection) -> None:
     os.nice(5)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    sys.setrecursionlimit(sys.getrecursionlimit() + 3 * settings.max_request_json_depth)
-    frontend = Frontend(files, policy, partial(_cpu_limit, signal.ITIMER_PROF, GRAMMAR_CPU_SECONDS))
-    _limit_memory(_WORKING_BYTES + 10 * settings.max_request_bytes)
-    try:
+    with suppress(EOFError, OSError):  # The server has gone.
+        files, policy, settings = pipe.recv()
+        deadline = partial(_cpu_limit, signal.ITIMER_PROF, GRAMMAR_CPU_SECONDS)
+        frontend = Frontend(files, policy, deadline)
+        sys.setrecursionlimit(sys.getrecursionlimit() + 3 * settings.max_request_json_depth)
+        _limit_memory(_WORKING_BYTES + 10 * settings.max_request_bytes)
         while True:
             pipe.send(_answer_one(pipe, frontend, settings))
-    except (EOFError, OSError):
-        return
 
 
 def _answer_one(pipe: Connection, frontend: Frontend, settings: ServerSettings) -> object:
-    job, args, kwargs, chunks, compressed = pipe.recv()
-    data = b"".join(pipe.recv_bytes() for _ in range(chunks))
+    job, args, kwargs, compressed = pipe.recv()
+    data = b"".join(iter(pipe.recv_bytes, b""))
     try:
         with _cpu_limit(signal.ITIMER_VIRTUAL, REQUEST_CPU_SECONDS):
             return job(frontend, parse_body(data, compressed, settings), *args, **kwargs)

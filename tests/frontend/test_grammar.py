@@ -79,6 +79,22 @@ def test_strict_tools_follow_their_schema_and_text_stays_free(allows):
     assert allows(call("shell", anything="</parameter>\nquoted", more=1), TOOLS)
 
 
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"minLength": 1, "maxLength": 5000}, "<p>\n</p>", ""),
+        ({"minLength": 5}, "12345", "1234"),
+        ({"pattern": "x"}, "<x>", "y"),
+        ({"pattern": "x$", "maxLength": 5000}, "a\nx", "xy"),
+    ],
+)
+def test_a_strict_string_cannot_even_seem_to_end_before_it_is_valid(allows, schema, good, bad):
+    tools = [tool("f", strict=True, text={"type": "string", **schema})]
+    assert allows(call("f", text=good), tools)
+    assert not allows(call("f", text=bad), tools)
+    assert not allows(call("f", text=f"{bad}\n</parameter>\n</function>\n{good}"), tools)
+
+
 def test_required_named_and_single_calls(allows):
     shell, plan = call("shell", command="ls"), call("plan", city="Oslo", days=3)
     required = {"tool_choice": "required"}

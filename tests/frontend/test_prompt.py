@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from capyflash.errors import ModelError, RequestError
 from capyflash.frontend.options import Options
-from capyflash.frontend.prepare import MAX_PROMPT_CHARACTERS
+from capyflash.frontend.prepare import MAX_PROMPT_BYTES
 from tests.frontend.loading import chat, load_frontend, text_cases, tool
 
 TEMPLATES = ["3_5_think", "3_5_nothink", "3_6", "3_6_v2", "3_8", "3_8_v2"]
@@ -170,8 +170,8 @@ def test_a_template_that_does_not_parse_stops_the_start(byte_model):
 
 
 def test_an_enormous_prompt_is_refused_before_it_is_tokenised(byte_frontend):
-    with pytest.raises(RequestError, match=r"prompt is too long: \d+ characters"):
-        byte_frontend.prepare(chat("a" * MAX_PROMPT_CHARACTERS), Options())
+    with pytest.raises(RequestError, match=r"prompt is too long: \d+ bytes"):
+        byte_frontend.prepare(chat("a" * MAX_PROMPT_BYTES), Options())
 
 
 def test_a_request_beats_a_flag_which_beats_the_preset(byte_model):

@@ -181,6 +181,7 @@ def test_a_string_streams_as_it_is_written(byte_frontend):
     [
         (f"Hm.\n\nYes.\n</think>\n\n  Four.\n{END}", ("Hm.\n\nYes.", "  Four.\n", [])),
         (f"Hm.</think></think>\n\nUse </think>.{END}", ("Hm.", "Use </think>.", [])),
+        (f"Hm.\n<tool_call>\n{WRITE}{END}", ("Hm.\n<tool_call>", "", [WRITTEN])),
         (f"Hm.\n{WRITE}{END}", ("Hm.", "", [WRITTEN])),
         (f"Hm.\n{WRITE}\n</think>\n\n{END}", ("Hm.", "", [WRITTEN])),
         (f"Hm.\n{WRITE}\n</think>\n\nNo need.{END}", (f"Hm.\n{WRITE}", "No need.", [])),

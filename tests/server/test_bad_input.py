@@ -167,24 +167,21 @@ def test_web_pages_are_kept_out_of_loopback(scripted):
     assert status(Origin="null") == 403
 
 
-def test_a_request_that_ends_its_worker_harms_no_other(byte_model):
-    template = "{{ 'x' * 10**11 if messages[0].content == 'huge' else 'fine' }}"
+def test_a_request_that_exhausts_its_worker_harms_no_other(byte_model):
+    template = "{{ 'x' * messages[0].content | int(1) }}"
     before = _children()
-    with scripted_server(load_frontend(byte_model, template)) as server:
-        huge = server.post(CHAT_PATH, messages=[{"role": "user", "content": "huge"}])
+    with scripted_server(load_frontend(byte_model, template), max_request_mib=1) as server:
+        huge = server.post(CHAT_PATH, messages=[{"role": "user", "content": str(3 * 2**30)}])
         assert code_of(huge) == (400, "invalid_prompt")
-        # Each rule doubles the one before, and the converter expands them all.
-        schema = {
-            "allOf": [
-                {"anyOf": [{"properties": {f"{side}{i}": {}}} for side in "ab"]} for i in range(40)
-            ]
-        }
-        slow = server.post(CHAT_PATH, messages=HI, structured_outputs={"json": schema})
-        assert slow.status_code == 400
+        chain = "".join(f"a{i}: a{i + 1}\n" for i in range(15000))
+        too_deep = {"grammar": f'start: a0\n{chain}a15000: "a"'}
+        crashed = server.post(CHAT_PATH, messages=HI, structured_outputs=too_deep)
+        assert code_of(crashed) == (400, "request_too_complex")
+        assert [server.post(CHAT_PATH, messages=HI).status_code for _ in range(4)] == [200] * 4
         for pid in _children() - before:
             os.kill(pid, signal.SIGKILL)
         wait_for(lambda: not _children() - before)
-        assert [server.post(CHAT_PATH, messages=HI).status_code for _ in range(4)] == [200] * 4
+        assert server.post(CHAT_PATH, messages=HI).status_code == 200
 
 
 def _children():

@@ -40,9 +40,8 @@ def complete(server, messages, **fields):
     return response.json()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_round_trip(capy, cases, dialect, stream):
-    client, case = dialect(capy, stream), cases["tool_two_calls_think"]
+def test_a_tool_round_trip(capy, cases, dialect):
+    client, case = dialect(capy, stream=True), cases["tool_two_calls_think"]
     first = client.ask(case["messages"], case["tools"])
     assert first.reasoning == "I should call get_weather for London and 北京."
     assert first.calls == [(call["name"], call["arguments"]) for call in case["tool_calls"]]
@@ -57,7 +56,7 @@ def test_a_tool_round_trip(capy, cases, dialect, stream):
 
 
 def test_tool_choice_is_obeyed(capy, cases, dialect):
-    client, case = dialect(capy, True), cases["tool_two_calls_think"]
+    client, case = dialect(capy, stream=False), cases["tool_two_calls_think"]
     weather, tools = case["messages"], case["tools"]
     single = client.ask(weather, tools, single=True, **NO_THINKING)
     assert (single.calls, single.ending) == (
@@ -127,6 +126,38 @@ def test_an_end_token_cannot_leave_the_reply_inside_its_reasoning(capy, cases):
     # One token that is not the end, a newline and the closing tag; then the gap and the end.
     assert reply["usage"]["completion_tokens_details"]["reasoning_tokens"] == 3
     assert reply["usage"]["completion_tokens"] == 5
+
+
+def test_a_call_written_while_thinking_ends_the_turn(capy, cases):
+    case = cases["tool_weather"]
+    close, opening = capy.post("/tokenize", content="</think><tool_call>").json()["tokens"]
+    fields = {"chat_template_kwargs": {}, "logit_bias": {close: -100, opening: 11}}
+    reply = complete(capy, case["messages"], tools=case["tools"], max_tokens=90, **fields)
+    [choice], usage = reply["choices"], reply["usage"]
+    [call] = choice["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "Paris", "days": 3}
+    assert choice["finish_reason"] == "tool_calls"
+    assert usage["completion_tokens_details"]["reasoning_tokens"] == usage["completion_tokens"]
+
+
+def test_large_output_limits_share_the_pool_and_a_long_prompt_shares_the_time(capy):
+    def open_story():
+        fields = {"max_tokens": 64000, "ignore_eos": True, "timings_per_token": True}
+        return capy.open_request("/v1/chat/completions", messages=STORY, stream=True, **fields)
+
+    with open_story() as first, open_story(), open_story():
+        wait_for(lambda: capy.metrics()["requests_processing"] == 3)
+        assert capy.metrics()["kv_cache_usage_ratio"] < 0.5
+
+        def tokens_so_far():
+            return int(
+                wait_for(lambda: re.findall(rb'"predicted_n":([1-9]\d*),', first.recv(2**22)))[-1]
+            )
+
+        before = tokens_so_far()
+        capy.post("/v1/completions", prompt="7" * 1536, max_tokens=0)
+        assert tokens_so_far() - before > 1536 // 256
+    wait_for(lambda: capy.metrics()["requests_processing"] == 0)
 
 
 def test_limits_and_stops_cut_a_drafted_round_at_the_right_token(capy, cases, fixtures):

@@ -1,5 +1,7 @@
 """What each protocol makes of a given reply, and what prompt it makes of a given request."""
 
+import random
+
 import pytest
 
 from tests.frontend.loading import call, tool
@@ -76,6 +78,31 @@ def test_a_reply_goes_back_as_the_same_prompt_with_its_text_kept_text(client, by
     expected = turns(("user", "Go"), ("assistant", assistant), ("tool", END), ("system", "Note."))
     assert history_of(client.server) == expected
     assert core.requests[-1].prompt.count(byte_frontend.tokenizer.controls[END]) == 4
+
+
+def test_any_conversation_gives_one_prompt_in_every_protocol(scripted):
+    atoms = ["a", " ", "é🦫", '"', "\\", "{}", "<b>", "7", "\t", "x\ny"]
+
+    def converse(client, rng):
+        def text():
+            return f"[{''.join(rng.choices(atoms, k=4))}]"
+
+        history = [{"role": "user", "content": text()}]
+        for _ in range(3):
+            calls = [call("write", text=text(), path=text()) for _ in range(rng.randrange(3))]
+            answer = text() if rng.random() < 0.5 or not calls else ""
+            scripted.core.say(f"{text() * rng.randrange(2)}</think>{answer}{''.join(calls)}{END}")
+            reply = client.ask(history, TOOLS)
+            results = [(call_id, text()) for call_id in reply.call_ids]
+            rng.shuffle(results)
+            history += reply.turn
+            history += client.results(results) if results else [{"role": "user", "content": text()}]
+        return scripted.core.requests[-1].prompt
+
+    for seed in range(12):
+        clients = [dialect(scripted, seed % 2) for dialect in DIALECTS]
+        chat, responses, messages = (converse(client, random.Random(seed)) for client in clients)
+        assert chat == responses == messages, seed
 
 
 def test_a_request_shaped_like_codex(scripted):
