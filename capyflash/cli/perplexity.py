@@ -16,10 +16,14 @@ from capyflash.engine.core import Core
 from capyflash.errors import ModelError, SettingsError
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.tokenizer import Tokenizer
-from capyflash.model.config import text_config
+from capyflash.runtime.assembly import open_model
 from capyflash.runtime.settings import Settings
-from capyflash.weights.open import open_checkpoint
-from capyflash.weights.token_count import count_tokens
+from capyflash.weights.vocabulary import read_vocabulary
+
+_PLACEMENT = (
+    *("tp", "device", "devices", "tp_split", "tp_mailbox", "cuda_graph", "cuda_sync"),
+    *("max_context", "kv_capacity", "vram_headroom_mib", "prefill_chunk"),
+)
 
 
 class _Model:
@@ -27,27 +31,22 @@ class _Model:
 
     def __init__(self, settings: Settings, text: str, max_tokens: int | None):
         self.settings = settings = locate(settings)
-        checkpoint = open_checkpoint(
-            settings.model,
-            random_weights=settings.random_weights,
-            drafter=settings.drafter,
-            quantize=settings.quantize,
-        )
-        config = text_config(checkpoint.configs["text"])
+        checkpoint, config = open_model(settings)
         side_files = TextFiles.read(checkpoint.resource, checkpoint.configs["text"])
         if side_files.tokenizer is None:
             raise ModelError(f"{checkpoint.name} has no tokenizer.json; score a model that has")
         tokenizer = Tokenizer(side_files.tokenizer, side_files.tokenizer_config)
         self.name = checkpoint.name
         self.tokens = [*tokenizer.start, *tokenizer.encode_markup(text)][:max_tokens]
-        self.token_count = count_tokens(checkpoint, config.vocab_size)
+        self.token_count = read_vocabulary(checkpoint, config.vocab_size).count
         self.longest_window = settings.max_context or config.max_position_embeddings
 
     def score(self, window: int, stride: int, also: Hear | None = None) -> Likelihood:
         context = self.settings.max_context or min(window, len(self.tokens))
+        settings = msgspec.structs.replace(self.settings, max_context=context, prefix_reuse=False)
         likelihood = Likelihood()
         with (
-            Core(msgspec.structs.replace(self.settings, max_context=context)) as core,
+            Core(settings) as core,
             progress(f"Scoring {self.name}", len(self.tokens) - 1) as advance,
         ):
 
@@ -120,15 +119,5 @@ def measure(
 
 
 def _as_stored(settings: Settings, model: str) -> Settings:
-    """The same devices and memory, with nothing that changes a prediction or is not needed."""
-    return msgspec.structs.replace(
-        settings,
-        model=model,
-        random_weights=None,
-        quantize=None,
-        kv_dtype="bf16",
-        spec="off",
-        drafter=None,
-        draft_tokens=None,
-        lm_head_draft=False,
-    )
+    """On the same devices, with no flag that could change a prediction."""
+    return Settings(model=model, **{name: getattr(settings, name) for name in _PLACEMENT})

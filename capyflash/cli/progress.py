@@ -1,6 +1,7 @@
-"""How far a long job has come: a bar on a terminal, and elsewhere a log line for each tenth."""
+"""Long jobs: how far they have come, and how they are stopped."""
 
 import logging
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that hears each amount done. Any one thread may call it."""
+    """A bar on a terminal, else a log line for each tenth. Call it with each amount done."""
     if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task(what, total=total)
@@ -28,3 +29,16 @@ def progress(what: str, total: int) -> Iterator[Callable[[int], None]]:
             log.info("%s: %d%%", what, 100 * done // total)
 
     yield advance
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the job as Ctrl-C does, so that it can clear up after itself."""
+    heeded = [s for s in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(s) == signal.SIG_DFL]
+    for number in heeded:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for number in heeded:
+            signal.signal(number, signal.SIG_DFL)

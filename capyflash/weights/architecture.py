@@ -32,7 +32,7 @@ class Stack(msgspec.Struct, frozen=True, kw_only=True):
     num_hidden_layers: Count
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
-    head_dim: Size | None = None
+    head_dim: Count | None = None
     intermediate_size: Size | None = None
     max_position_embeddings: Size
     rms_norm_eps: Real = 1e-6
@@ -51,9 +51,9 @@ class Text(Stack, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     full_attention_interval: Count = 4
     linear_num_key_heads: Count = 1
-    linear_key_head_dim: Size = 128
+    linear_key_head_dim: Count = 128
     linear_num_value_heads: Count = 1
-    linear_value_head_dim: Size = 128
+    linear_value_head_dim: Count = 128
     linear_conv_kernel_dim: Count = 4
     num_experts: Count | None = None
     num_experts_per_tok: Count | None = None

@@ -1,5 +1,6 @@
 """From what the user typed to a checkpoint."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -16,6 +17,8 @@ from capyflash.weights.parameters import list_parameters
 from capyflash.weights.quantised import QuantisedCheckpoint
 from capyflash.weights.random_weights import RandomCheckpoint
 from capyflash.weights.recipes import Recipe, find_recipe
+
+log = logging.getLogger(__name__)
 
 HUB_ID = r"\w[\w.-]*/[\w.-]+"
 FILE_SUFFIXES = (".ninfer", ".json", ".safetensors", ".gguf")
@@ -58,6 +61,24 @@ def open_checkpoint(
     return model
 
 
+def open_outline(model: str, drafter: str | None = None) -> Checkpoint:
+    """For sizing a model, from what the user typed. No weights are downloaded.
+
+    Where a folder has none, BF16 ones of the config's shapes stand in.
+    """
+    path = Path(resolve(model, weights=False))
+    stand_in = _stand_in(Folder(path)) if _is_folder(path) else None
+    outline = _open_model(path, stand_in)
+    if stand_in:
+        outline.proposal_rows = None  # no folder has that head
+    if drafter is None:
+        return outline
+    folder = Folder(Path(resolve(drafter, weights=False)))
+    return DraftedCheckpoint(
+        outline, _open_folder(folder, folder.drafter_configs(), _stand_in(folder))
+    )
+
+
 def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
     """A recipe from a file must fit the model, which may yet be given a proposal head."""
     if recipe.base:
@@ -67,7 +88,7 @@ def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
 
 
 def _open_model(path: Path, recipe: Recipe | None) -> Checkpoint:
-    if path.is_dir() or path.suffix == ".json":
+    if _is_folder(path):
         folder = Folder(path)
         return _open_folder(folder, folder.model_configs(), recipe)
     stored = NinferCheckpoint(path)
@@ -82,6 +103,18 @@ def _open_folder(
     if recipe is None:
         return HuggingFaceCheckpoint(folder, configs)
     return RandomCheckpoint(folder.name, configs, folder.resource, recipe)
+
+
+def _stand_in(folder: Folder) -> Recipe | None:
+    if folder.has_weights():
+        return None
+    caveat = ", though the real ones are quantised" if folder.quantization().quant_method else ""
+    log.warning("%s has no weights here, so sizes are those of BF16 ones%s", folder.name, caveat)
+    return find_recipe("bf16")
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() or path.suffix == ".json"
 
 
 def _is_hub_id(model: str) -> bool:

@@ -24,6 +24,16 @@ class Parameter:
     def component(self) -> str:
         return self.name.partition("/")[0]
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is read by rows, and may be quantised."""
+        return bool(self.inputs) or self.name in ("text/token_embedding", "proposal/head")
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        height, width = self.shape
+        return height, width
+
 
 Parameters = Iterator[Parameter]
 

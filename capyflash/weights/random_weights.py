@@ -16,9 +16,8 @@ from torch import Tensor
 from capyflash.errors import ModelError
 from capyflash.ops.matrix import E2M1_VALUES, Format, Matrix
 from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.proposal import MAX_ROWS
 from capyflash.weights.recipes import Recipe
-
-MAX_PROPOSAL_ROWS = 131072
 
 MOMENTS = {  # (mean, deviation) of what is not a projection; the first match wins
     ".*/a_log": (1.0, 0.5),
@@ -46,9 +45,7 @@ class RandomCheckpoint(Checkpoint):
         self._recipe = recipe
         self._text = configs.get("text", {})
         if isinstance(vocabulary := self._text.get("vocab_size"), int):
-            self.proposal_rows = (
-                MAX_PROPOSAL_ROWS if vocabulary > MAX_PROPOSAL_ROWS else vocabulary // 2
-            )
+            self.proposal_rows = MAX_ROWS if vocabulary > MAX_ROWS else vocabulary // 2
 
     def resource(self, name: str) -> bytes | None:
         return self._resource(name)

@@ -34,7 +34,9 @@ def quantise(values: Tensor, format: Format, divisor: float | None = None) -> Ma
         return Matrix(format, cut(codes.flatten(1), range(width)), scales, divisors)
     largest = 2 ** (format.bits - 1) - 1
     scales = _over(peaks, largest).clamp_(max=torch.finfo(torch.float16).max).half()
-    codes = _in_units(groups, scales.float()).round_().clamp_(-largest, largest).to(torch.int8)
+    # By the reciprocal, as NInfer's converter does, so that ties fall the same way.
+    steps = groups * _in_units(torch.ones(1, device=values.device), scales.float())
+    codes = steps.round_().clamp_(-largest, largest).to(torch.int8)
     return Matrix(format, cut(codes.flatten(1), range(width)), scales)
 
 

@@ -49,7 +49,7 @@ def read_everything(path, values):
     [
         (b"GGUF\3\0\0\0", "is not a .ninfer file"),
         (b"NINFER\0\1", "version 1"),
-        (b"NINFER\0\2", "version 2"),
+        (b"NINFER\0\2", "version 2(?=.*capyflash upgrade)"),
         (b"NINPRT\0\3", "is a part of an artifact"),
         (b"NINFER\0\3" + struct.pack("<Q", 0), "claims 0 bytes"),
         (b"NINFER\0\3" + struct.pack("<Q", 2**63), "claims 9223372036854775808 bytes"),

@@ -97,6 +97,9 @@ class Folder:
             )
         return quantization
 
+    def has_weights(self) -> bool:
+        return any((self.path / name).is_file() for name in self.shard_names())
+
     def shard_names(self) -> list[str]:
         """The weight files that must be present."""
         if (self.path / SINGLE_FILE).is_file() or not (self.path / INDEX).is_file():

@@ -184,6 +184,8 @@ class Int4(Scheme):
         self._group = self._span(self._SCALES, self._width, groups, Format.Q4_ZEROS.group)
         wide = groups == 1 or self._group % Format.Q4.group == 0
         self.format = Format.Q4 if symmetric and wide else Format.Q4_ZEROS
+        if self.format is Format.Q4_ZEROS and self._width % self.format.group:
+            raise self._shards.unsupported(f"{self._module} has zero points and a ragged width")
 
     def _expect_groups_in_order(self, role: str) -> None:
         """Activation ordering scatters a group over the row, where no kernel would find it."""

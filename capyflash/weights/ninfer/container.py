@@ -6,6 +6,8 @@ part:   magic | index      | artifact id | zeros up to a page       | payload
 
 import os
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from capyflash.errors import ModelError
 from capyflash.weights.checkpoint import CPU
-from capyflash.weights.ninfer.directory import parse_directory, require
+from capyflash.weights.ninfer.directory import DamagedError, parse_directory, require
 
 HEADER = struct.Struct("<8sQ16s")
 ENTRY_MAGIC = b"NINFER\0\3"
@@ -34,6 +36,16 @@ class Segment:
     path: Path
     file_offset: int
     payload: range
+
+    @property
+    def file_bytes(self) -> int:
+        return self.file_offset + len(self.payload)
+
+    def overlap(self, offset: int, size: int) -> tuple[int, slice] | None:
+        """Where this file's part of a run of the payload lies, in the file and in the run."""
+        begin, end = max(offset, self.payload.start), min(offset + size, self.payload.stop)
+        position = self.file_offset + begin - self.payload.start
+        return (position, slice(begin - offset, end - offset)) if begin < end else None
 
 
 class Container:
@@ -71,12 +83,24 @@ class Container:
         data = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
         buffer = data.numpy().data
         for segment in self._segments:
-            begin = max(offset, segment.payload.start)
-            end = min(offset + size, segment.payload.stop)
-            if begin < end:
-                position = segment.file_offset + begin - segment.payload.start
-                _fill(buffer[begin - offset : end - offset], segment.path, position)
+            if overlap := segment.overlap(offset, size):
+                position, span = overlap
+                _fill(buffer[span], segment.path, position)
         return data.to(device)
+
+
+@contextmanager
+def naming_the_file(path: Path) -> Iterator[None]:
+    """Turns what goes wrong with a file into one line for its user."""
+    try:
+        yield
+    except DamagedError as error:
+        fault = " ".join(str(error).split())  # it may quote the file
+        raise ModelError(f"{path} is damaged: {fault}; download or convert it again") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelError(
+            f"cannot read {path}: {error}; check its files and their permissions"
+        ) from None
 
 
 def _fill(buffer: memoryview, path: Path, position: int) -> None:
@@ -99,13 +123,14 @@ def _check_entry_magic(path: Path, magic: bytes) -> None:
     if magic == PART_MAGIC:
         raise ModelError(f"{path} is a part of an artifact; give the .ninfer file beside it")
     if magic[:-1] == ENTRY_MAGIC[:-1]:
+        upgrade = "run `capyflash upgrade OLD NEW` on it, or " if magic[-1] == 2 else ""
         raise ModelError(
-            f"{path} is a version {magic[-1]} .ninfer file; download the version 3 edition"
+            f"{path} is a version {magic[-1]} .ninfer file; {upgrade}download the version 3 edition"
         )
     raise ModelError(f"{path} is not a .ninfer file; give one, a Hugging Face folder or a hub id")
 
 
 def _check_length(segment: Segment) -> None:
-    found, expected = segment.path.stat().st_size, segment.file_offset + len(segment.payload)
+    found, expected = segment.path.stat().st_size, segment.file_bytes
     fault = "truncated" if found < expected else "too long"
     require(found == expected, f"{segment.path.name!r} is {fault}: {found} bytes, not {expected}")

@@ -11,9 +11,10 @@ from collections.abc import Hashable, Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 TENSOR_ALIGNMENT = 256
+INPUT_DIVISOR = "activation_input_divisor"
 
 Name = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -24,7 +25,7 @@ class DamagedError(ValueError):
     """The artifact breaks a rule of the format. The reader adds the file's name and the cure."""
 
 
-class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
@@ -75,7 +76,7 @@ class Binding(Record, frozen=True):
 class Use(Record, frozen=True):
     parameter: Name
     input: Name
-    activation_policy: Literal["A16Only", "AllowA8", "AllowA4"] = "A16Only"
+    activation_policy: Literal["A16Only", "AllowA8", "AllowA4"] | UnsetType = UNSET
     auxiliaries: dict[Name, Binding] = {}
 
 

@@ -1,4 +1,4 @@
-"""How each numeric format is laid out in an object, and how a block of it is unpacked.
+"""How each numeric format is laid out in an object, and how its rows are unpacked and packed.
 
 Whole rows travel to the device as stored. Columns are cut and codes widened there, in 8-bit
 temporaries.
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from capyflash.ops.matrix import Format, Matrix
-from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of
+from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of, packed_fields
 from capyflash.weights.ninfer.container import round_up
 from capyflash.weights.ninfer.directory import TensorObject, require
 
@@ -22,6 +22,9 @@ PLANE_ALIGNMENT = 256
 
 Read = Callable[[int, int], Tensor]
 """`(offset in the object, size)` to uint8 on the device that unpacks."""
+
+Store = Callable[[int, Tensor], None]
+"""Takes `(offset in the object, words of any type)`."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,9 @@ class Plane:
         data = read(self.offset + rows.start * self.row_bytes, len(rows) * self.row_bytes)
         return data.view(len(rows), self.row_bytes)
 
+    def put(self, store: Store, first_row: int, rows: Tensor) -> None:
+        store(self.offset + first_row * self.row_bytes, rows)
+
 
 class Contiguous:
     """Plain words, in any shape."""
@@ -57,6 +63,9 @@ class Contiguous:
     def elements(self, read: Read, elements: range) -> Tensor:
         width = self.dtype.itemsize
         return read(elements.start * width, len(elements) * width).view(self.dtype)
+
+    def store(self, store: Store, first_element: int, values: Tensor) -> None:
+        store(first_element * self.dtype.itemsize, values.to(self.dtype))
 
 
 class Quantised(ABC):
@@ -73,6 +82,10 @@ class Quantised(ABC):
 
     @abstractmethod
     def block(self, read: Read, rows: range, columns: range) -> Matrix: ...
+
+    @abstractmethod
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        """Whole rows, with only the scales that the layout has and can hold exactly."""
 
     def elements(self, read: Read, elements: range) -> Tensor:
         first, skipped = divmod(elements.start, self.width)
@@ -95,7 +108,7 @@ class RowSplit(Quantised):
     def __init__(self, tensor: TensorObject, format: Format):
         super().__init__(tensor)
         self.format = format
-        padded = round_up(self.width, 128)
+        self._padded = padded = round_up(self.width, 128)
         self._base_bits = 8 if format is Format.Q8 else 4
         self._high_bits = format.bits - self._base_bits
         self._base = Plane(0, self.height, padded * self._base_bits // 8)
@@ -113,6 +126,16 @@ class RowSplit(Quantised):
         scales = self._group_scales(self._scales.fetch(read, rows).view(torch.float16), columns)
         self._require_all(scales.isfinite(), "scale")
         return Matrix(self.format, codes, group_scales=scales)
+
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        assert matrix.group_scales is not None
+        codes = _padded(matrix.codes.view(torch.uint8), self._padded)
+        self._base.put(store, first_row, packed_fields(codes, self._base_bits))
+        if self._high_bits:
+            high = packed_fields(codes >> self._base_bits, self._high_bits)
+            self._high.put(store, first_row, high)
+        scales = _padded(matrix.group_scales, self._padded // self.format.group)
+        self._scales.put(store, first_row, scales)
 
 
 class BlockScale(Quantised):
@@ -142,6 +165,14 @@ class BlockScale(Quantised):
         divisors = divisors.repeat_interleave(self.height // self._divisors)[rows.start : rows.stop]
         return Matrix(self.format, codes, scales.view(torch.float8_e4m3fn), divisors)
 
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        """Whole tiles, of one divisor."""
+        assert matrix.group_scales is not None and matrix.row_scales is not None
+        self._codes.put(store, first_row, packed_fields(matrix.codes, 4))
+        scales = matrix.group_scales.view(torch.uint8).view(-1, 4, 32, self.width // 64, 4)
+        self._tiles.put(store, first_row // self.TILE, scales.permute(0, 3, 2, 1, 4))
+        store(self._tiles.end, matrix.row_scales[:1])
+
     def _unswizzled_scales(self, read: Read, rows: range) -> Tensor:
         first, skipped = divmod(rows.start, self.TILE)
         tiles = self._tiles.fetch(read, range(first, -(-rows.stop // self.TILE)))
@@ -169,6 +200,11 @@ class RowScale(Quantised):
         self._require_all(scales.isfinite() & (scales >= 0), "scale")
         return Matrix(self.format, codes.view(torch.float8_e4m3fn), row_scales=scales)
 
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        assert matrix.row_scales is not None
+        self._codes.put(store, first_row, matrix.codes)
+        self._scales.put(store, first_row, matrix.row_scales.bfloat16())
+
 
 Layout = Contiguous | Quantised
 
@@ -184,3 +220,18 @@ LAYOUTS: dict[tuple[str, str], Callable[[TensorObject], Layout]] = {
     ("fp8_e4m3fn_row_bf16", RowScale.name): RowScale,
 }
 """By the directory's `format` and `layout`."""
+
+STORED_NAMES = {
+    Format.DENSE: "bf16",
+    Format.FP8: "fp8_e4m3fn_row_bf16",
+    Format.NVFP4: "nvfp4",
+    Format.Q4: "q4_g64_fp16",
+    Format.Q5: "q5_g64_fp16",
+    Format.Q6: "q6_g64_fp16",
+    Format.Q8: "q8_g32_fp16",
+}
+"""What a directory calls each format that it can hold."""
+
+
+def _padded(rows: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, width - rows.shape[1]))

@@ -2,8 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -15,11 +13,9 @@ from capyflash.errors import ModelError
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.weights.blocks import stack
 from capyflash.weights.checkpoint import CPU, Checkpoint
-from capyflash.weights.ninfer.container import Container
-from capyflash.weights.ninfer.directory import Binding, DamagedError, TensorObject, Use, require
+from capyflash.weights.ninfer.container import Container, naming_the_file
+from capyflash.weights.ninfer.directory import INPUT_DIVISOR, Binding, TensorObject, Use, require
 from capyflash.weights.ninfer.layouts import LAYOUTS, Contiguous, Layout, Read
-
-INPUT_DIVISOR = "activation_input_divisor"
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ class NinferCheckpoint(Checkpoint):
 
     def __init__(self, path: Path):
         self._path = path
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             self._container = Container(path)
         directory = self._container.directory
         self._bindings = directory.bindings
@@ -76,23 +72,25 @@ class NinferCheckpoint(Checkpoint):
 
         self.name = directory.metadata.get("name") or path.stem
         self.configs = {name: component.config for name, component in directory.components.items()}
+        if "dflash2" in self.configs:  # The format implies what every such drafter's config says.
+            self.configs["dflash2"].setdefault("is_causal", False)
         if proposal := directory.components["text"].proposal:
             self.proposal_rows = proposal.rows
 
     def resource(self, name: str) -> bytes | None:
         if (resource := self._resources.get(name)) is None:
             return None
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             return self._container.read(resource.offset, resource.bytes).numpy().tobytes()
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             values = [piece.values() for piece in self._parameter(name, shape)]
             require(len({part.dtype for part in values}) == 1, f"{name} mixes int32 and floats")
         return torch.cat(values).view(shape)
 
     def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             runs = self._runs(name, shape)
         merged = []
         for format, neighbours in groupby(runs, key=lambda run: run[1].layout.format):
@@ -104,7 +102,7 @@ class NinferCheckpoint(Checkpoint):
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
         blocks = []
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             for span, piece in self._runs(name, shape):
                 begin, end = max(rows.start, span.start), min(rows.stop, span.stop)
                 if begin < end:
@@ -113,7 +111,7 @@ class NinferCheckpoint(Checkpoint):
         return stack(blocks)
 
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
-        with self._naming_the_file():
+        with naming_the_file(self._path):
             divisors = {self._input_divisor(use) for use in self._uses.get(name, ())}
         return divisors.pop() if len(divisors) == 1 else None
 
@@ -185,17 +183,3 @@ class NinferCheckpoint(Checkpoint):
         return ModelError(
             f"{self._path}: {what}, which capyflash cannot read; use another edition of the model"
         )
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except DamagedError as error:
-            fault = " ".join(str(error).split())  # it may quote the file
-            raise ModelError(
-                f"{self._path} is damaged: {fault}; download or convert it again"
-            ) from None
-        except (OSError, UnicodeError) as error:
-            raise ModelError(
-                f"cannot read {self._path}: {error}; check its files and their permissions"
-            ) from None

@@ -1,0 +1,82 @@
+"""`capyflash convert`: any model that can be opened into a `.ninfer` file."""
+
+import json
+import logging
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from capyflash.cli.arguments import Arguments
+from capyflash.cli.progress import progress, stopping_cleanly
+from capyflash.errors import SettingsError
+from capyflash.runtime.devices import choose_devices
+from capyflash.runtime.settings import Settings
+from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.ninfer.convert import Conversion
+from capyflash.weights.ninfer.directory import Directory
+from capyflash.weights.ninfer.writer import lay_out
+from capyflash.weights.open import check_recipe, open_checkpoint, open_outline, resolve
+from capyflash.weights.recipes import find_recipe
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Arguments) -> None:
+    given = arguments.given
+    if "out" not in given and not given["dry_run"]:
+        raise SettingsError("--out is missing; name the file to write, or add --dry-run")
+    path = Path(given.get("out", "model.ninfer")).expanduser()
+    recipe = find_recipe(given["recipe"])
+    source = _open_source(given)
+    conversion = Conversion(source, check_recipe(recipe, source), given.get("components"))
+    if not given["dry_run"]:
+        if source.resource("tokenizer.json") is None:
+            log.warning(
+                "%s has no tokenizer.json, so the file will take only token ids", source.name
+            )
+        (device,) = choose_devices(Settings(model=given["source"], **arguments.pick(["device"])))
+        with stopping_cleanly(), progress("Converting", conversion.weight_bytes) as advance:
+            conversion.write(path, device, advance)
+        log.info("wrote %s", path)
+    summary = summarise(path, conversion.plan.directory)
+    print(json.dumps(summary) if given["json"] else _table(summary))
+
+
+def summarise(path: Path, directory: Directory) -> dict[str, Any]:
+    formats: Counter[str] = Counter()
+    for tensor in directory.tensors().values():
+        formats[tensor.format] += tensor.bytes
+    _, segments = lay_out(path, directory)
+    proposal = ["proposal"] if directory.components["text"].proposal else []
+    return {
+        "components": [*directory.components, *proposal],
+        "formats": dict(formats.most_common()),
+        "tensor_bytes": formats.total(),
+        "file_bytes": sum(segment.file_bytes for segment in segments),
+        "files": len(segments),
+        "objects": len(directory.objects),
+        "bindings": len(directory.bindings),
+        "uses": len(directory.uses),
+    }
+
+
+def _open_source(given: dict[str, Any]) -> Checkpoint:
+    """A dry run downloads no weights."""
+    model, drafter, made_up = given["source"], given.get("drafter"), given.get("random_weights")
+    if given["dry_run"] and not made_up:
+        return open_outline(model, drafter)
+    return open_checkpoint(
+        resolve(model, weights=not made_up),
+        random_weights=made_up,
+        drafter=drafter and resolve(drafter, weights=not made_up),
+    )
+
+
+def _table(summary: dict[str, Any]) -> str:
+    sizes = summary["formats"] | {
+        "tensors": summary["tensor_bytes"],
+        "on disk": summary["file_bytes"],
+    }
+    lines = [f"{'components':<22}{', '.join(summary['components'])}"]
+    lines += [f"{name:<22}{size:>14,} bytes{size / 1e9:8.2f} GB" for name, size in sizes.items()]
+    return "\n".join(lines)
