@@ -102,7 +102,7 @@ class Engine:
     ) -> None:
         located = locate(Settings(model=os.fspath(model), **settings))
         _, files = describe(located, chat_template)
-        self._frontend = Frontend(files, Policy())
+        self._frontend = Frontend(files, Policy(rope_yarn_factor=located.rope_yarn_factor))
         self._core = Core(located)
         atexit.register(self._core.close)
 
@@ -141,11 +141,11 @@ class Engine:
         self.close()
 
 
-def locate(settings: Settings) -> Settings:
+def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
     """The same settings with local paths for hub ids, which are downloaded if need be."""
-    weights = settings.random_weights is None
+    weights = fetch_weights and settings.random_weights is None
     model = resolve(settings.model, weights=weights)
-    drafter = settings.drafter and resolve(settings.drafter, weights=weights)
+    drafter = settings.drafter and resolve(os.fspath(settings.drafter), weights=weights)
     return msgspec.structs.replace(settings, model=model, drafter=drafter)
 
 

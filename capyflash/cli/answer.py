@@ -11,7 +11,7 @@ import msgspec
 from capyflash.cli.arguments import Arguments
 from capyflash.cli.flags import DEFAULT_MAX_NEW
 from capyflash.cli.report import Report, check_writable
-from capyflash.errors import RequestError, SettingsError
+from capyflash.errors import CapyflashError, RequestError, SettingsError
 from capyflash.frontend.chat import Chat, Message, read_chat
 from capyflash.frontend.events import Event, Progress, Reasoning, Text
 from capyflash.frontend.fields import Fields, invalid, parse_json
@@ -35,12 +35,14 @@ def answer(arguments: Arguments) -> None:
     # Only now, so that a mistake above is reported without waiting for torch.
     from capyflash.api import Stream, describe, locate
     from capyflash.engine.core import Core
+    from capyflash.model.config import text_config
 
     settings = locate(settings)
     name, files = describe(settings, template)
     frontend = Frontend(files, policy)
     task = _prepare(frontend, prompt, options)
-    with Core(_fitted(settings, task, files.model_config["max_position_embeddings"])) as core:
+    config = text_config(files.model_config, settings.rope_yarn_factor)
+    with Core(_fitted(settings, task, config.max_position_embeddings)) as core:
         stream = Stream(core, frontend, task)
         _show(stream.events(), len(task.prompt), progress=given["log_level"] == "info")
         report = Report.of(name, core, stream.result().outcome)
@@ -116,7 +118,13 @@ class _Channel:
         self.used = False
 
     def write(self, text: str) -> None:
-        print(text, end="", file=self._file, flush=True)
+        self._mid_line = False
+        try:
+            print(text, end="", file=self._file, flush=True)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise CapyflashError(f"cannot write the answer: {error.strerror}") from None
         self._mid_line = not text.endswith("\n")
         self.used = True
 

@@ -10,7 +10,17 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from capyflash.cli import flags
-from capyflash.cli.flags import ANSWER, BENCH, GROUPS, PERPLEXITY, SERVE
+from capyflash.cli.flags import (
+    ANSWER,
+    BENCH,
+    CONVERT,
+    GROUPS,
+    INSPECT,
+    PERPLEXITY,
+    PLAN,
+    SERVE,
+    UPGRADE,
+)
 from capyflash.errors import SettingsError
 from capyflash.frontend.fields import decode_json_text
 from capyflash.frontend.options import Options, Policy
@@ -22,10 +32,20 @@ _INPUTS = ("prompt", "messages", "prompt_ids")
 _USAGE = {
     None: "capyflash [MODEL] (--prompt TEXT | --messages FILE | --prompt-ids IDS) [flags]\n"
     "       capyflash [serve] [MODEL] [flags]\n"
-    "       capyflash (bench | perplexity) [MODEL] [flags]",
+    "       capyflash (bench | perplexity | plan) [MODEL] [flags]\n"
+    "       capyflash (convert | inspect | upgrade) --help",
     SERVE: "capyflash serve [MODEL] [flags]",
     BENCH: "capyflash bench [MODEL] [flags]",
+    PLAN: "capyflash plan [MODEL] --vram-mib A[,B] [flags]",
     PERPLEXITY: "capyflash perplexity [MODEL] [flags]",
+    CONVERT: "capyflash convert SOURCE --recipe RECIPE (--out FILE | --dry-run) [flags]",
+    INSPECT: "capyflash inspect MODEL [flags]",
+    UPGRADE: "capyflash upgrade OLD NEW",
+}
+_OPERANDS: dict[str | None, dict[str, str]] = {  # of the commands that have no default model
+    CONVERT: {"source": "a .ninfer file, a Hugging Face folder or a hub id"},
+    INSPECT: {"model": "a .ninfer file, a Hugging Face folder or a hub id"},
+    UPGRADE: {"old": "a version 2 .ninfer file", "new": "the version 3 file to write"},
 }
 _MODEL_HELP = f"""MODEL is a .ninfer file, a Hugging Face folder or a hub id.
 Left out, it is $CAPYFLASH_MODEL, else {flags.DEFAULT_MODEL}."""
@@ -46,9 +66,10 @@ class Arguments:
         if len(inputs) > 1:
             raise SettingsError(f"{' and '.join(map(_flag, inputs))} conflict; give one")
         self.command = named or (ANSWER if inputs else SERVE)
-        for group in () if named else GROUPS:  # A named command parses only its own flags.
+        own = {f.field for g in GROUPS if self.command in g.commands for f in g.flags}
+        for group in GROUPS:
             for flag in group.flags:
-                if flag.field in self.given and self.command not in group.commands:
+                if flag.field in self.given and flag.field not in own:
                     raise SettingsError(_misplaced(flag.names[0], self.command))
 
     def pick(self, names: Iterable[str]) -> dict[str, Any]:
@@ -63,7 +84,9 @@ class Arguments:
             chosen["model"] = os.environ.get("CAPYFLASH_MODEL") or flags.DEFAULT_MODEL
         if chosen.get("spec") == "auto":
             chosen.setdefault("ngram_draft_tokens", flags.LOOKUP_DRAFTS)
-        if self.command == SERVE:
+        if self.command == ANSWER:
+            chosen["prefix_reuse"] = False
+        if self.command in (SERVE, PLAN):
             chosen.setdefault("max_concurrency", flags.DEFAULT_SERVER_CONCURRENCY)
         settings = Settings(**chosen, cuda_sync=_cuda_sync())
         if "model" not in self.given:
@@ -101,12 +124,15 @@ def _parser(command: str | None) -> ArgumentParser:
     parser = _Parser(
         prog="capyflash",
         usage=_USAGE[command],
-        description=_MODEL_HELP,
+        description=None if command in _OPERANDS else _MODEL_HELP,
         formatter_class=lambda prog: RawDescriptionHelpFormatter(prog, max_help_position=32),
         argument_default=SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("model", nargs="?", help=SUPPRESS)
+    for name, help in _OPERANDS.get(command, {}).items():
+        parser.add_argument(name, metavar=name.upper(), help=help)
+    if command not in _OPERANDS:
+        parser.add_argument("model", nargs="?", help=SUPPRESS)
     parser.add_argument("--version", action="version", version=f"capyflash {installed_version()}")
     for group in GROUPS:
         if {command or ANSWER, command or SERVE} & {*group.commands}:

@@ -12,8 +12,8 @@ from typing import Any, get_args
 from capyflash.frontend.options import EFFORTS
 from capyflash.runtime.settings import KvDtype
 
-ANSWER, SERVE, BENCH = "answer", "serve", "bench"
-PERPLEXITY = "perplexity"
+ANSWER, SERVE, BENCH, PLAN = "answer", "serve", "bench", "plan"
+CONVERT, INSPECT, PERPLEXITY, UPGRADE = "convert", "inspect", "perplexity", "upgrade"
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical", "off")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW = 128
@@ -90,12 +90,13 @@ _int = _parser("an integer", int)
 _float = _parser("a number", float)
 _positive = _at_least(1)
 _ints = _parser("integers joined by commas", lambda text: tuple(map(int, text.split(","))))
+_sizes = _parser("sizes joined by commas", lambda text: tuple(map(_positive, text.split(","))))
 _floats = _parser("numbers joined by commas", lambda text: tuple(map(float, text.split(","))))
 _device = _parser("cpu or a CUDA device number", lambda text: text if text == "cpu" else int(text))
 _capacity = _parser("auto or a token count", lambda text: text if text == "auto" else int(text))
 _efforts = _parser("pairs of efforts such as high=medium,max=xhigh", _effort_pairs)
 
-_ALL = (ANSWER, SERVE, BENCH, PERPLEXITY)
+_ALL = (ANSWER, SERVE, BENCH, PLAN, PERPLEXITY)
 _KV_DTYPES = get_args(KvDtype)
 _SPECS = ("off", "none", "auto", "mtp", "dflash", "dflash2")
 
@@ -126,6 +127,10 @@ GROUPS = [
                choices=_KV_DTYPES),
         _value("--prefill-chunk", "N", _int,
                "prompt tokens a step, a multiple of 128 (default 1024)"),
+        _switch("--gdn-state-fp16", "keep the recurrent state in 16 bits"),
+        _switch("--embedding-host", "keep the embedding in pinned host memory"),
+        _switch("--embedding-q4", "cut the embedding to 4 bits at load"),
+        _value("--rope-yarn-factor", "X", _float, "1-4; multiplies the context (default 1.0)"),
     ]),
     Group("speculation", _ALL, [
         _value("--spec", "DRAFTER", str, "off, auto, mtp, dflash or dflash2 (default off)",
@@ -182,7 +187,7 @@ GROUPS = [
         _value("--api-key-file", "FILE", str, "read the key from a file"),
         _switch("--cors", "allow web pages of any origin"),
     ]),
-    Group("server: scheduling", (SERVE,), [
+    Group("server: scheduling", (SERVE, PLAN), [
         _value("--max-concurrency", "N", _int,
                f"replies that run at once, 1-16 (default {DEFAULT_SERVER_CONCURRENCY})"),
         _value("--max-pending-requests", "N", _int, "requests that may wait (default 16)"),
@@ -190,6 +195,18 @@ GROUPS = [
         _value("--decode-share", "X", _float,
                "decode time granted per unit of another request's prefill time (default 0.5)"),
         _value("--kv-lease-window", "N", _int, "output KV reserved ahead; 0 is all (default 4096)"),
+    ]),
+    Group("server: prefix cache", (SERVE, BENCH, PLAN), [
+        _switch("--no-prefix-reuse", "compute every prompt whole"),
+        _switch("--no-endpoint-reuse", "compute the last reply again, so warm output equals cold"),
+        _value("--device-state-slots", "N", _int, "snapshots kept on the GPU (default: planned)"),
+        _value("--host-state-slots", "N", _int, "snapshots kept in host memory (default: planned)"),
+        _value("--host-kv-mib", "MIB", _int, "KV kept in host memory (default: planned)"),
+        _value("--max-private-continuations", "N", _int,
+               "chats that have a slot id (default: twice the concurrency, and at least 8)"),
+        _value("--disk-cache-dir", "FOLDER", str, "keep prefixes on disk, across restarts"),
+        _value("--disk-cache-gib", "GIB", _float, "the most that folder may hold"),
+        _value("--slot-save-path", "FOLDER", str, "where /slots saves and restores chats"),
     ]),
     Group("server: defaults for requests", (SERVE,), [
         _value("--default-max-tokens", "N", _positive, "(default: the rest of the context)"),
@@ -215,6 +232,9 @@ GROUPS = [
         _value("--concurrency", "C", _positive, "requests at once (default 1)", default=1),
         _switch("--json", "print JSON", default=False),
     ]),
+    Group("plan", (PLAN,), [
+        _value("--vram-mib", "A,B", _sizes, "the memory of each rank's card", required=True),
+    ]),
     Group("perplexity", (PERPLEXITY,), [
         _value("--text", "FILE", str, "what to score (default: a short built-in corpus)"),
         _value("--window", "N", _at_least(2),
@@ -224,7 +244,25 @@ GROUPS = [
         _value("--against", "MODEL", str, "add KL divergence from, and top-1 agreement with, it"),
         _switch("--json", "print JSON", default=False),
     ]),
-    Group("logging", _ALL, [
+    Group("conversion", (CONVERT,), [
+        _value("--recipe", "RECIPE", str,
+               "groupwise-int, nvfp4, nvfp4-fp8, fp8, bf16 or a .toml file", required=True),
+        _value("--out", "FILE", str, "the .ninfer file to write; it must not exist"),
+        _value("--components", "A,B", lambda text: text.split(","),
+               "of text, mtp, vision, proposal, dflash and dflash2 (default: all there are)"),
+        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint to include"),
+        _value("--device", "ID", _device, "what quantises: a CUDA device, or cpu"),
+        _value("--random-weights", "RECIPE", str, "make weights up from a config, for timing"),
+        _switch("--dry-run", "print the sizes; fetch no weights, write nothing", default=False),
+        _switch("--json", "print JSON", default=False),
+    ]),
+    Group("inspection", (INSPECT,), [
+        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint to include"),
+        _value("--quantize", "RECIPE", str, "show the model as this recipe would load it"),
+        _switch("--parameters", "list every parameter", default=False),
+        _switch("--json", "print JSON", default=False),
+    ]),
+    Group("logging", (*_ALL, CONVERT, INSPECT, UPGRADE), [
         _value("--log-level", "LEVEL", str, f"{', '.join(LOG_LEVELS)} (default info)",
                choices=LOG_LEVELS, default="info"),
     ]),

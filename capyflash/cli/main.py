@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import ANSWER, BENCH, SERVE, flag_for
+from capyflash.cli.flags import ANSWER, BENCH, PLAN, SERVE, flag_for
 from capyflash.errors import CapyflashError, RequestError
 
 _LEVELS = {"trace": logging.DEBUG, "off": logging.CRITICAL + 1}
@@ -45,14 +45,20 @@ def _run(arguments: Arguments) -> int:
         from capyflash.cli.serve import serve
 
         return serve(arguments)
-    if arguments.command != BENCH:
+    if arguments.command not in (BENCH, PLAN):
         import_module(f"capyflash.cli.{arguments.command}").run(arguments)
         return 0
     settings, given = arguments.settings(), arguments.given
     from capyflash.api import locate
-    from capyflash.cli.bench import run
 
-    run(
+    if arguments.command == PLAN:
+        from capyflash.cli.plan import run as plan
+
+        plan(locate(settings, fetch_weights=False), vram_mib=given["vram_mib"])
+        return 0
+    from capyflash.cli.bench import run as bench
+
+    bench(
         locate(settings),
         prompt_tokens=given["prompt_tokens"],
         new_tokens=given["new_tokens"],

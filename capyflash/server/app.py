@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from capyflash.errors import RequestError
+from capyflash.server import routes, slots
 from capyflash.server.gate import Gate
 from capyflash.server.records import Ledger
-from capyflash.server.routes import router
 from capyflash.server.settings import ServerSettings
 
 
@@ -29,7 +29,8 @@ def create_app(settings: ServerSettings, ledger: Ledger, on_loopback: bool) -> F
     app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan)
     app.state.service = None
     app.state.ledger = ledger
-    app.include_router(router)
+    app.include_router(routes.router)
+    app.include_router(slots.router)
     app.add_exception_handler(HTTPException, _no_such_route)
     app.add_middleware(Gate, ledger, settings.api_key, on_loopback and not settings.cors)
     if settings.cors:

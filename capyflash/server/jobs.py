@@ -1,5 +1,6 @@
 """What the workers do with a parsed body. Large results go back already encoded."""
 
+import re
 from collections.abc import Mapping
 
 from msgspec.json import encode
@@ -43,6 +44,15 @@ def detokenize(frontend: Frontend, body: Fields) -> bytes:
     tokens = body.integers("tokens")
     frontend.check_ids("tokens", tokens)
     return encode({"content": frontend.tokenizer.decode(tokens)})
+
+
+def slot_file(frontend: Frontend, body: Fields) -> tuple[str, str | None]:
+    """A file name that cannot leave its folder, and the digest that the slot must have."""
+    name = body.get("filename")
+    if not (isinstance(name, str) and re.fullmatch(r"(?!\.)[A-Za-z0-9._-]{1,128}(?<!\.)", name)):
+        problem = "must be 1 to 128 of A-Z a-z 0-9 . _ -, with no dot at either end"
+        raise body.invalid("filename", problem, "invalid_filename")
+    return name.lower(), body.text("if_digest")
 
 
 def list_items(frontend: Frontend, stored: Fields, query: Mapping[str, str]) -> bytes:

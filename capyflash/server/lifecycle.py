@@ -27,6 +27,7 @@ from capyflash.server.body import Receiver
 from capyflash.server.records import Ledger
 from capyflash.server.service import Service
 from capyflash.server.settings import ServerSettings
+from capyflash.server.slots import make_slot_folder
 from capyflash.server.store import ResponseStore
 from capyflash.server.workers import Workers
 
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 ENGINE_DIED = 2
 _DEAD_PEER_SECONDS = 20
 _DRAIN_SECONDS = 1
+# Grammars compile recursively. One that a worker's stack has survived must fit here with room over.
+_STACK_BYTES = 128 * 2**20
 # The engine's thread wants the lock back after each wait for the GPU; by default that takes 5 ms.
 _SWITCH_INTERVAL_SECONDS = 1e-4
 
@@ -43,6 +46,7 @@ def run(engine: Settings, settings: ServerSettings, policy: Policy, template: st
     """Returns the exit code."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt_once)
+    threading.stack_size(_STACK_BYTES)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         ledger = Ledger(stack.enter_context(_request_log(settings)))
@@ -82,6 +86,8 @@ def _load(
     from capyflash.api import describe, locate
     from capyflash.engine.core import Core
 
+    if engine.slot_save_path is not None:
+        make_slot_folder(engine.slot_save_path)
     engine = locate(engine)
     name, files = describe(engine, template)
     frontend = Frontend(files, policy)

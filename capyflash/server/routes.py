@@ -25,7 +25,7 @@ from capyflash.server.protocols.chat import CHAT
 from capyflash.server.protocols.completions import COMPLETIONS
 from capyflash.server.protocols.messages import MESSAGES
 from capyflash.server.protocols.responses import RESPONSES, MissingHistoryError
-from capyflash.server.service import Service
+from capyflash.server.service import Service, service_of
 from capyflash.server.store import StoredResponse
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ async def get_response(request: Request, response_id: str) -> Response:
 @router.delete("/v1/responses/{response_id}")
 async def delete_response(request: Request, response_id: str) -> Response:
     _stored(request, response_id)
-    _service(request).store.delete(response_id)
+    service_of(request).store.delete(response_id)
     return JSONResponse({"id": response_id, "object": "response.deleted", "deleted": True})
 
 
@@ -96,7 +96,7 @@ async def list_input_items(request: Request, response_id: str) -> Response:
     items = _stored(request, response_id).items
     body = Body([b'{"items":', items, b"}"], len(items))
     query = dict(request.query_params)
-    return _encoded(await _service(request).workers.run(jobs.list_items, body, query))
+    return _encoded(await service_of(request).workers.run(jobs.list_items, body, query))
 
 
 @router.post("/apply-template")
@@ -116,14 +116,14 @@ async def detokenize(request: Request) -> Response:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    model = _model(_service(request))
+    model = _model(service_of(request))
     paging = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
     return JSONResponse({"object": "list", "data": [model], **paging})
 
 
 @router.get("/v1/models/{model_id:path}")
 async def get_model(request: Request, model_id: str) -> Response:
-    service = _service(request)
+    service = service_of(request)
     if model_id != service.model_id:
         problem = f"{quoted(model_id)} is not served here; use {service.model_id!r}"
         raise invalid("model", problem, "model_not_found")
@@ -140,7 +140,7 @@ async def health(request: Request) -> Response:
 
 @router.get("/props")
 async def props(request: Request) -> Response:
-    service = _service(request)
+    service = service_of(request)
     core, defaults = service.core, service.frontend.policy.defaults
     params = msgspec.structs.asdict(service.frontend.default_sampling())
     params |= {"seed": -1 if defaults.seed is None else defaults.seed}
@@ -168,23 +168,16 @@ async def chat_page() -> Response:
     return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
 
-def _service(request: Request) -> Service:
-    service: Service | None = request.app.state.service
-    if service is None:
-        raise RequestError("the model is still loading; try again", "model_loading")
-    return service
-
-
 async def _generate(request: Request, protocol: Protocol) -> Response:
     request.scope["record"].generates = True
     task, writer = await _translate(request, protocol, jobs.prepare)
-    return Exchange(_service(request), protocol, task, writer)
+    return Exchange(service_of(request), protocol, task, writer)
 
 
 async def _translate(
     request: Request, protocol: Protocol, job: Callable[[Frontend, Fields, Protocol, Context], T]
 ) -> T:
-    service = _service(request)
+    service = service_of(request)
     try:
         async with service.receiver.receive(request) as body:
             try:
@@ -199,13 +192,13 @@ async def _translate(
 
 
 async def _convert(request: Request, job: Callable[[Frontend, Fields], bytes]) -> Response:
-    service = _service(request)
+    service = service_of(request)
     async with service.receiver.receive(request) as body:
         return _encoded(await service.workers.run(job, body))
 
 
 def _stored(request: Request, response_id: str) -> StoredResponse:
-    stored = _service(request).store.get(response_id)
+    stored = service_of(request).store.get(response_id)
     if stored is None:
         raise invalid("response_id", f"{quoted(response_id)} is not stored", "response_not_found")
     return stored

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from starlette.requests import Request
+
+from capyflash.errors import RequestError
 from capyflash.frontend.prepare import Frontend
 from capyflash.server.body import Receiver
 from capyflash.server.records import Ledger
@@ -25,3 +28,10 @@ class Service:
     workers: Workers
     store: ResponseStore
     ledger: Ledger
+
+
+def service_of(request: Request) -> Service:
+    service: Service | None = request.app.state.service
+    if service is None:
+        raise RequestError("the model is still loading; try again", "model_loading")
+    return service

@@ -80,6 +80,10 @@ def settings(line):
         ("serve qwen --api-key-file empty", "key is empty"),
         ("serve qwen --max-concurrency 17", "--max-concurrency must be 1 to 16"),
         ("serve qwen --reasoning-effort-map high", "--reasoning-effort-map"),
+        ("qwen --prompt a --disk-cache-dir d", "--disk-cache-dir is for the server"),
+        ("serve qwen --no-prefix-reuse --host-kv-mib 1", "--no-prefix-reuse conflicts"),
+        ("plan qwen", "--vram-mib"),
+        ("plan qwen --vram-mib 16000,0", "--vram-mib"),
         ("bench qwen --temperature 1", "--temperature"),
     ],
 )
@@ -88,6 +92,13 @@ def test_a_mistake_is_one_line_that_names_it(folder, monkeypatch, capsys, line, 
     assert main(shlex.split(line)) == 1
     out, err = capsys.readouterr()
     assert out == "" and re.fullmatch("error: .*\n", err) and named in err
+
+
+def test_plan_takes_the_servers_flags(folder, command):
+    flags = ["--tp", "2", "--vram-mib", "4000,3000", "--max-context", "1000", "--host-kv-mib", "1"]
+    assert "context: 1000 tokens" in command(
+        "plan", folder / "qwen", *flags, "--max-concurrency", "2"
+    )
 
 
 def test_draft_flags():
@@ -110,6 +121,7 @@ def test_draft_flags():
 def test_defaults_that_depend_on_the_command():
     assert settings("m").max_concurrency == settings("serve m").max_concurrency == 4
     assert settings("--prompt a m").max_concurrency == 1
+    assert settings("m").prefix_reuse and not settings("--prompt a m").prefix_reuse
     chosen = settings("m --tp 2 --devices 1,0 --tp-split 3,2 --no-tp-mailbox --no-cuda-graph")
     assert (chosen.devices, chosen.tp_split) == ((1, 0), (3, 2))
     assert not (chosen.tp_mailbox or chosen.cuda_graph)
@@ -141,5 +153,5 @@ def test_help_states_the_real_defaults():
 
 def test_every_flag_is_in_the_manual():
     manual = "".join((DOCS / f"{page}.md").read_text() for page in ("cli", "serving", "weights"))
-    mentioned = set(re.findall(r"--[a-z-]+", manual))
+    mentioned = set(re.findall(r"--[a-z0-9-]+", manual))
     assert not {name for flag in FLAGS for name in flag.names} - mentioned

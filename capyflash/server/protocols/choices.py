@@ -49,7 +49,7 @@ class ChoicesWriter(Writer):
         elif isinstance(event, Finished):
             chunk = self.chunk(choice, self._empty(choice), _finish_reason(self.replies[choice]))
             last = all(reply.finished for reply in self.replies) and not self._usage_chunk
-            yield chunk | {"timings": self.final_timings()} if last else chunk
+            yield chunk | self._closing() if last else chunk
         elif self.stream and (delta := self.delta(choice, event)) is not None:
             yield self.chunk(choice, delta)
 
@@ -114,7 +114,15 @@ class ChoicesWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
-        return {"usage": usage, "timings": self.final_timings()}
+        return {"usage": usage} | self._closing()
+
+    def _closing(self) -> Json:
+        """The first choice's timings, and the slot that keeps its chat."""
+        finished = self.replies[0].finished
+        assert finished is not None
+        outcome = finished.outcome
+        slot = {"id_slot": outcome.id_slot, "session_digest": outcome.session_digest}
+        return {"timings": self.final_timings()} | ({} if outcome.id_slot is None else slot)
 
 
 def _finish_reason(reply: Transcript) -> str:
