@@ -68,6 +68,19 @@ def test_only_needed_files_are_downloaded(snapshot, monkeypatch, weights):
     assert requested == ({*hub.SIDE_FILES, *shards} if weights else set())
 
 
+def test_an_unreadable_model_is_refused_before_its_weights_are_fetched(snapshot, monkeypatch):
+    (snapshot / "model.safetensors").unlink()
+    (snapshot / "config.json").write_text('{"quantization_config": {"quant_method": "hqq"}}')
+
+    def snapshot_download(repository, allow_patterns, local_files_only=False):
+        assert local_files_only or allow_patterns == hub.SIDE_FILES
+        return str(snapshot)
+
+    monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+    with refused("quantised with 'hqq'"):
+        resolve("capy/tiny")
+
+
 def test_a_drafter_replaces_the_stored_one_of_either_kind(fixtures):
     root = fixtures / "capy-tiny"
     checkpoint = open_checkpoint(str(root / "capy-tiny.ninfer"), drafter=str(root / "dflash"))

@@ -43,7 +43,7 @@ def _fetch_missing(repository: str, weights: bool) -> Path:
     if not weights:
         return path
     folder = Folder(path)
-    folder.quantization()
+    folder.quantization()  # refuses what could not be read
     return _fetch(repository, [*SIDE_FILES, *folder.shard_names(), MTP_FILES])
 
 
