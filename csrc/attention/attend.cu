@@ -75,7 +75,6 @@ attend_kernel(const __grid_constant__ Attend op) {
   __shared__ TileCursor cursor;
   __shared__ Row rows[16 * kPrefillRowTiles];
   __shared__ float4 shared_scores[kSharers > 1 ? kRoundRowTiles : 1][4][kSharers > 1 ? 32 : 1];
-  release_next_kernel();
 
   const int lane = threadIdx.x % 32, row_tile = threadIdx.x / 32 / kSharers, sharer = threadIdx.x / 32 % kSharers;
   const int split = blockIdx.x / op.cache.heads, kv_head = blockIdx.x % op.cache.heads, group = op.heads / op.cache.heads;
@@ -100,6 +99,7 @@ attend_kernel(const __grid_constant__ Attend op) {
   const bool early = (second_tile + 1) * kTileTokens <= span.start;
   if (early) tiles.start();
   await_previous_kernel();
+  release_next_kernel();
   if (!early) tiles.start();
 
   const auto row_of = [&](int r) { return rows[thread_index() / 32 / kSharers * 16 + 8 * r + thread_index() % 32 / 4]; };

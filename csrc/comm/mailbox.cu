@@ -75,8 +75,7 @@ struct Sums : Channel<14> {
   }
 };
 
-__global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox, AddNorm op, int late) {
-  if (!late) release_next_kernel();
+__global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox, AddNorm op) {
   const Eight gains = op.load_gain();
   await_previous_kernel();
   release_next_kernel();
@@ -138,7 +137,7 @@ size_t mailbox_bytes(int width) { return sizeof(Area) + 2 * kMailboxRows * width
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual, Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream) {
   require(parts.width == mailbox.width && parts.tokens <= kMailboxRows, "the sum does not fit the mailbox");
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream, mailbox, op, tuning[0]);
+  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream, mailbox, op);
 }
 
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out, Stream stream) {

@@ -12,9 +12,9 @@ namespace capy {
 constexpr u32 kAllLanes = 0xffffffff;
 
 // Dependent launch. Every kernel awaits before it writes anything that is not its own, or reads
-// what the kernel before it wrote. Small kernels release the next one first, so that a GEMM can
-// load weights while they run. A GEMM releases only after awaiting, so the kernels behind it may
-// read, early, anything that was written before the GEMM.
+// what the kernel before it wrote. A GEMM releases only after awaiting, so the kernels behind it
+// may read, early, anything that was written before the GEMM. A kernel that precedes a GEMM does
+// best to release after awaiting too: the GEMM's blocks then spread evenly over an empty GPU.
 __device__ inline void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

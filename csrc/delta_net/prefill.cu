@@ -188,6 +188,7 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   if (threadIdx.x == 0) {
     for (CopyBarrier& barrier : barriers) barrier.init();
   }
+  __syncthreads();
   await_previous_kernel();
   fence_copy_engine();
   for (int chunk = 0; chunk < kScanStages; ++chunk) fetch(chunk);
@@ -200,7 +201,6 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
     const float2 upper = Stored::widen(matrix[4 * n]), lower = Stored::widen(matrix[4 * n + 4 * kDeltaDim]);
     s[n][0] = upper.x, s[n][1] = upper.y, s[n][2] = lower.x, s[n][3] = lower.y;
   }
-  __syncthreads();
 
   for (int chunk = 0; chunk < op.chunks; ++chunk) {
     barriers[chunk % kScanStages].wait(chunk / kScanStages % 2);

@@ -147,7 +147,6 @@ __device__ __forceinline__ void compute_gates(const Round& op, const Span& span,
 template <bool kHalf>
 __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constant__ Round op) {
   __shared__ __align__(16) Shared shared;
-  release_next_kernel();
   const DeltaRule& rule = op.rule;
   const int head = blockIdx.x;
   int lane = threadIdx.x % kHeadLanes, team = threadIdx.x / kHeadLanes;
@@ -178,6 +177,7 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
   }
   if (span.commit) state.store(matrix);
   await_previous_kernel();
+  release_next_kernel();
 
   const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
   for (int first = 0; first < op.width; first += kPassTokens) {

@@ -10,12 +10,11 @@ constexpr int kWarps = 8;
 // Calls `emit(row within the tile, column, eight values)` for all that this lane holds of a slab.
 template <class Emit>
 __device__ __forceinline__ void decode_slab(const Weight& weight, int tile, int index, int lane, Emit emit) {
-  const Segment* segment = weight.segments;
-  while (tile >= segment->first_tile + segment->tiles) ++segment;
+  const Segment& segment = segment_of(weight, tile);
   const float* factors = weight.factors + tile * kTileRows + lane / 4;
-  with_format(segment->format, [&]<Format F>() {
-    const size_t slabs_before = size_t(tile - segment->first_tile) * weight.slabs() + index;
-    const Slab<F> slab(segment->data + slabs_before * slab_bytes(F), lane);
+  with_format(segment.format, [&]<Format F>() {
+    const size_t slabs_before = size_t(tile - segment.first_tile) * weight.slabs() + index;
+    const Slab<F> slab(segment.data + slabs_before * slab_bytes(F), lane);
     uint4 values[2][2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

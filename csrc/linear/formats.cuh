@@ -16,6 +16,12 @@ __host__ __device__ constexpr int slab_bytes(Format format) {
   return 256 * code_bits(format) + scale_bytes[int(format)];
 }
 
+__device__ inline const Segment& segment_of(const Weight& weight, int tile) {
+  const Segment* segment = weight.segments;
+  while (tile >= segment->first_tile + segment->tiles) ++segment;
+  return *segment;
+}
+
 // Calls `body` with the format as a compile-time constant.
 template <class Body>
 __device__ __forceinline__ void with_format(Format format, Body body) {

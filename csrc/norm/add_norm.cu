@@ -6,9 +6,9 @@ namespace capy {
 namespace {
 
 __global__ void __launch_bounds__(1024) add_norm_kernel(AddNorm op, const bf16* peer) {
-  release_next_kernel();
   const Eight gains = op.load_gain();
   await_previous_kernel();
+  release_next_kernel();
   const int token = blockIdx.x;
   const Eight residual = op.load_residual(token);
   Eight sum = op.load_parts(token);
