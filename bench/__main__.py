@@ -22,6 +22,7 @@ SECTIONS = {
     "concurrency": engine.concurrency,
     "long-context": engine.long_context,
     "one-rank": pair.one_rank,
+    "memory": pair.memory,
     "exchange": pair.exchange,
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,

@@ -59,11 +59,15 @@ def concurrency(context: Context) -> Figures:
 
 
 def long_context(context: Context) -> Figures:
-    with Core(context.settings(max_context=131072 + NEW_TOKENS, prefill_chunk=4096)) as core:
-        short, long = (measure(core, n, NEW_TOKENS, 1, None) for n in (512, 131072))
+    with Core(context.settings(max_context=262144, prefill_chunk=4096)) as core:
+        short, long, longest = (
+            measure(core, n, NEW_TOKENS, 1, None) for n in (512, 131072, 260000)
+        )
     yield "prefill of 131,072 tokens", long["prefill_tok_s"], "tok/s"
     yield "decode there", long["decode_tok_s"], "tok/s"
     yield "against decode at 512", 100 * long["decode_tok_s"] / short["decode_tok_s"], "%"
+    yield "prefill of 260,000 tokens", longest["prefill_tok_s"], "tok/s"
+    yield "decode there", longest["decode_tok_s"], "tok/s"
 
 
 def breakdown(context: Context) -> Figures:

@@ -13,7 +13,8 @@
 namespace capy {
 namespace {
 
-Weight make_weight(const std::vector<std::tuple<int, int, Ptr<const u8>>>& segments, Ptr<const float> factors, int outputs, int inputs) {
+Weight make_weight(const std::vector<std::tuple<int, int, Ptr<const u8>>>& segments,
+                   Ptr<const float> factors, int outputs, int inputs) {
   require(segments.size() <= Weight::kMostSegments, "a weight has too many segments");
   Weight weight{{}, 0, factors, outputs, inputs};
   int first_tile = 0;
@@ -24,8 +25,10 @@ Weight make_weight(const std::vector<std::tuple<int, int, Ptr<const u8>>>& segme
   return weight;
 }
 
-KvCache make_cache(Rows<u8> memory, Rows<const int> table, int ring_pages, int heads, int head_dim, int key, int value, bool rotate_values, int key_bytes, int tile_bytes) {
-  return {memory, table, ring_pages, heads, head_dim, Codec(key), Codec(value), rotate_values, key_bytes, tile_bytes};
+KvCache make_cache(Rows<u8> memory, Rows<const int> table, int ring_pages, int heads, int head_dim,
+                   int key, int value, bool rotate_values, int key_bytes, int tile_bytes) {
+  return {memory,     table,        ring_pages,    heads,     head_dim,
+          Codec(key), Codec(value), rotate_values, key_bytes, tile_bytes};
 }
 
 }  // namespace
@@ -34,9 +37,13 @@ PYBIND11_MODULE(_C, m) {
   using Floats = Ptr<const float>;
   py::class_<Weight>(m, "Weight").def(py::init(&make_weight));
   py::class_<KvCache>(m, "KvCache").def(py::init(&make_cache));
-  py::class_<DeltaRule>(m, "DeltaRule").def(py::init<int, int, int, Ptr<const bf16>, Floats, Floats, Floats, Floats, float>());
-  py::class_<DeltaState>(m, "DeltaState").def(py::init<Rows<u8>, bool, Rows<bf16>, int, Rows<float>>());
-  py::class_<Draws>(m, "Draws").def(py::init<Rows<const float>, Rows<const int>, Ptr<const Span>, int, Rows<int>, int, int>());
+  py::class_<DeltaRule>(m, "DeltaRule")
+      .def(py::init<int, int, int, Ptr<const bf16>, Floats, Floats, Floats, Floats, float>());
+  py::class_<DeltaState>(m, "DeltaState")
+      .def(py::init<Rows<u8>, bool, Rows<bf16>, int, Rows<float>>());
+  py::class_<Draws>(m, "Draws")
+      .def(py::init<Rows<const float>, Rows<const int>, Ptr<const Span>, int, Rows<int>, int,
+                    int>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
   m.def("tune", [](int i, int v) { tuning[i] = v; });

@@ -31,13 +31,19 @@ struct TensorFacts {
 
   // Axes from `dense_from` on must be contiguous.
   TensorFacts(py::handle tensor, const char* wanted_dtype, int dense_from)
-      : data(reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>())), dtype(py::str(tensor.attr("dtype"))), shape(tensor.attr("shape")), strides(tensor.attr("stride")()) {
+      : data(reinterpret_cast<void*>(tensor.attr("data_ptr")().cast<uintptr_t>())),
+        dtype(py::str(tensor.attr("dtype"))),
+        shape(tensor.attr("shape")),
+        strides(tensor.attr("stride")()) {
     if (!tensor.attr("is_cuda").cast<bool>() && !tensor.attr("is_pinned")().cast<bool>()) {
- throw py::type_error("a kernel was given a tensor that the GPU cannot reach"); }
-    if (wanted_dtype && dtype != wanted_dtype) throw py::type_error("a kernel needs " + std::string(wanted_dtype) + ", not " + dtype);
+      throw py::type_error("a kernel was given a tensor that the GPU cannot reach");
+    }
+    if (wanted_dtype && dtype != wanted_dtype)
+      throw py::type_error("a kernel needs " + std::string(wanted_dtype) + ", not " + dtype);
     i64 dense = 1;
     for (int axis = shape.size() - 1; axis >= dense_from && data; dense *= size(axis--)) {
-      if (size(axis) > 1 && stride(axis) != dense) throw py::type_error("a kernel was given a strided tensor");
+      if (size(axis) > 1 && stride(axis) != dense)
+        throw py::type_error("a kernel was given a strided tensor");
     }
   }
 
@@ -53,7 +59,9 @@ template <class T>
 struct type_caster<capy::Ptr<T>> {
   PYBIND11_TYPE_CASTER(capy::Ptr<T>, const_name("Tensor | None"));
   bool load(handle source, bool) {
-    value = {source.is_none() ? nullptr : static_cast<T*>(capy::TensorFacts(source, capy::dtype_name<T>(), 0).data)};
+    value = {source.is_none()
+                 ? nullptr
+                 : static_cast<T*>(capy::TensorFacts(source, capy::dtype_name<T>(), 0).data)};
     return true;
   }
 };
@@ -77,7 +85,8 @@ struct type_caster<capy::Parts> {
     const capy::TensorFacts facts(source, nullptr, 0);
     const bool is_float = facts.dtype == capy::dtype_name<float>();
     const int most = is_float ? capy::Parts::kMost : facts.dtype == capy::dtype_name<capy::bf16>();
-    if (facts.shape.size() != 3 || facts.size(0) > most) throw type_error("parts are up to 8 float32 matrices, or one in BF16");
+    if (facts.shape.size() != 3 || facts.size(0) > most)
+      throw type_error("parts are up to 8 float32 matrices, or one in BF16");
     value = {facts.data, is_float, int(facts.size(0)), int(facts.size(1)), int(facts.size(2))};
     return true;
   }

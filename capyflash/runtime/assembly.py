@@ -25,6 +25,7 @@ from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.open import open_checkpoint
+from capyflash.weights.proposal import ShortlistedCheckpoint
 
 _LIBRARY_BYTES = 256 << 20
 """cuBLAS's kernels and workspace, graphs, and the allocator's rounding."""
@@ -52,6 +53,9 @@ class Assembly:
         config = text_config(checkpoint.configs["text"], settings.rope_yarn_factor)
         shard = Shard(rank, settings.tp_split or (1.0,) * settings.tp)
         self._settings = settings
+        derived = settings.lm_head_draft and checkpoint.proposal_rows is None
+        if derived:
+            checkpoint = ShortlistedCheckpoint(checkpoint, token_count)
         self.loader = loader = Loader(checkpoint, shard, device, digests=settings.stores_files)
         self.speculation = choose_speculation(settings, set(checkpoint.configs))
         self.vocabularies = shard.all_cuts(config.vocab_size, TILE_ROWS)
@@ -63,7 +67,7 @@ class Assembly:
         self.drafter: Drafter | None = None
         if name := self.speculation.drafter:
             shortlist = settings.lm_head_draft
-            head = proposal_head(loader, config, token_count) if shortlist else model.head
+            head = proposal_head(loader, config, token_count, derived) if shortlist else model.head
             self.drafter = (
                 Mtp(loader, model, head) if name == "mtp" else Dflash(loader, model, head, name)
             )

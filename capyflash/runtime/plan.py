@@ -62,18 +62,9 @@ def make_plan(
 
 def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_bytes: int = 0) -> str:
     """A table in MiB, with a column for each rank."""
-    rows = {
-        "weights": [b.weights for b in budgets],
-        f"KV cache, {plan.pages * PAGE_TOKENS} tokens": [plan.pages * b.per_page for b in budgets],
-        f"{settings.max_concurrency} running": [
-            settings.max_concurrency * b.per_slot for b in budgets
-        ],
-        f"{plan.device_states} state snapshots": [
-            plan.device_states * b.per_state for b in budgets
-        ],
-        "workspace and graphs": [b.workspace for b in budgets],
-    }
-    used = [sum(column) for column in zip(*rows.values(), strict=True)]
+    parts = [_parts(settings, plan, budget) for budget in budgets]
+    rows = {name: [of_rank[name] for of_rank in parts] for name in parts[0]}
+    used = [sum(of_rank.values()) for of_rank in parts]
     if context_bytes:
         rows["CUDA context"] = [context_bytes] * len(budgets)
     rows["total"] = [size + context_bytes for size in used]
@@ -87,6 +78,20 @@ def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_byte
         for name, sizes in rows.items()
     ]
     return "\n".join([*lines, f"context: {plan.max_context} tokens"])
+
+
+def device_bytes(settings: Settings, plan: Plan, budget: Budget) -> int:
+    return sum(_parts(settings, plan, budget).values())
+
+
+def _parts(settings: Settings, plan: Plan, budget: Budget) -> dict[str, int]:
+    return {
+        "weights": budget.weights,
+        f"KV cache, {plan.pages * PAGE_TOKENS} tokens": plan.pages * budget.per_page,
+        f"state of {settings.max_concurrency} running": settings.max_concurrency * budget.per_slot,
+        f"{plan.device_states} state snapshots": plan.device_states * budget.per_state,
+        "workspace and graphs": budget.workspace,
+    }
 
 
 def _device_states(settings: Settings) -> int:
@@ -144,7 +149,9 @@ def _shortfall(settings: Settings, card: _Card, pages: int, headroom: int) -> st
     elif card.pages(0) > 0:
         cure = "lower --vram-headroom-mib"
     else:
-        cure = "use a smaller model" + (" or --tp 2" if settings.tp == 1 else "")
+        cure = "use a smaller model or --quantize nvfp4" + (
+            " or --tp 2" if settings.tp == 1 else ""
+        )
     needs = f"weights {card.weights >> 20}, state and workspace {card.fixed >> 20}"
     needs += f", headroom {headroom >> 20}" if headroom else ""
     return (

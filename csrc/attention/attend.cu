@@ -29,8 +29,12 @@ struct Attend {
   int splits;
   float *partials, *log_sums;
 
-  __device__ int first_visible(const Span& span, int token) const { return window ? max(0, span.start + token - window + 1) : 0; }
-  __device__ int last_visible(const Span& span, int token) const { return span.start + (causal ? token : span.count - 1); }
+  __device__ int first_visible(const Span& span, int token) const {
+    return window ? max(0, span.start + token - window + 1) : 0;
+  }
+  __device__ int last_visible(const Span& span, int token) const {
+    return span.start + (causal ? token : span.count - 1);
+  }
 };
 
 // A (token, query head) pair. These stay in shared memory, as registers are scarce.
@@ -66,8 +70,9 @@ struct Softmax {
 
 // Grid: (split, KV head), blocks of rows from the last to the first, sequences.
 template <int kHeadDim, bool kPacked, int kSharers>
-__global__ void __launch_bounds__(32 * (kSharers == 1 ? kPrefillRowTiles : kSharers * kRoundRowTiles), 1)
-attend_kernel(const __grid_constant__ Attend op) {
+__global__ void __launch_bounds__(32 * (kSharers == 1 ? kPrefillRowTiles
+                                                      : kSharers * kRoundRowTiles),
+                                  1) attend_kernel(const __grid_constant__ Attend op) {
   using Element = std::conditional_t<kPacked, __half, bf16>;
   using Tiles = TileStream<kHeadDim, kPacked>;
   constexpr int kRowBytes = 2 * kHeadDim, kOutChunks = kHeadDim / 8 / kSharers;
@@ -76,20 +81,26 @@ attend_kernel(const __grid_constant__ Attend op) {
   __shared__ Row rows[16 * kPrefillRowTiles];
   __shared__ float4 shared_scores[kSharers > 1 ? kRoundRowTiles : 1][4][kSharers > 1 ? 32 : 1];
 
-  const int lane = threadIdx.x % 32, row_tile = threadIdx.x / 32 / kSharers, sharer = threadIdx.x / 32 % kSharers;
-  const int split = blockIdx.x / op.cache.heads, kv_head = blockIdx.x % op.cache.heads, group = op.heads / op.cache.heads;
-  const int block_rows = blockDim.x / 32 / kSharers * 16, first_row = (gridDim.y - 1 - blockIdx.y) * block_rows;
+  const int lane = threadIdx.x % 32, row_tile = threadIdx.x / 32 / kSharers,
+            sharer = threadIdx.x / 32 % kSharers;
+  const int split = blockIdx.x / op.cache.heads, kv_head = blockIdx.x % op.cache.heads,
+            group = op.heads / op.cache.heads;
+  const int block_rows = blockDim.x / 32 / kSharers * 16,
+            first_row = (gridDim.y - 1 - blockIdx.y) * block_rows;
   const Span span = op.spans[blockIdx.z];
-  const int first_token = first_row / group, last_token = min((first_row + block_rows - 1) / group, span.count - 1);
+  const int first_token = first_row / group,
+            last_token = min((first_row + block_rows - 1) / group, span.count - 1);
   const int earliest = op.first_visible(span, first_token) / kTileTokens;
   const int first_tile = earliest + (split + op.splits - earliest % op.splits) % op.splits;
-  const int stop_tile = first_token > last_token ? 0 : op.last_visible(span, last_token) / kTileTokens + 1;
+  const int stop_tile =
+      first_token > last_token ? 0 : op.last_visible(span, last_token) / kTileTokens + 1;
 
   if (threadIdx.x < block_rows) {
     const int row = first_row + threadIdx.x, token = row / group;
     const int index = (blockIdx.z * op.width + token) * op.heads + kv_head * group + row % group;
     const bool real = token < span.count && first_tile < stop_tile;
-    rows[threadIdx.x] = {op.first_visible(span, token), real ? op.last_visible(span, token) : -1, token < op.width ? index : -1};
+    rows[threadIdx.x] = {op.first_visible(span, token), real ? op.last_visible(span, token) : -1,
+                         token < op.width ? index : -1};
   }
   Tiles tiles(op.cache, op.splits, shared, cursor);
   tiles.aim(span.slot, kv_head, first_tile, stop_tile);
@@ -102,16 +113,20 @@ attend_kernel(const __grid_constant__ Attend op) {
   release_next_kernel();
   if (!early) tiles.start();
 
-  const auto row_of = [&](int r) { return rows[thread_index() / 32 / kSharers * 16 + 8 * r + thread_index() % 32 / 4]; };
+  const auto row_of = [&](int r) {
+    return rows[thread_index() / 32 / kSharers * 16 + 8 * r + thread_index() % 32 / 4];
+  };
   u32 q[kHeadDim / 16][4];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const bool real = row_of(r).last_key >= 0;
-    const uint4* source = reinterpret_cast<const uint4*>(op.queries + i64(row_of(r).index) * kHeadDim) + lane % 4;
+    const uint4* source =
+        reinterpret_cast<const uint4*>(op.queries + i64(row_of(r).index) * kHeadDim) + lane % 4;
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
       const uint4 pairs = real ? source[4 * i] : uint4{};
-      q[2 * i][r] = pairs.x, q[2 * i][2 + r] = pairs.y, q[2 * i + 1][r] = pairs.z, q[2 * i + 1][2 + r] = pairs.w;
+      q[2 * i][r] = pairs.x, q[2 * i][2 + r] = pairs.y, q[2 * i + 1][r] = pairs.z,
+            q[2 * i + 1][2 + r] = pairs.w;
     }
   }
 
@@ -135,7 +150,9 @@ attend_kernel(const __grid_constant__ Attend op) {
       }
     }
     if constexpr (kSharers > 1) {
-      const auto total = [&](int i) { return scores[0][i] + scores[1][i] + (scores[2][i] + scores[3][i]); };
+      const auto total = [&](int i) {
+        return scores[0][i] + scores[1][i] + (scores[2][i] + scores[3][i]);
+      };
       shared_scores[row_tile][sharer][lane] = {total(0), total(1), total(2), total(3)};
       __syncthreads();
 #pragma unroll
@@ -147,7 +164,8 @@ attend_kernel(const __grid_constant__ Attend op) {
 
     const int start = tile * kTileTokens;
     const Row both[2] = {row_of(0), row_of(1)};
-    if (start < both[1].first_key || start + kTileTokens - 1 > min(both[0].last_key, both[1].last_key)) {
+    if (start < both[1].first_key ||
+        start + kTileTokens - 1 > min(both[0].last_key, both[1].last_key)) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int key = start + i / 4 * 8 + own % 4 * 2 + i % 2, r = i % 4 / 2;
@@ -163,7 +181,9 @@ attend_kernel(const __grid_constant__ Attend op) {
 
     u32 weights[2][4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) weights[i / 4][i % 4] = pack_pair<Element>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < 8; ++i)
+      weights[i / 4][i % 4] =
+          pack_pair<Element>(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
 #pragma unroll
     for (int c = 0; c < kOutChunks; ++c) {
       const uint4 v = load_matrices_transposed(values.at(0, c));
@@ -178,17 +198,22 @@ attend_kernel(const __grid_constant__ Attend op) {
     const float sum = lane_sum(softmax.sum[r], 4);
     if (row_of(r).index < 0) continue;
     const size_t index = size_t(row_of(r).index) * op.splits + split;
-    if (sharer == 0 && lane % 4 == 0) op.log_sums[index] = sum ? softmax.peak[r] + __log2f(sum) : -INFINITY;
+    if (sharer == 0 && lane % 4 == 0)
+      op.log_sums[index] = sum ? softmax.peak[r] + __log2f(sum) : -INFINITY;
     if (!sum) continue;
-    float2* partial = reinterpret_cast<float2*>(op.partials + index * kHeadDim + 8 * sharer * kOutChunks) + lane % 4;
+    float2* partial =
+        reinterpret_cast<float2*>(op.partials + index * kHeadDim + 8 * sharer * kOutChunks) +
+        lane % 4;
     const float inverse = __fdividef(1, sum);
 #pragma unroll
-    for (int c = 0; c < kOutChunks; ++c) partial[4 * c] = {out[c][2 * r] * inverse, out[c][2 * r + 1] * inverse};
+    for (int c = 0; c < kOutChunks; ++c)
+      partial[4 * c] = {out[c][2 * r] * inverse, out[c][2 * r + 1] * inverse};
   }
 }
 
 // Block: a head's lanes, ways that divide its splits among them, (token, head) pairs.
-__global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_constant__ Attend op, int count, Rows<const bf16> gate, bf16* out) {
+__global__ void __launch_bounds__(kMergeThreads)
+    merge_kernel(const __grid_constant__ Attend op, int count, Rows<const bf16> gate, bf16* out) {
   __shared__ Eight sums[kMergeThreads];
   __shared__ float totals[kMergeThreads];
   release_and_await();
@@ -196,7 +221,9 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
   const int size = op.cache.head_dim, wanted = blockIdx.x * blockDim.z + threadIdx.z;
   const size_t index = min(wanted, count - 1);
   const float* log_sums = op.log_sums + index * op.splits;
-  const Eight gates = gate.data ? Eight::load(gate[index / op.heads] + index % op.heads * size + 8 * lanes.index) : Eight{};
+  const Eight gates =
+      gate.data ? Eight::load(gate[index / op.heads] + index % op.heads * size + 8 * lanes.index)
+                : Eight{};
   float peak = -INFINITY;
   for (int s = lanes.index; s < op.splits; s += lanes.count) peak = fmaxf(peak, log_sums[s]);
 
@@ -210,7 +237,8 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
     for (int i = 0; i < 8; ++i) {
       const int s = first + i * blockDim.y;
       logs[i] = s < op.splits ? log_sums[s] : -INFINITY;
-      if (s < op.splits) partials[i] = Eight::load(op.partials + (index * op.splits + s) * size + 8 * lanes.index);
+      if (s < op.splits)
+        partials[i] = Eight::load(op.partials + (index * op.splits + s) * size + 8 * lanes.index);
     }
     peak = lanes.max(peak, size);
 #pragma unroll
@@ -225,7 +253,8 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
     sums[own] = sum, totals[own] = total;
     __syncthreads();
     if (threadIdx.y) return;
-    for (int way = 1; way < blockDim.y; ++way) sum = sum + sums[own + way * blockDim.x], total += totals[own + way * blockDim.x];
+    for (int way = 1; way < blockDim.y; ++way)
+      sum = sum + sums[own + way * blockDim.x], total += totals[own + way * blockDim.x];
   }
   sum = sum * (total ? __fdividef(1, total) : 0);
   if (op.cache.rotate_values) sum = lanes.hadamard(sum);
@@ -238,25 +267,37 @@ void launch_attend(const Attend& op, int sequences, bool prefill, Stream stream)
   const int row_tiles = ceil_div(op.width * op.heads / op.cache.heads, 16);
   const int blocks = ceil_div(row_tiles, prefill ? kPrefillRowTiles : kRoundRowTiles);
   const int warps = prefill ? kPrefillRowTiles : kRoundSharers * ceil_div(row_tiles, blocks);
-  const auto kernel = prefill ? attend_kernel<kHeadDim, kPacked, 1> : attend_kernel<kHeadDim, kPacked, kRoundSharers>;
+  const auto kernel = prefill ? attend_kernel<kHeadDim, kPacked, 1>
+                              : attend_kernel<kHeadDim, kPacked, kRoundSharers>;
   const dim3 grid(op.splits * op.cache.heads, blocks, sequences);
-  launch(kernel, grid, 32 * warps, TileStream<kHeadDim, kPacked>::shared_bytes(op.cache), stream, op);
+  launch(kernel, grid, 32 * warps, TileStream<kHeadDim, kPacked>::shared_bytes(op.cache), stream,
+         op);
 }
 
 template <int kHeadDim>
 void launch_attend(const Attend& op, int sequences, bool prefill, Stream stream) {
-  (op.cache.packed() ? launch_attend<kHeadDim, true> : launch_attend<kHeadDim, false>)(op, sequences, prefill, stream);
+  (op.cache.packed() ? launch_attend<kHeadDim, true>
+                     : launch_attend<kHeadDim, false>)(op, sequences, prefill, stream);
 }
 
 }  // namespace
 
-void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Ptr<const Span> spans, int sequences, int width, const KvCache& cache, int window, bool causal, bool prefill, int splits, Ptr<float> partials, Ptr<float> log_sums, Ptr<bf16> out, Stream stream) {
+void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Ptr<const Span> spans,
+            int sequences, int width, const KvCache& cache, int window, bool causal, bool prefill,
+            int splits, Ptr<float> partials, Ptr<float> log_sums, Ptr<bf16> out, Stream stream) {
   const Attend op{queries, heads, spans, width, cache, window, causal, splits, partials, log_sums};
   switch (cache.head_dim) {
-    case 64: launch_attend<64>(op, sequences, prefill, stream); break;
-    case 128: launch_attend<128>(op, sequences, prefill, stream); break;
-    case 256: launch_attend<256>(op, sequences, prefill, stream); break;
-    default: require(false, "attend: head_dim must be 64, 128 or 256");
+    case 64:
+      launch_attend<64>(op, sequences, prefill, stream);
+      break;
+    case 128:
+      launch_attend<128>(op, sequences, prefill, stream);
+      break;
+    case 256:
+      launch_attend<256>(op, sequences, prefill, stream);
+      break;
+    default:
+      require(false, "attend: head_dim must be 64, 128 or 256");
   }
   const int lanes = cache.head_dim / 8, ways = prefill ? 1 : 8, count = sequences * width * heads;
   const dim3 block(lanes, ways, kMergeThreads / lanes / ways);

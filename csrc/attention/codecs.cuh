@@ -18,11 +18,18 @@ struct Plane {
   Codec codec;
   int head_dim;
 
-  __host__ __device__ constexpr int bits() const { return codec == Codec::kBf16 ? 16 : codec <= Codec::kFp8 ? 8 : 4; }
-  __host__ __device__ constexpr int group() const {
-    return codec == Codec::kFp8 ? head_dim : codec == Codec::kInt4 ? 32 : codec == Codec::kFp4 ? 16 : 64;
+  __host__ __device__ constexpr int bits() const {
+    return codec == Codec::kBf16 ? 16 : codec <= Codec::kFp8 ? 8 : 4;
   }
-  __host__ __device__ constexpr int code_bytes() const { return kTileTokens * head_dim * bits() / 8; }
+  __host__ __device__ constexpr int group() const {
+    return codec == Codec::kFp8    ? head_dim
+           : codec == Codec::kInt4 ? 32
+           : codec == Codec::kFp4  ? 16
+                                   : 64;
+  }
+  __host__ __device__ constexpr int code_bytes() const {
+    return kTileTokens * head_dim * bits() / 8;
+  }
 };
 
 __device__ inline int page_of(const KvCache& cache, int slot, int tile) {
@@ -31,15 +38,18 @@ __device__ inline int page_of(const KvCache& cache, int slot, int tile) {
 
 __device__ inline u8* tile_address(const KvCache& cache, int slot, int page, int head, int tile) {
   const int bytes = cache.tile_bytes;
-  u8* start = cache.table.data ? cache.memory[page] : cache.memory[slot] + size_t(page) * cache.heads * 2 * bytes;
+  u8* start = cache.table.data ? cache.memory[page]
+                               : cache.memory[slot] + size_t(page) * cache.heads * 2 * bytes;
   return start + (2 * head + tile % 2) * bytes;
 }
 
 // The Lloyd-Max levels, as bytes.
-constexpr u32 kLloydLow = 6 | 18 << 8 | 31 << 16 | 44 << 24, kLloydHigh = 58 | 75 << 8 | 96 << 16 | 127 << 24;
+constexpr u32 kLloydLow = 6 | 18 << 8 | 31 << 16 | 44 << 24,
+              kLloydHigh = 58 | 75 << 8 | 96 << 16 | 127 << 24;
 
 // Writes one row; every lane of the head calls it.
-__device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, const Eight& x, u8* tile, int row) {
+__device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, const Eight& x,
+                                  u8* tile, int row) {
   const Codec codec = plane.codec;
   if (codec == Codec::kBf16) {
     *reinterpret_cast<uint4*>(tile + swizzled(row, lanes.index, 2 * plane.head_dim)) = x.pack();
@@ -67,7 +77,8 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
       codes[i] = __float2int_rn(code) | (x[i] < 0) << 3;
     }
   } else if (codec == Codec::kLloyd4) {
-    constexpr float kEdges[7] = {0.25825f, 0.52245f, 0.79960f, 1.09930f, 1.43715f, 1.84355f, 2.40080f};
+    constexpr float kEdges[7] = {0.25825f, 0.52245f, 0.79960f, 1.09930f,
+                                 1.43715f, 1.84355f, 2.40080f};
     const float rms = sqrtf(lanes.sum(x.dot(x), group) / group);
     float fit = 0, squares = 0;
 #pragma unroll
@@ -85,7 +96,8 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
     scale = peak / top;
     const float inverse = float(scale) ? 1 / float(scale) : 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) codes[i] = max(-top, min(top, __float2int_rn(x[i] * inverse))) + top + 1;
+    for (int i = 0; i < 8; ++i)
+      codes[i] = max(-top, min(top, __float2int_rn(x[i] * inverse))) + top + 1;
   }
 
   u32 bytes[2] = {}, nibbles = 0;
@@ -143,12 +155,14 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
         const u32 even = __byte_perm(kLloydLow, kLloydHigh, word & 0x7777);
         const u32 odd = __byte_perm(kLloydLow, kLloydHigh, word >> 16 & 0x7777);
         const u32 sizes = mask_or(__byte_perm(even, odd, 0x0400 + 0x0101 * i), 0xff * kBoth, k1024);
-        pairs[i] = bits_as<__half2>(mask_or(shifted_signs, 0x8000 * kBoth, bits_as<u32>(minus(sizes, k1024))));
+        pairs[i] = bits_as<__half2>(
+            mask_or(shifted_signs, 0x8000 * kBoth, bits_as<u32>(minus(sizes, k1024))));
       }
     }
     pairs[i] = __hmul2(pairs[i], scale);
   }
-  return {bits_as<u32>(pairs[0]), bits_as<u32>(pairs[1]), bits_as<u32>(pairs[2]), bits_as<u32>(pairs[3])};
+  return {bits_as<u32>(pairs[0]), bits_as<u32>(pairs[1]), bits_as<u32>(pairs[2]),
+          bits_as<u32>(pairs[3])};
 }
 
 // The whole block turns a packed plane into swizzled FP16 rows.
@@ -156,23 +170,30 @@ template <int kHeadDim>
 __device__ __forceinline__ void decode_plane(Codec codec, const u8* packed, u8* out) {
   constexpr u32 kChunks = kHeadDim / 8, kAll = kTileTokens * kChunks, kAtOnce = kHeadDim / 64;
   const auto decode = [&]<Codec kCodec>() {
-    // All loads come before any store, which the compiler must assume could change them.
+  // All loads come before any store, which the compiler must assume could change them.
 #pragma unroll 1
     for (u32 first = thread_index(); first < kAll / kAtOnce; first += blockDim.x) {
       uint4 values[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) values[i] = decode_chunk<kCodec, kHeadDim>(packed, first + i * (kAll / kAtOnce));
+      for (int i = 0; i < kAtOnce; ++i)
+        values[i] = decode_chunk<kCodec, kHeadDim>(packed, first + i * (kAll / kAtOnce));
       u8* place = out + swizzled(first / kChunks, first % kChunks, 2 * kHeadDim);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) reinterpret_cast<uint4*>(place)[i * (kAll / kAtOnce)] = values[i];
+      for (int i = 0; i < kAtOnce; ++i)
+        reinterpret_cast<uint4*>(place)[i * (kAll / kAtOnce)] = values[i];
     }
   };
   switch (codec) {
-    case Codec::kInt8: return decode.template operator()<Codec::kInt8>();
-    case Codec::kFp8: return decode.template operator()<Codec::kFp8>();
-    case Codec::kInt4: return decode.template operator()<Codec::kInt4>();
-    case Codec::kFp4: return decode.template operator()<Codec::kFp4>();
-    default: return decode.template operator()<Codec::kLloyd4>();
+    case Codec::kInt8:
+      return decode.template operator()<Codec::kInt8>();
+    case Codec::kFp8:
+      return decode.template operator()<Codec::kFp8>();
+    case Codec::kInt4:
+      return decode.template operator()<Codec::kInt4>();
+    case Codec::kFp4:
+      return decode.template operator()<Codec::kFp4>();
+    default:
+      return decode.template operator()<Codec::kLloyd4>();
   }
 }
 

@@ -20,9 +20,12 @@ struct Store {
   bf16* queries;
 };
 
-__device__ Eight rope(const HeadLanes& lanes, const Eight& x, const Eight& frequencies, int half_lanes, int position) {
+__device__ Eight rope(const HeadLanes& lanes, const Eight& x, const Eight& frequencies,
+                      int half_lanes, int position) {
   const bool low = lanes.index < half_lanes, rotates = lanes.index < 2 * half_lanes;
-  const int partner = lanes.first + (!rotates ? lanes.index : low ? lanes.index + half_lanes : lanes.index - half_lanes);
+  const int partner = lanes.first + (!rotates ? lanes.index
+                                     : low    ? lanes.index + half_lanes
+                                              : lanes.index - half_lanes);
   return Eight::of([&](int i) {
     const float other = __shfl_sync(lanes.mask, x[i], partner);
     // The hardware's sine is accurate only near zero, so whole turns go first, in two pieces.
@@ -53,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   Eight x = Eight::load(op.qkv[token] + head * size + 8 * lanes.index);
   if (!is_value) {
     if (gain) x = x * rsqrtf(lanes.sum(x.dot(x), size) / size + op.eps) * gains;
-    x = rope(lanes, x, frequencies, half_lanes, position) * (lanes.index < 2 * half_lanes ? op.rope_scale : 1);
+    x = rope(lanes, x, frequencies, half_lanes, position) *
+        (lanes.index < 2 * half_lanes ? op.rope_scale : 1);
   }
   if (is_value ? cache.rotate_values : cache.packed()) x = lanes.hadamard(x);
 
@@ -66,16 +70,23 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
     return;
   }
   u8* address = tile_address(cache, span.slot, page, (head - op.query_heads) % cache.heads, tile);
-  encode_row({is_value ? cache.value : cache.key, size}, lanes, x, address + is_value * cache.key_bytes, position % kTileTokens);
+  encode_row({is_value ? cache.value : cache.key, size}, lanes, x,
+             address + is_value * cache.key_bytes, position % kTileTokens);
 }
 
 }  // namespace
 
-void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain, Ptr<const float> key_gain, float eps, Ptr<const float> frequencies, int frequency_count, float rope_scale, Ptr<const Span> spans, int sequences, int width, const KvCache& cache, Ptr<bf16> queries, Stream stream) {
-  require(frequency_count > 0 && frequency_count % 8 == 0, "store_kv: frequencies must come in eights");
+void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
+              Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
+              int frequency_count, float rope_scale, Ptr<const Span> spans, int sequences,
+              int width, const KvCache& cache, Ptr<bf16> queries, Stream stream) {
+  require(frequency_count > 0 && frequency_count % 8 == 0,
+          "store_kv: frequencies must come in eights");
   const dim3 block(cache.head_dim / 8, kThreads * 8 / cache.head_dim);
   const dim3 grid(width, sequences, ceil_div(query_heads + 2 * cache.heads, block.y));
-  launch(store_kernel, grid, block, 0, stream, Store{qkv, query_heads, query_gain, key_gain, eps, frequencies, frequency_count, rope_scale, spans, cache, queries});
+  launch(store_kernel, grid, block, 0, stream,
+         Store{qkv, query_heads, query_gain, key_gain, eps, frequencies, frequency_count,
+               rope_scale, spans, cache, queries});
 }
 
 }  // namespace capy

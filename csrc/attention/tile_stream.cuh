@@ -16,9 +16,12 @@ class TileStream {
  public:
   static constexpr int kPlaneBytes = kTileTokens * kHeadDim * 2;
 
-  static size_t shared_bytes(const KvCache& cache) { return 2 * cache.tile_bytes + kPacked * 2 * kPlaneBytes; }
+  static size_t shared_bytes(const KvCache& cache) {
+    return 2 * cache.tile_bytes + kPacked * 2 * kPlaneBytes;
+  }
 
-  __device__ TileStream(const KvCache& cache, int step, u8* shared, TileCursor& cursor) : cache_(cache), step_(step), shared_(shared), cursor_(cursor) {}
+  __device__ TileStream(const KvCache& cache, int step, u8* shared, TileCursor& cursor)
+      : cache_(cache), step_(step), shared_(shared), cursor_(cursor) {}
 
   // Tiles first, first + step, ... below stop. A block-wide barrier must precede `acquire`.
   __device__ void aim(int slot, int head, int first, int stop) {
@@ -52,10 +55,14 @@ class TileStream {
   }
 
  private:
-  __device__ u8* stage(int index) const { return shared_ + kPacked * 2 * kPlaneBytes + index * cache_.tile_bytes; }
+  __device__ u8* stage(int index) const {
+    return shared_ + kPacked * 2 * kPlaneBytes + index * cache_.tile_bytes;
+  }
 
   // One fetch ahead, so that nobody waits for the page table.
-  __device__ void look_up_page() { page_ = cursor_.next < cursor_.stop ? page_of(cache_, cursor_.slot, cursor_.next) : 0; }
+  __device__ void look_up_page() {
+    page_ = cursor_.next < cursor_.stop ? page_of(cache_, cursor_.slot, cursor_.next) : 0;
+  }
 
   __device__ void fetch(int index) {
     if (cursor_.next >= cursor_.stop) return;

@@ -68,10 +68,13 @@ struct Sums : Channel<14> {
     return {words.x & ~kFlag, words.y & ~kFlag};
   }
 
-  __device__ static Eight decode(Words words) { return Eight::unpack(bits_as<uint4>(words)) * 0x1p64f; }
+  __device__ static Eight decode(Words words) {
+    return Eight::unpack(bits_as<uint4>(words)) * 0x1p64f;
+  }
 
   __device__ static Words* slot(uintptr_t address, int width, int row, u32 use) {
-    return reinterpret_cast<Words*>(area(address) + 1) + (use % 2 * kMailboxRows + row) * (width / 8) + threadIdx.x;
+    return reinterpret_cast<Words*>(area(address) + 1) +
+           (use % 2 * kMailboxRows + row) * (width / 8) + threadIdx.x;
   }
 };
 
@@ -83,7 +86,8 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
   u32* uses = mailbox.uses;
   Words own;
   // Backwards, so that `own` is left holding the row that is finished first.
-  for (int row = blockIdx.x + (tokens - 1 - blockIdx.x) / gridDim.x * gridDim.x; row >= 0; row -= gridDim.x) {
+  for (int row = blockIdx.x + (tokens - 1 - blockIdx.x) / gridDim.x * gridDim.x; row >= 0;
+       row -= gridDim.x) {
     const u32 use = uses[row];
     own = Sums::encode(op.load_parts(row));
     if (op.active()) Sums::send(Sums::slot(mailbox.own, width, row, use), use, own);
@@ -95,14 +99,16 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
     }
     const u32 use = uses[row];
     const Eight residual = op.load_residual(row);
-    const Words peer = op.active() ? Sums::receive(mailbox, Sums::slot(mailbox.peer, width, row, use), use) : own;
+    const Words peer =
+        op.active() ? Sums::receive(mailbox, Sums::slot(mailbox.peer, width, row, use), use) : own;
     op.finish(row, residual + add_shares(Sums::decode(own), Sums::decode(peer)), gains);
     if (threadIdx.x == 0) uses[row] = use + 1;
   }
 }
 
 // A warp to a row. Candidates keep bit 31 clear.
-__global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidates, int rows, Words* out) {
+__global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidates, int rows,
+                                         Words* out) {
   static_assert(kCandidateWords == 32);
   release_and_await();
   const int row = blockIdx.x * blockDim.y + threadIdx.y, lane = threadIdx.x;
@@ -111,7 +117,8 @@ __global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidate
   const u32 use = uses;
   const Words own = candidates[row * kCandidateWords + lane];
   Channel<31>::send(&area(mailbox.own)->candidates[use % 2][row][lane], use, own);
-  const Words peer = Channel<31>::receive(mailbox, &area(mailbox.peer)->candidates[use % 2][row][lane], use);
+  const Words peer =
+      Channel<31>::receive(mailbox, &area(mailbox.peer)->candidates[use % 2][row][lane], use);
   out[(mailbox.rank * rows + row) * kCandidateWords + lane] = own;
   out[((1 - mailbox.rank) * rows + row) * kCandidateWords + lane] = peer;
   __syncwarp();
@@ -134,20 +141,31 @@ __global__ void await_bulk_kernel(Mailbox mailbox, u32 number) {
 
 size_t mailbox_bytes(int width) { return sizeof(Area) + 2 * kMailboxRows * width * sizeof(bf16); }
 
-void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual, Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream) {
-  require(parts.width == mailbox.width && parts.tokens <= kMailboxRows, "the sum does not fit the mailbox");
+void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
+                       Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
+                       Stream stream) {
+  require(parts.width == mailbox.width && parts.tokens <= kMailboxRows,
+          "the sum does not fit the mailbox");
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream, mailbox, op);
+  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream,
+         mailbox, op);
 }
 
-void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out, Stream stream) {
+void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
+                       Stream stream) {
   require(rows <= kMailboxRows, "the candidates do not fit the mailbox");
   constexpr int kRowsPerBlock = kMailboxRows / kMostBlocks;
-  launch(gather_candidates_kernel, ceil_div(rows, kRowsPerBlock), dim3(32, kRowsPerBlock), 0, stream, mailbox, reinterpret_cast<const Words*>(candidates.data), rows, reinterpret_cast<Words*>(out.data));
+  launch(gather_candidates_kernel, ceil_div(rows, kRowsPerBlock), dim3(32, kRowsPerBlock), 0,
+         stream, mailbox, reinterpret_cast<const Words*>(candidates.data), rows,
+         reinterpret_cast<Words*>(out.data));
 }
 
-void announce_bulk(const Mailbox& mailbox, u32 number, Stream stream) { launch(announce_bulk_kernel, 1, 1, 0, stream, mailbox, number); }
+void announce_bulk(const Mailbox& mailbox, u32 number, Stream stream) {
+  launch(announce_bulk_kernel, 1, 1, 0, stream, mailbox, number);
+}
 
-void await_bulk(const Mailbox& mailbox, u32 number, Stream stream) { launch(await_bulk_kernel, 1, 1, 0, stream, mailbox, number); }
+void await_bulk(const Mailbox& mailbox, u32 number, Stream stream) {
+  launch(await_bulk_kernel, 1, 1, 0, stream, mailbox, number);
+}
 
 }  // namespace capy

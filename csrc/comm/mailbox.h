@@ -19,8 +19,11 @@ struct Mailbox {
 
 size_t mailbox_bytes(int width);
 
-void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual, Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream);
-void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out, Stream stream);
+void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
+                       Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
+                       Stream stream);
+void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
+                       Stream stream);
 
 // Says, or waits to hear, that bulk exchange `number` lies in host memory.
 void announce_bulk(const Mailbox& mailbox, u32 number, Stream stream);

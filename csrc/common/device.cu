@@ -20,7 +20,8 @@ int current_device() {
 int carveout_percent() {
   constexpr int kUsefulBytes = 164 * 1024;
   int most;
-  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
+  check(
+      cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
   return std::min(100, 100 * kUsefulBytes / most);
 }
 
@@ -81,18 +82,23 @@ void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
     // Kernels overlap on an SM only if they agree on how it divides L1 and shared memory.
     if (kernel != reinterpret_cast<const void*>(read_all_kernel)) {
-      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, carveout_percent()));
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                 carveout_percent()));
     }
     static_bytes[key] = attributes.sharedSizeBytes;
   }
   const size_t total = static_bytes[key] + dynamic_shared_bytes;
   if (total > kSharedBytesLimit) {
-    throw std::invalid_argument("a kernel asks for " + std::to_string(total) + " bytes of shared memory; sm_120 has " + std::to_string(kSharedBytesLimit));
+    throw std::invalid_argument("a kernel asks for " + std::to_string(total) +
+                                " bytes of shared memory; sm_120 has " +
+                                std::to_string(kSharedBytesLimit));
   }
 }
 
-void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes, Stream stream) {
-  launch(read_all_kernel, blocks, 512, shared_bytes, stream, reinterpret_cast<const uint4*>(data.data), bytes / 16, sink);
+void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes,
+              Stream stream) {
+  launch(read_all_kernel, blocks, 512, shared_bytes, stream,
+         reinterpret_cast<const uint4*>(data.data), bytes / 16, sink);
 }
 
 }  // namespace capy

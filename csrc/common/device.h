@@ -22,7 +22,8 @@ uintptr_t allocate_pinned(size_t bytes);
 void free_pinned(uintptr_t host);
 
 // Reads `bytes`, a multiple of 16, as fast as the device can. `sink` is as good as never written.
-void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes, Stream stream);
+void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes,
+              Stream stream);
 
 extern int tuning[8];
 

@@ -9,7 +9,8 @@ namespace capy {
 void prepare_launch(const void* kernel, size_t dynamic_shared_bytes);
 
 template <class... Params, class... Args>
-void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream stream, Args... args) {
+void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream stream,
+            Args... args) {
   prepare_launch(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;

@@ -36,14 +36,16 @@ struct Eight {
   __device__ float operator[](int i) const { return v[i]; }
 
   __device__ static Eight unpack(uint4 q) {
-    const float2 a = unpack_pair(q.x), b = unpack_pair(q.y), c = unpack_pair(q.z), d = unpack_pair(q.w);
+    const float2 a = unpack_pair(q.x), b = unpack_pair(q.y), c = unpack_pair(q.z),
+                 d = unpack_pair(q.w);
     return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
   }
 
   __device__ static Eight load(const bf16* p) { return unpack(*reinterpret_cast<const uint4*>(p)); }
 
   __device__ static Eight load(const float* p) {
-    const float4 a = reinterpret_cast<const float4*>(p)[0], b = reinterpret_cast<const float4*>(p)[1];
+    const float4 a = reinterpret_cast<const float4*>(p)[0],
+                 b = reinterpret_cast<const float4*>(p)[1];
     return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
   }
 
@@ -68,9 +70,15 @@ struct Eight {
     return out;
   }
 
-  __device__ Eight operator+(const Eight& b) const { return of([&](int i) { return v[i] + b[i]; }); }
-  __device__ Eight operator*(const Eight& b) const { return of([&](int i) { return v[i] * b[i]; }); }
-  __device__ Eight operator*(float b) const { return of([&](int i) { return v[i] * b; }); }
+  __device__ Eight operator+(const Eight& b) const {
+    return of([&](int i) { return v[i] + b[i]; });
+  }
+  __device__ Eight operator*(const Eight& b) const {
+    return of([&](int i) { return v[i] * b[i]; });
+  }
+  __device__ Eight operator*(float b) const {
+    return of([&](int i) { return v[i] * b; });
+  }
 
   __device__ float dot(const Eight& b) const {
     float sum = 0;
@@ -96,7 +104,8 @@ __device__ inline float silu(float x) { return x * sigmoid(x); }
 
 // Eight values of the sum of `parts`, added in order.
 __device__ inline Eight sum_eight(const Parts& parts, int token, int column) {
-  const size_t first = size_t(token) * parts.width + column, step = size_t(parts.tokens) * parts.width;
+  const size_t first = size_t(token) * parts.width + column,
+               step = size_t(parts.tokens) * parts.width;
   if (!parts.is_float) return Eight::load(static_cast<const bf16*>(parts.data) + first);
   const float* data = static_cast<const float*>(parts.data) + first;
   Eight sum = {};
@@ -112,7 +121,8 @@ __device__ inline Eight sum_eight(const Parts& parts, int token, int column) {
 }
 
 __device__ inline float sum_one(const Parts& parts, int token, int column) {
-  const size_t first = size_t(token) * parts.width + column, step = size_t(parts.tokens) * parts.width;
+  const size_t first = size_t(token) * parts.width + column,
+               step = size_t(parts.tokens) * parts.width;
   if (!parts.is_float) return __bfloat162float(static_cast<const bf16*>(parts.data)[first]);
   float sum = 0;
 #pragma unroll
@@ -131,10 +141,13 @@ __device__ inline int swizzled(int row, int chunk, int row_bytes) {
 // A lane's place in such rows. Constant steps from it cost at most one instruction.
 class SwizzledRows {
  public:
-  __device__ SwizzledRows(const u8* rows, int row_bytes, int row, int chunk) : rows_(rows), row_bytes_(row_bytes), offset_(swizzled(row, chunk, row_bytes)) {}
+  __device__ SwizzledRows(const u8* rows, int row_bytes, int row, int chunk)
+      : rows_(rows), row_bytes_(row_bytes), offset_(swizzled(row, chunk, row_bytes)) {}
 
   // `rows` is a multiple of 8, and `chunks` shares no bit with the lane's own chunk.
-  __device__ const u8* at(int rows, int chunks) const { return rows_ + (offset_ ^ chunks % 8 * 16) + (rows * row_bytes_ + chunks / 8 * 128); }
+  __device__ const u8* at(int rows, int chunks) const {
+    return rows_ + (offset_ ^ chunks % 8 * 16) + (rows * row_bytes_ + chunks / 8 * 128);
+  }
 
  private:
   const u8* rows_;

@@ -16,7 +16,9 @@ constexpr u32 kAllLanes = 0xffffffff;
 // may read, early, anything that was written before the GEMM. A kernel that precedes a GEMM does
 // best to release after awaiting too: the GEMM's blocks then spread evenly over an empty GPU.
 __device__ inline void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void await_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 __device__ inline void release_and_await() {
   release_next_kernel();
@@ -48,9 +50,10 @@ class CopyBarrier {
   }
 
   __device__ void expect(u32 bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
   }
 
   // `shared::cta` matters: `shared::cluster` becomes a slow subroutine on sm_120.
@@ -88,7 +91,8 @@ class CopyBarrier {
 
 // Four bytes from global to shared memory, without a register or a wait.
 __device__ inline void start_word_copy(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 }
 
 __device__ inline void await_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -111,10 +115,11 @@ __device__ inline uint4 load_streaming(const uint4* p) {
 //   c: columns 2t, 2t+1 of row g, then of row g+8
 template <class Element = bf16>
 __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define CAPY_MMA(type)                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "     \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"            \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                   \
+#define CAPY_MMA(type)                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type  \
+      ".f32 "                                                 \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])        \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<Element, bf16>) {
     CAPY_MMA("bf16");
@@ -162,12 +167,16 @@ __device__ inline float fast_exp2(float x) {
 // Host memory that another GPU reads and writes. Each u64 arrives whole; a pair may not.
 __device__ inline ulonglong2 load_system(const ulonglong2* p) {
   ulonglong2 v;
-  asm volatile("ld.relaxed.sys.global.v2.u64 {%0,%1}, [%2];" : "=l"(v.x), "=l"(v.y) : "l"(p) : "memory");
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0,%1}, [%2];"
+               : "=l"(v.x), "=l"(v.y)
+               : "l"(p)
+               : "memory");
   return v;
 }
 
 __device__ inline void store_system(ulonglong2* p, ulonglong2 v) {
-  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1,%2};" ::"l"(p), "l"(v.x), "l"(v.y) : "memory");
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1,%2};" ::"l"(p), "l"(v.x), "l"(v.y)
+               : "memory");
 }
 
 __device__ inline u64 wall_nanoseconds() {

@@ -15,7 +15,9 @@ using u32 = uint32_t;
 using i64 = int64_t;
 using u64 = uint64_t;
 
-__host__ __device__ constexpr int ceil_div(int value, int unit) { return (value + unit - 1) / unit; }
+__host__ __device__ constexpr int ceil_div(int value, int unit) {
+  return (value + unit - 1) / unit;
+}
 
 inline void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);

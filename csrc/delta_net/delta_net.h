@@ -26,11 +26,15 @@ struct DeltaState {
   Rows<float> records;
 };
 
-void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans, int sequences, int width, Ptr<bf16> out, Stream stream);
+void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+                 const DeltaState& state, Ptr<const Span> spans, int sequences, int width,
+                 Ptr<bf16> out, Stream stream);
 
 size_t delta_prefill_bytes(const DeltaRule& rule, int tokens);
 
 // `gates` is x times `rule.gates`.
-void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch, Ptr<bf16> out, Stream stream);
+void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule,
+                   const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch,
+                   Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

@@ -2,7 +2,8 @@
 //
 // With G the running sum of log decays within those 32 and D[i][j] = exp(G[i] - G[j]), j <= i:
 //   T = inverse(I + strictly_lower(beta K Kᵀ * D)) diag(beta)     P = Q Kᵀ * D
-//   Δ = T (V - exp(G) K Sᵀ)     O = exp(G) Q Sᵀ + P Δ     S = exp(G_last) S + Δᵀ (exp(G_last - G) K)
+//   Δ = T (V - exp(G) K Sᵀ)     O = exp(G) Q Sᵀ + P Δ     S = exp(G_last) S + Δᵀ (exp(G_last - G)
+//   K)
 // T and P do not depend on S, so `solve` makes them all at once. `scan` then works on the
 // transposes, where a warp's 16 rows of S never leave its registers and no warp needs another.
 #include "common/launch.cuh"
@@ -42,12 +43,18 @@ struct Prefill {
 
 __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ Prefill op) {
   release_and_await();
-  const int head = (blockIdx.x * blockDim.x + threadIdx.x) / kHeadLanes, lane = threadIdx.x % kHeadLanes;
+  const int head = (blockIdx.x * blockDim.x + threadIdx.x) / kHeadLanes,
+            lane = threadIdx.x % kHeadLanes;
   if (head >= op.rule.convolved_heads()) return;
   const int channel = head * kDeltaDim + 8 * lane, first = blockIdx.y * kConvolveTokens;
   const Span span = *op.span;
-  const auto history = [&](int t) { return reinterpret_cast<uint4*>(history_row(op.rule, op.state, span.slot, span.start + t) + channel); };
-  const auto input = [&](int t) { return reinterpret_cast<const uint4*>(op.projected[min(t, op.tokens - 1)] + channel); };
+  const auto history = [&](int t) {
+    return reinterpret_cast<uint4*>(history_row(op.rule, op.state, span.slot, span.start + t) +
+                                    channel);
+  };
+  const auto input = [&](int t) {
+    return reinterpret_cast<const uint4*>(op.projected[min(t, op.tokens - 1)] + channel);
+  };
 
   uint4 inputs[kConvolveTokens + kTaps - 1];
 #pragma unroll
@@ -57,7 +64,8 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
   }
   Eight taps[kTaps];
 #pragma unroll
-  for (int j = 0; j < kTaps; ++j) taps[j] = Eight::load(op.rule.convolution + j * op.rule.channels() + channel);
+  for (int j = 0; j < kTaps; ++j)
+    taps[j] = Eight::load(op.rule.convolution + j * op.rule.channels() + channel);
   u8* out = op.vectors[head * op.chunks + first / kChunk].bytes;
 #pragma unroll
   for (int i = 0; i < kConvolveTokens; ++i) {
@@ -65,7 +73,8 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
 #pragma unroll
     for (int j = 0; j < kTaps; ++j) sum = sum + Eight::unpack(inputs[i + j]) * taps[j];
     const uint4 vector = activate(sum, head < 2 * op.rule.key_heads).pack();
-    *reinterpret_cast<uint4*>(out + swizzled(first % kChunk + i, lane, kRowBytes)) = first + i < op.tokens ? vector : uint4{};
+    *reinterpret_cast<uint4*>(out + swizzled(first % kChunk + i, lane, kRowBytes)) =
+        first + i < op.tokens ? vector : uint4{};
   }
   // The threads that read the old history are the ones to replace it.
   if (first) return;
@@ -73,7 +82,8 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
 }
 
 // A warp to each chunk of each value head.
-__global__ void __launch_bounds__(32 * kSolveWarps) solve_kernel(const __grid_constant__ Prefill op) {
+__global__ void __launch_bounds__(32 * kSolveWarps)
+    solve_kernel(const __grid_constant__ Prefill op) {
   __shared__ __align__(16) float couplings[kSolveWarps][kChunk][kChunk + 4];
   release_and_await();
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
@@ -100,7 +110,7 @@ __global__ void __launch_bounds__(32 * kSolveWarps) solve_kernel(const __grid_co
       q[j] = *reinterpret_cast<const uint4*>(op.vectors_of(head, 0, chunk).bytes + offset);
       k[j] = *reinterpret_cast<const uint4*>(op.vectors_of(head, 1, chunk).bytes + offset);
     }
-    const auto multiply = [&](const uint4(&a)[4], float(&c)[2][4][4]) {
+    const auto multiply = [&](const uint4(&a)[4], float (&c)[2][4][4]) {
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         const int m = n / 4, j = n % 4;
@@ -122,7 +132,8 @@ __global__ void __launch_bounds__(32 * kSolveWarps) solve_kernel(const __grid_co
 #pragma unroll
   for (int n = 0; n < 16; ++n) {
     const int m = n / 8, r = n / 4 % 2, j = n % 4, row = 16 * m + 8 * r + g, column = 8 * j + 2 * t;
-    const float row_total = __shfl_sync(kAllLanes, total, row), row_beta = __shfl_sync(kAllLanes, beta, row);
+    const float row_total = __shfl_sync(kAllLanes, total, row),
+                row_beta = __shfl_sync(kAllLanes, beta, row);
     float decay[2];
 #pragma unroll
     for (int e = 0; e < 2; ++e) {
@@ -130,7 +141,8 @@ __global__ void __launch_bounds__(32 * kSolveWarps) solve_kernel(const __grid_co
       decay[e] = column + e <= row ? __expf(since) : 0;
       coupling[row][column + e] = row_beta * kk[m][j][2 * r + e] * decay[e];
     }
-    *reinterpret_cast<u32*>(&out.p[row][column]) = pack_pair(qk[m][j][2 * r] * decay[0], qk[m][j][2 * r + 1] * decay[1]);
+    *reinterpret_cast<u32*>(&out.p[row][column]) =
+        pack_pair(qk[m][j][2 * r] * decay[0], qk[m][j][2 * r + 1] * decay[1]);
   }
   __syncwarp();
 
@@ -151,13 +163,16 @@ struct Stage {
 };
 
 // An accumulator's 16 x 16 block as the next product's A operand.
-__device__ __forceinline__ void as_operand(const float (&low)[4], const float (&high)[4], u32 (&a)[4]) {
+__device__ __forceinline__ void as_operand(const float (&low)[4], const float (&high)[4],
+                                           u32 (&a)[4]) {
   a[0] = pack_pair(low[0], low[1]), a[1] = pack_pair(low[2], low[3]);
   a[2] = pack_pair(high[0], high[1]), a[3] = pack_pair(high[2], high[3]);
 }
 
 // c += a · lowerᵀ, for 16 rows by 32 tokens.
-__device__ __forceinline__ void times_triangle(const float (&a)[4][4], const bf16 (&lower)[kChunk][Solved::kStride], int lane, float (&c)[4][4]) {
+__device__ __forceinline__ void times_triangle(const float (&a)[4][4],
+                                               const bf16 (&lower)[kChunk][Solved::kStride],
+                                               int lane, float (&c)[4][4]) {
   u32 early[4], late[4];
   as_operand(a[0], a[1], early), as_operand(a[2], a[3], late);
 #pragma unroll
@@ -175,14 +190,16 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   Stage* stages = reinterpret_cast<Stage*>(shared);
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.y;
   const int first_value = 16 * (blockIdx.x * kScanWarps + threadIdx.x / 32);
-  const Vectors* vectors[3] = {&op.vectors_of(head, 0, 0), &op.vectors_of(head, 1, 0), &op.vectors_of(head, 2, 0)};
+  const Vectors* vectors[3] = {&op.vectors_of(head, 0, 0), &op.vectors_of(head, 1, 0),
+                               &op.vectors_of(head, 2, 0)};
   const auto fetch = [&](int chunk) {
     if (threadIdx.x || chunk >= op.chunks) return;
     Stage& stage = stages[chunk % kScanStages];
     CopyBarrier& barrier = barriers[chunk % kScanStages];
     barrier.expect(sizeof(Stage));
 #pragma unroll
-    for (int kind = 0; kind < 3; ++kind) barrier.copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
+    for (int kind = 0; kind < 3; ++kind)
+      barrier.copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
     barrier.copy(&stage.solved, &op.solved[head * op.chunks + chunk], sizeof(Solved));
   };
   if (threadIdx.x == 0) {
@@ -194,18 +211,22 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   for (int chunk = 0; chunk < kScanStages; ++chunk) fetch(chunk);
 
   using Stored = StoredMatrix<kHalf>;
-  auto* matrix = reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->slot, head).bytes) + (first_value + g) * kDeltaDim / 2 + t;
+  auto* matrix =
+      reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->slot, head).bytes) +
+      (first_value + g) * kDeltaDim / 2 + t;
   float s[kDeltaDim / 8][4];
 #pragma unroll
   for (int n = 0; n < kDeltaDim / 8; ++n) {
-    const float2 upper = Stored::widen(matrix[4 * n]), lower = Stored::widen(matrix[4 * n + 4 * kDeltaDim]);
+    const float2 upper = Stored::widen(matrix[4 * n]),
+                 lower = Stored::widen(matrix[4 * n + 4 * kDeltaDim]);
     s[n][0] = upper.x, s[n][1] = upper.y, s[n][2] = lower.x, s[n][3] = lower.y;
   }
 
   for (int chunk = 0; chunk < op.chunks; ++chunk) {
     barriers[chunk % kScanStages].wait(chunk / kScanStages % 2);
     const Stage& stage = stages[chunk % kScanStages];
-    const u8 *queries = stage.qkv[0].bytes, *keys = stage.qkv[1].bytes, *values = stage.qkv[2].bytes;
+    const u8 *queries = stage.qkv[0].bytes, *keys = stage.qkv[1].bytes,
+             *values = stage.qkv[2].bytes;
 
     float unknown[4][4] = {}, out[4][4] = {};
 #pragma unroll
@@ -214,15 +235,18 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
       as_operand(s[4 * i], s[4 * i + 1], a), as_operand(s[4 * i + 2], s[4 * i + 3], b);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const uint4 k = load_matrices(SwizzledRows(keys, kRowBytes, lane % 8, lane / 8).at(8 * j, 4 * i));
-        const uint4 q = load_matrices(SwizzledRows(queries, kRowBytes, lane % 8, lane / 8).at(8 * j, 4 * i));
+        const uint4 k =
+            load_matrices(SwizzledRows(keys, kRowBytes, lane % 8, lane / 8).at(8 * j, 4 * i));
+        const uint4 q =
+            load_matrices(SwizzledRows(queries, kRowBytes, lane % 8, lane / 8).at(8 * j, 4 * i));
         mma(unknown[j], a, k.x, k.y), mma(out[j], a, q.x, q.y);
         mma(unknown[j], b, k.z, k.w), mma(out[j], b, q.z, q.w);
       }
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Eight v = Eight::unpack(load_matrices_transposed(values + swizzled(lane, first_value / 8 + r, kRowBytes)));
+      const Eight v = Eight::unpack(
+          load_matrices_transposed(values + swizzled(lane, first_value / 8 + r, kRowBytes)));
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const float decay = stage.solved.since_start[i / 2 * 8 + 2 * t + i % 2];
@@ -236,7 +260,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
     times_triangle(delta, stage.solved.p, lane, out);
 
 #pragma unroll
-    for (int i = 0; i < 16; ++i) delta[i / 4][i % 4] *= stage.solved.until_end[i / 4 * 8 + 2 * t + i % 2];
+    for (int i = 0; i < 16; ++i)
+      delta[i / 4][i % 4] *= stage.solved.until_end[i / 4 * 8 + 2 * t + i % 2];
     u32 early[4], late[4];
     as_operand(delta[0], delta[1], early), as_operand(delta[2], delta[3], late);
     const float decay = stage.solved.since_start[kChunk - 1];
@@ -251,7 +276,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int j = i / 2, r = i % 2, token = chunk * kChunk + 8 * j + g;
-      const u32 pair = transpose_matrix(pack_pair(out[j][2 * r] * kQueryScale, out[j][2 * r + 1] * kQueryScale));
+      const u32 pair =
+          transpose_matrix(pack_pair(out[j][2 * r] * kQueryScale, out[j][2 * r + 1] * kQueryScale));
       bf16* row = op.out + (size_t(token) * op.rule.value_heads + head) * kDeltaDim;
       if (token < op.tokens) *reinterpret_cast<u32*>(row + first_value + 8 * r + 2 * t) = pair;
     }
@@ -268,28 +294,40 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
 
 __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
   release_and_await();
-  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x), width = op.rule.value_heads * kDeltaDim;
+  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x),
+            width = op.rule.value_heads * kDeltaDim;
   if (column >= width) return;
   bf16* x = op.out + size_t(blockIdx.x) * width + column;
   const Eight z = Eight::load(op.projected[blockIdx.x] + op.rule.channels() + column);
-  gated_norm(Eight::load(x), Eight::load(op.rule.gain + column % kDeltaDim), z, op.rule.eps).store(x);
+  gated_norm(Eight::load(x), Eight::load(op.rule.gain + column % kDeltaDim), z, op.rule.eps)
+      .store(x);
 }
 
 }  // namespace
 
 size_t delta_prefill_bytes(const DeltaRule& rule, int tokens) {
-  return ceil_div(tokens, kChunk) * (rule.convolved_heads() * sizeof(Vectors) + rule.value_heads * sizeof(Solved));
+  return ceil_div(tokens, kChunk) *
+         (rule.convolved_heads() * sizeof(Vectors) + rule.value_heads * sizeof(Solved));
 }
 
-void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch, Ptr<bf16> out, Stream stream) {
+void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule,
+                   const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch,
+                   Ptr<bf16> out, Stream stream) {
   const int chunks = ceil_div(tokens, kChunk);
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
   const Prefill op{gates, projected, rule, state, span, tokens, chunks, vectors, solved, out};
-  launch(convolve_kernel, dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kConvolveTokens), 128, 0, stream, op);
-  launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0, stream, op);
-  launch(state.is_half ? scan_kernel<true> : scan_kernel<false>, dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads), 32 * kScanWarps, kScanStages * sizeof(Stage), stream, op);
-  launch(gated_norm_kernel, dim3(tokens, ceil_div(rule.value_heads * kHeadLanes, 256)), 256, 0, stream, op);
+  launch(
+      convolve_kernel,
+      dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kConvolveTokens),
+      128, 0, stream, op);
+  launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0,
+         stream, op);
+  launch(state.is_half ? scan_kernel<true> : scan_kernel<false>,
+         dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads), 32 * kScanWarps,
+         kScanStages * sizeof(Stage), stream, op);
+  launch(gated_norm_kernel, dim3(tokens, ceil_div(rule.value_heads * kHeadLanes, 256)), 256, 0,
+         stream, op);
 }
 
 }  // namespace capy

@@ -60,7 +60,8 @@ class StateTile {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       float4& s = s_[i / 4][i % 4];
-      s = {__fmul_rn(s.x, decay), __fmul_rn(s.y, decay), __fmul_rn(s.z, decay), __fmul_rn(s.w, decay)};
+      s = {__fmul_rn(s.x, decay), __fmul_rn(s.y, decay), __fmul_rn(s.z, decay),
+           __fmul_rn(s.w, decay)};
     }
   }
 
@@ -71,7 +72,8 @@ class StateTile {
       float4& s = s_[i / 4][i % 4];
       const float4 k = keys[i % 4];
       const float d = deltas[i / 4];
-      s = widen(narrow({fmaf(d, k.x, s.x), fmaf(d, k.y, s.y), fmaf(d, k.z, s.z), fmaf(d, k.w, s.w)}));
+      s = widen(
+          narrow({fmaf(d, k.x, s.x), fmaf(d, k.y, s.y), fmaf(d, k.z, s.z), fmaf(d, k.w, s.w)}));
     }
   }
 
@@ -87,10 +89,13 @@ class StateTile {
 
  private:
   __device__ Quad& place(const Stored& matrix, int i) const {
-    return reinterpret_cast<Quad*>(matrix.bytes)[(4 * value_quad + i / 4) * (kDeltaDim / 4) + i % 4 * 8 + key_lane];
+    return reinterpret_cast<Quad*>(
+        matrix.bytes)[(4 * value_quad + i / 4) * (kDeltaDim / 4) + i % 4 * 8 + key_lane];
   }
 
-  __device__ static Quad narrow(float4 s) { return {Stored::narrow(s.x, s.y), Stored::narrow(s.z, s.w)}; }
+  __device__ static Quad narrow(float4 s) {
+    return {Stored::narrow(s.x, s.y), Stored::narrow(s.z, s.w)};
+  }
 
   __device__ static float4 widen(Quad quad) {
     const float2 low = Stored::widen(quad.low), high = Stored::widen(quad.high);
@@ -112,13 +117,16 @@ struct Shared {
   float2 gates[kMostTokens];  // decay and beta
 };
 
-__device__ __forceinline__ void compute_gates(const Round& op, const Span& span, int head, Shared& shared) {
+__device__ __forceinline__ void compute_gates(const Round& op, const Span& span, int head,
+                                              Shared& shared) {
   constexpr int kMostLoads = 4;
   const DeltaRule& rule = op.rule;
   const float decay_rate = rule.decay_rate[head], dt_bias = rule.dt_bias[head];
   const auto load = [&](const bf16* rows, int row, int i) {
     const int column = 8 * (i * kThreads + threadIdx.x);
-    return column < rule.hidden ? *reinterpret_cast<const uint4*>(rows + size_t(row) * rule.hidden + column) : uint4{};
+    return column < rule.hidden
+               ? *reinterpret_cast<const uint4*>(rows + size_t(row) * rule.hidden + column)
+               : uint4{};
   };
   uint4 a[kMostLoads], b[kMostLoads], x[kMostLoads];
 #pragma unroll
@@ -152,19 +160,27 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
   int lane = threadIdx.x % kHeadLanes, team = threadIdx.x / kHeadLanes;
   constexpr int kTeams = kThreads / kHeadLanes;
   const Span span = op.spans[blockIdx.y];
-  const auto channel = [&](int kind) { return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane; };
-  const auto record = [&](int t) { return reinterpret_cast<Record*>(op.state.records[span.slot]) + t * rule.value_heads + head; };
+  const auto channel = [&](int kind) {
+    return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane;
+  };
+  const auto record = [&](int t) {
+    return reinterpret_cast<Record*>(op.state.records[span.slot]) + t * rule.value_heads + head;
+  };
   const StoredMatrix<kHalf> matrix(op.state, span.slot, head);
 
   if (threadIdx.x < matrix.kBytes / 4096) prefetch_to_l2(matrix.bytes + 4096 * threadIdx.x, 4096);
-  if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit) prefetch_to_l2(record(threadIdx.x - 32), sizeof(Record));
+  if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit)
+    prefetch_to_l2(record(threadIdx.x - 32), sizeof(Record));
   const int tap = team / 3, kind = team % 3;
-  const float* constants = tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
+  const float* constants =
+      tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
   const Eight constant = Eight::load(constants);
-  const bf16* past = history_row(rule, op.state, span.slot, span.start - (kTaps - 1) + min(tap, kTaps - 2));
+  const bf16* past =
+      history_row(rule, op.state, span.slot, span.start - (kTaps - 1) + min(tap, kTaps - 2));
   const uint4 past_input = *reinterpret_cast<const uint4*>(past + channel(kind));
   compute_gates(op, span, head, shared);
-  if (team <= 3 * kTaps) constant.store((tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane);
+  if (team <= 3 * kTaps)
+    constant.store((tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane);
   if (tap < kTaps - 1) shared.inputs[tap][kind][lane] = past_input;
 
   StateTile<kHalf> state;
@@ -182,13 +198,16 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
   const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
   for (int first = 0; first < op.width; first += kPassTokens) {
     lane = thread_index() % kHeadLanes, team = thread_index() / kHeadLanes;
-    const int count = min(kPassTokens, span.count - first), first_row = blockIdx.y * op.width + first;
+    const int count = min(kPassTokens, span.count - first),
+              first_row = blockIdx.y * op.width + first;
     const bf16* z_row = op.projected[first_row + team] + rule.channels() + head * kDeltaDim;
     const uint4 z = team < count ? reinterpret_cast<const uint4*>(z_row)[lane] : uint4{};
     uint4 inputs[2] = {};
 #pragma unroll
     for (int i = 0, job = team; i < 2; ++i, job += kTeams) {
-      if (job < 3 * count) inputs[i] = *reinterpret_cast<const uint4*>(op.projected[first_row + job / 3] + channel(job % 3));
+      if (job < 3 * count)
+        inputs[i] =
+            *reinterpret_cast<const uint4*>(op.projected[first_row + job / 3] + channel(job % 3));
     }
 #pragma unroll
     for (int i = 0, job = team; i < 2; ++i, job += kTeams) {
@@ -196,7 +215,8 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
       const int t = first + job / 3;
       shared.inputs[(t + kTaps - 1) % kWindow][job % 3][lane] = inputs[i];
       if (job % 3 == 2 || owns_key_head) {
-        *reinterpret_cast<uint4*>(history_row(rule, op.state, span.slot, span.start + t) + channel(job % 3)) = inputs[i];
+        *reinterpret_cast<uint4*>(history_row(rule, op.state, span.slot, span.start + t) +
+                                  channel(job % 3)) = inputs[i];
       }
     }
     if (team < kPassTokens) shared.z[team][lane] = z;
@@ -207,7 +227,8 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
       Eight sum = {};
 #pragma unroll 2
       for (int j = 0; j < kTaps; ++j) {
-        const Eight input = Eight::unpack(shared.inputs[(first + job / 3 + j) % kWindow][job % 3][lane]);
+        const Eight input =
+            Eight::unpack(shared.inputs[(first + job / 3 + j) % kWindow][job % 3][lane]);
         sum = sum + input * Eight::load(shared.taps[j][job % 3] + 8 * lane);
       }
       activate(sum, job % 3 < 2).store(shared.vectors[job / 3][job % 3] + 8 * lane);
@@ -216,38 +237,51 @@ __global__ void __launch_bounds__(kThreads, 2) round_kernel(const __grid_constan
 
 #pragma unroll 1
     for (int t = 0; t < count; ++t) {
-      const auto vector = [&](int kind) { return reinterpret_cast<float4*>(shared.vectors[t][kind]); };
+      const auto vector = [&](int kind) {
+        return reinterpret_cast<float4*>(shared.vectors[t][kind]);
+      };
       const auto [decay, beta] = shared.gates[first + t];
       const float4 v = vector(2)[state.value_quad];
       state.load_keys(vector(1), keys);
       state.fade(decay);
       const float4 known = state.read(keys);
-      const float4 delta = {beta * (v.x - known.x), beta * (v.y - known.y), beta * (v.z - known.z), beta * (v.w - known.w)};
+      const float4 delta = {beta * (v.x - known.x), beta * (v.y - known.y), beta * (v.z - known.z),
+                            beta * (v.w - known.w)};
       state.write(delta, keys);
       state.load_keys(vector(0), keys);
       const float4 mixed = state.read(keys);
       __syncwarp();
       Record* saved = record(first + t);
-      if (state.key_lane == 0) vector(2)[state.value_quad] = mixed, saved->delta[state.value_quad] = delta;
+      if (state.key_lane == 0)
+        vector(2)[state.value_quad] = mixed, saved->delta[state.value_quad] = delta;
       if (state.key_lane == 1) saved->key[state.value_quad] = vector(1)[state.value_quad];
       if (threadIdx.x == 2) saved->decay = decay;
     }
     __syncthreads();
 
     if (team < min(kPassTokens, op.width - first)) {
-      const Eight mixed = team < count ? Eight::load(shared.vectors[team][2] + 8 * lane) * kQueryScale : Eight{};
-      const Eight out = gated_norm(mixed, Eight::load(shared.gain + 8 * lane), Eight::unpack(shared.z[team][lane]), rule.eps);
-      out.store(op.out + (size_t(first_row + team) * rule.value_heads + head) * kDeltaDim + 8 * lane);
+      const Eight mixed =
+          team < count ? Eight::load(shared.vectors[team][2] + 8 * lane) * kQueryScale : Eight{};
+      const Eight out = gated_norm(mixed, Eight::load(shared.gain + 8 * lane),
+                                   Eight::unpack(shared.z[team][lane]), rule.eps);
+      out.store(op.out + (size_t(first_row + team) * rule.value_heads + head) * kDeltaDim +
+                8 * lane);
     }
   }
 }
 
 }  // namespace
 
-void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans, int sequences, int width, Ptr<bf16> out, Stream stream) {
-  require(width <= kMostTokens && width + kTaps - 1 <= state.history_length, "delta_round: the round is too wide");
-  require(rule.hidden % 8 == 0 && rule.hidden <= 8192, "delta_round: hidden must be a multiple of 8, up to 8192");
-  launch(state.is_half ? round_kernel<true> : round_kernel<false>, dim3(rule.value_heads, sequences), kThreads, 0, stream, Round{x, projected, rule, state, spans, width, out});
+void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+                 const DeltaState& state, Ptr<const Span> spans, int sequences, int width,
+                 Ptr<bf16> out, Stream stream) {
+  require(width <= kMostTokens && width + kTaps - 1 <= state.history_length,
+          "delta_round: the round is too wide");
+  require(rule.hidden % 8 == 0 && rule.hidden <= 8192,
+          "delta_round: hidden must be a multiple of 8, up to 8192");
+  launch(state.is_half ? round_kernel<true> : round_kernel<false>,
+         dim3(rule.value_heads, sequences), kThreads, 0, stream,
+         Round{x, projected, rule, state, spans, width, out});
 }
 
 }  // namespace capy

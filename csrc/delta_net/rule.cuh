@@ -18,11 +18,14 @@ __device__ inline float log_decay(float a, float decay_rate, float dt_bias) {
 
 // The value heads that share a key head all find its q and k here: kind is 0, 1, 2 for q, k, v.
 __device__ inline int convolved_head(const DeltaRule& rule, int value_head, int kind) {
-  return kind * rule.key_heads + (kind == 2 ? value_head : value_head / (rule.value_heads / rule.key_heads));
+  return kind * rule.key_heads +
+         (kind == 2 ? value_head : value_head / (rule.value_heads / rule.key_heads));
 }
 
-__device__ inline bf16* history_row(const DeltaRule& rule, const DeltaState& state, int slot, int position) {
-  return state.history[slot] + (position + state.history_length) % state.history_length * rule.channels();
+__device__ inline bf16* history_row(const DeltaRule& rule, const DeltaState& state, int slot,
+                                    int position) {
+  return state.history[slot] +
+         (position + state.history_length) % state.history_length * rule.channels();
 }
 
 // One head's state, [value][key], in float32 or FP16.
@@ -32,16 +35,21 @@ class StoredMatrix {
   using Pair = std::conditional_t<kHalf, __half2, float2>;
   static constexpr int kBytes = kDeltaDim * kDeltaDim / 2 * sizeof(Pair);
 
-  __device__ StoredMatrix(const DeltaState& state, int slot, int head) : bytes(state.matrix[slot] + head * kBytes) {}
+  __device__ StoredMatrix(const DeltaState& state, int slot, int head)
+      : bytes(state.matrix[slot] + head * kBytes) {}
 
   __device__ static float2 widen(Pair pair) {
-    if constexpr (kHalf) return __half22float2(pair);
-    else return pair;
+    if constexpr (kHalf)
+      return __half22float2(pair);
+    else
+      return pair;
   }
 
   __device__ static Pair narrow(float x, float y) {
-    if constexpr (kHalf) return __floats2half2_rn(x, y);
-    else return {x, y};
+    if constexpr (kHalf)
+      return __floats2half2_rn(x, y);
+    else
+      return {x, y};
   }
 
   u8* const bytes;

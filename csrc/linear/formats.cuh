@@ -26,15 +26,24 @@ __device__ inline const Segment& segment_of(const Weight& weight, int tile) {
 template <class Body>
 __device__ __forceinline__ void with_format(Format format, Body body) {
   switch (format) {
-    case Format::kDense: return body.template operator()<Format::kDense>();
-    case Format::kFp8: return body.template operator()<Format::kFp8>();
-    case Format::kNvfp4: return body.template operator()<Format::kNvfp4>();
-    case Format::kQ4: return body.template operator()<Format::kQ4>();
-    case Format::kQ5: return body.template operator()<Format::kQ5>();
-    case Format::kQ6: return body.template operator()<Format::kQ6>();
-    case Format::kQ8: return body.template operator()<Format::kQ8>();
-    case Format::kFp8Groups: return body.template operator()<Format::kFp8Groups>();
-    case Format::kQ4Zeros: return body.template operator()<Format::kQ4Zeros>();
+    case Format::kDense:
+      return body.template operator()<Format::kDense>();
+    case Format::kFp8:
+      return body.template operator()<Format::kFp8>();
+    case Format::kNvfp4:
+      return body.template operator()<Format::kNvfp4>();
+    case Format::kQ4:
+      return body.template operator()<Format::kQ4>();
+    case Format::kQ5:
+      return body.template operator()<Format::kQ5>();
+    case Format::kQ6:
+      return body.template operator()<Format::kQ6>();
+    case Format::kQ8:
+      return body.template operator()<Format::kQ8>();
+    case Format::kFp8Groups:
+      return body.template operator()<Format::kFp8Groups>();
+    case Format::kQ4Zeros:
+      return body.template operator()<Format::kQ4Zeros>();
   }
 }
 
@@ -48,7 +57,8 @@ class Slab {
 
   __device__ Slab(const u8* bytes, int lane)
       : words_(reinterpret_cast<const uint2*>(bytes) + lane),
-        scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) + (F == Format::kNvfp4 ? lane / 2 : lane / 4)),
+        scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) +
+                (F == Format::kNvfp4 ? lane / 2 : lane / 4)),
         zeros_(reinterpret_cast<const u32*>(bytes + 256 * kBits + 128) + lane / 4) {}
 
   // The A operand of rows 16m.. in MMA step 0..3.
@@ -85,7 +95,8 @@ class Slab {
       const u32 tiny = mask_or(high, 0x8000 * kBoth, moved & 0x07f0 * kBoth);
       return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBoth)));
     } else if constexpr (F == Format::kQ8) {
-      const u32 low = mask_or(w >> shift, 0x7f * kBoth, k128), sign = mask_or(w >> shift, 0x80 * kBoth, k128);
+      const u32 low = mask_or(w >> shift, 0x7f * kBoth, k128),
+                sign = mask_or(w >> shift, 0x80 * kBoth, k128);
       return bits_as<u32>(__hsub2(bits_as<Pair>(low), bits_as<Pair>(sign)));
     } else {
       const int here = min(kBits, 16 - shift);
@@ -93,7 +104,8 @@ class Slab {
       u32 biased = mask_or(w >> shift, first * kBoth, k128);
       if (here < kBits) biased = mask_or(word(m, index + 1) << here, (all ^ first) * kBoth, biased);
       u32 zero = k128 + (kBoth << (kBits - 1));
-      if constexpr (F == Format::kQ4Zeros) zero = __byte_perm(zeros_[j / 8 * 8], k128, 0x5050 + 0x0101 * (2 * m + j % 2));
+      if constexpr (F == Format::kQ4Zeros)
+        zero = __byte_perm(zeros_[j / 8 * 8], k128, 0x5050 + 0x0101 * (2 * m + j % 2));
       return bits_as<u32>(__hsub2(bits_as<Pair>(biased), bits_as<Pair>(zero)));
     }
   }
@@ -105,7 +117,8 @@ class Slab {
     a[1] = __funnelshift_r(w, w, 3);
     a[2] = __funnelshift_r(w, w, 6);
     a[3] = (w & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
-    const Pair scales = bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
+    const Pair scales =
+        bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const Pair scale = i % 2 ? __high2bfloat162(scales) : __low2bfloat162(scales);

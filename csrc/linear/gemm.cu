@@ -18,8 +18,12 @@ constexpr int kWarps = 4;
 // Stages in a warp's ring. Many blocks with short rings beat few with long ones.
 constexpr int kDepth = 2;
 
-__host__ __device__ constexpr int stage_slabs(Format format) { return code_bits(format) < 8 ? 2 : 1; }
-__host__ __device__ constexpr int stage_bytes(Format format) { return stage_slabs(format) * slab_bytes(format); }
+__host__ __device__ constexpr int stage_slabs(Format format) {
+  return code_bits(format) < 8 ? 2 : 1;
+}
+__host__ __device__ constexpr int stage_bytes(Format format) {
+  return stage_slabs(format) * slab_bytes(format);
+}
 
 struct Gemm {
   Weight weight;
@@ -44,7 +48,8 @@ struct Block {
   float sums[2][kOctets][4] = {};
 
   template <Format F>
-  __device__ __forceinline__ void multiply(const Segment& segment, u8* ring, CopyBarrier* barriers) {
+  __device__ __forceinline__ void multiply(const Segment& segment, u8* ring,
+                                           CopyBarrier* barriers) {
     constexpr int kSlabs = stage_slabs(F), kBytes = stage_bytes(F);
     const int stages = gemm.weight.slabs() / kSlabs;
     const int first = stages * blockIdx.y / gridDim.y + warp;
@@ -74,7 +79,8 @@ struct Block {
         auto& b = inputs[slot % kAhead];
         barriers[slot].wait(parity);
 #pragma unroll
-        for (int s = 0; s < kSlabs; ++s) accumulate(Slab<F>(ring + slot * kBytes + s * slab_bytes(F), lane), b[s]);
+        for (int s = 0; s < kSlabs; ++s)
+          accumulate(Slab<F>(ring + slot * kBytes + s * slab_bytes(F), lane), b[s]);
         if (stage + kAhead * kWarps < stop) load_inputs(stage + kAhead * kWarps, b);
         __syncwarp();
         if (lane == 0) fetch(stage + kDepth * kWarps, slot);
@@ -130,7 +136,9 @@ struct Block {
 
   // Adds the warps' sums, through their spent rings, and writes them.
   __device__ __forceinline__ void finish(u8* rings, const float* factors) {
-    const auto partials = [&](int w) { return reinterpret_cast<float*>(rings + w * gemm.ring_bytes); };
+    const auto partials = [&](int w) {
+      return reinterpret_cast<float*>(rings + w * gemm.ring_bytes);
+    };
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
 #pragma unroll
@@ -163,11 +171,14 @@ struct Block {
 
 // Grid: groups of tokens (adjacent, so that they share weights in L2), parts of K, tiles.
 template <int kOctets, int kAhead, int kBlocksPerSm>
-__global__ void __launch_bounds__(kWarps * 32, kBlocksPerSm) gemm_kernel(const __grid_constant__ Gemm gemm) {
+__global__ void __launch_bounds__(kWarps * 32, kBlocksPerSm)
+    gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
   __shared__ CopyBarrier barriers[kWarps][kDepth];
   __shared__ float factors[kTileRows];
-  if (threadIdx.x < kTileRows) start_word_copy(&factors[threadIdx.x], gemm.weight.factors + blockIdx.z * kTileRows + threadIdx.x);
+  if (threadIdx.x < kTileRows)
+    start_word_copy(&factors[threadIdx.x],
+                    gemm.weight.factors + blockIdx.z * kTileRows + threadIdx.x);
 
   Block<kOctets, kAhead> block{gemm};
   const Segment& segment = segment_of(gemm.weight, blockIdx.z);
@@ -181,19 +192,25 @@ template <int kOctets, int kAhead, int kBlocksPerSm>
 void launch_gemm(Gemm gemm, int parts, Stream stream) {
   gemm.ring_bytes = Block<kOctets, kAhead>::kPartialBytes;
   for (int i = 0; i < gemm.weight.segment_count; ++i) {
-    gemm.ring_bytes = std::max(gemm.ring_bytes, kDepth * stage_bytes(gemm.weight.segments[i].format));
+    gemm.ring_bytes =
+        std::max(gemm.ring_bytes, kDepth * stage_bytes(gemm.weight.segments[i].format));
   }
   const dim3 grid(ceil_div(gemm.tokens, 8 * kOctets), parts, gemm.weight.tiles());
-  launch(gemm_kernel<kOctets, kAhead, kBlocksPerSm>, grid, kWarps * 32, kWarps * gemm.ring_bytes, stream, gemm);
+  launch(gemm_kernel<kOctets, kAhead, kBlocksPerSm>, grid, kWarps * 32, kWarps * gemm.ring_bytes,
+         stream, gemm);
 }
 
 }  // namespace
 
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue, int parts, Stream stream) {
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+          int parts, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, Epilogue(epilogue)};
   if (tokens <= 8) return launch_gemm<1, 2, 5>(gemm, parts, stream);
-  if (tokens <= 16) return tuning[4] == 1 ? launch_gemm<2, 1, 4>(gemm, parts, stream) : tuning[4] == 2 ? launch_gemm<2, 2, 4>(gemm, parts, stream) : launch_gemm<2, 2, 3>(gemm, parts, stream);
+  if (tokens <= 16)
+    return tuning[4] == 1   ? launch_gemm<2, 1, 4>(gemm, parts, stream)
+           : tuning[4] == 2 ? launch_gemm<2, 2, 4>(gemm, parts, stream)
+                            : launch_gemm<2, 2, 3>(gemm, parts, stream);
   if (tuning[4] == 1) return launch_gemm<2, 1, 4>(gemm, parts, stream);
   if (tuning[4] == 2) return launch_gemm<4, 1, 3>(gemm, parts, stream);
   launch_gemm<4, 1, 2>(gemm, parts, stream);

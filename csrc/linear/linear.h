@@ -29,9 +29,11 @@ struct Weight {
 };
 
 // `out` has `parts * tokens` rows, of the type that the epilogue writes.
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue, int parts, Stream stream);
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+          int parts, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
-void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id, Ptr<bf16> out, Stream stream);
+void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,
+           Ptr<bf16> out, Stream stream);
 void swiglu(Ptr<const bf16> gate_up, Ptr<bf16> out, i64 outputs, Stream stream);
 
 }  // namespace capy

@@ -16,7 +16,8 @@ __global__ void __launch_bounds__(1024) add_norm_kernel(AddNorm op, const bf16* 
   op.finish(token, residual + sum, gains);
 }
 
-__global__ void block_convolution_kernel(Parts z, Parts offsets, const float* base, int lags, int side, int width, bf16* out) {
+__global__ void block_convolution_kernel(Parts z, Parts offsets, const float* base, int lags,
+                                         int side, int width, bf16* out) {
   release_and_await();
   const int channel = blockIdx.x * blockDim.x + threadIdx.x, token = blockIdx.y;
   if (channel >= z.width) return;
@@ -24,7 +25,8 @@ __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* ba
   float sum = 0;
   for (int lag = 0; lag < lags && lag <= token % width; ++lag) {
     const int tap = side * lags + lag;
-    const float kernel = base[tap * z.width + channel] + sum_one(offsets, token, tap * groups + group);
+    const float kernel =
+        base[tap * z.width + channel] + sum_one(offsets, token, tap * groups + group);
     sum += kernel * sum_one(z, token - lag, channel);
   }
   out[size_t(token) * z.width + channel] = sum;
@@ -32,13 +34,16 @@ __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* ba
 
 }  // namespace
 
-void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream) {
+void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<const float> gain,
+              float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream) {
   const AddNorm op{parts, residual, gain, eps, total, normed};
   launch(add_norm_kernel, parts.tokens, op.threads(), 0, stream, op, peer);
 }
 
-void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, int side, int width, Ptr<bf16> out, Stream stream) {
-  launch(block_convolution_kernel, dim3(ceil_div(z.width, 256), z.tokens), 256, 0, stream, z, offsets, base, lags, side, width, out);
+void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, int side, int width,
+                       Ptr<bf16> out, Stream stream) {
+  launch(block_convolution_kernel, dim3(ceil_div(z.width, 256), z.tokens), 256, 0, stream, z,
+         offsets, base, lags, side, width, out);
 }
 
 }  // namespace capy

@@ -13,7 +13,8 @@ struct AddNorm {
   bf16* normed;
 
   int threads() const {
-    require(parts.width % 8 == 0 && parts.width <= 8192, "add_norm: the width must be a multiple of 8, up to 8192");
+    require(parts.width % 8 == 0 && parts.width <= 8192,
+            "add_norm: the width must be a multiple of 8, up to 8192");
     return 32 * ceil_div(parts.width, 256);
   }
 
@@ -24,7 +25,9 @@ struct AddNorm {
 
   __device__ Eight load_gain() const { return Eight::load(gain + column()); }
   __device__ Eight load_parts(int token) const { return sum_eight(parts, token, column()); }
-  __device__ Eight load_residual(int token) const { return residual ? Eight::load(residual + offset(token)) : Eight{}; }
+  __device__ Eight load_residual(int token) const {
+    return residual ? Eight::load(residual + offset(token)) : Eight{};
+  }
 
   // Holds one block-wide barrier; a second call must be fenced from the first by another.
   __device__ void finish(int token, const Eight& sum, const Eight& gains) const {
@@ -42,6 +45,8 @@ struct AddNorm {
 };
 
 // The sum of two ranks' BF16 shares, rounded as NCCL rounds it.
-__device__ inline Eight add_shares(const Eight& own, const Eight& peer) { return Eight::unpack((own + peer).pack()); }
+__device__ inline Eight add_shares(const Eight& own, const Eight& peer) {
+  return Eight::unpack((own + peer).pack());
+}
 
 }  // namespace capy

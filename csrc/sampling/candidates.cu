@@ -8,7 +8,8 @@ namespace {
 constexpr int kThreads = 256, kPerThread = 16, kSliceLogits = kThreads * kPerThread;
 
 // Writes the block's `count` largest, one after another. `count` is small: 1 if greedy, often 20.
-__device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int count, Candidate* out) {
+__device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int count,
+                                           Candidate* out) {
   constexpr int kWarps = kThreads / 32;
   __shared__ Candidate bests[2][kWarps];
   Candidate best = kNoCandidate, taken = INT64_MAX;
@@ -26,22 +27,27 @@ __device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int cou
   }
 }
 
-__global__ void __launch_bounds__(kThreads) slice_kernel(Rows<const float> logits, const int* ids, int width, int token_count, Draws draws, int raw_top_k, Candidate* slices) {
+__global__ void __launch_bounds__(kThreads)
+    slice_kernel(Rows<const float> logits, const int* ids, int width, int token_count, Draws draws,
+                 int raw_top_k, Candidate* slices) {
   release_next_kernel();
   const int row = blockIdx.y, first = blockIdx.x * kSliceLogits + threadIdx.x;
   const Draw draw(draws, row);
   const Rule& rule = draw.rule;
   int id[kPerThread], counts[kPerThread] = {};
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) id[i] = first + i * kThreads < width ? ids[first + i * kThreads] : token_count;
+  for (int i = 0; i < kPerThread; ++i)
+    id[i] = first + i * kThreads < width ? ids[first + i * kThreads] : token_count;
   await_previous_kernel();
 
   float values[kPerThread];
 #pragma unroll
-  for (int i = 0; i < kPerThread; ++i) values[i] = logits[row][min(first + i * kThreads, width - 1)];
+  for (int i = 0; i < kPerThread; ++i)
+    values[i] = logits[row][min(first + i * kThreads, width - 1)];
   if (!raw_top_k && (rule.presence_penalty || rule.frequency_penalty)) {
 #pragma unroll
-    for (int i = 0; i < kPerThread; ++i) counts[i] = draws.counts[draw.slot][min(id[i], token_count - 1)];
+    for (int i = 0; i < kPerThread; ++i)
+      counts[i] = draws.counts[draw.slot][min(id[i], token_count - 1)];
     for (int column = 1; column <= draw.column; ++column) {
       const int draft = draws.tokens[draw.sequence][column];
 #pragma unroll
@@ -51,13 +57,17 @@ __global__ void __launch_bounds__(kThreads) slice_kernel(Rows<const float> logit
   Candidate own[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    const float penalty = counts[i] ? rule.presence_penalty + __fmul_rn(rule.frequency_penalty, counts[i]) : 0;
+    const float penalty =
+        counts[i] ? rule.presence_penalty + __fmul_rn(rule.frequency_penalty, counts[i]) : 0;
     own[i] = id[i] < token_count ? candidate(values[i] - penalty, id[i]) : kNoCandidate;
   }
-  write_best(own, raw_top_k ? raw_top_k : int(rule.top_k), slices + (row * gridDim.x + blockIdx.x) * kCandidates);
+  write_best(own, raw_top_k ? raw_top_k : int(rule.top_k),
+             slices + (row * gridDim.x + blockIdx.x) * kCandidates);
 }
 
-__global__ void __launch_bounds__(kThreads) winners_kernel(const Candidate* slices, int slice_count, Draws draws, int raw_top_k, Candidate* out) {
+__global__ void __launch_bounds__(kThreads)
+    winners_kernel(const Candidate* slices, int slice_count, Draws draws, int raw_top_k,
+                   Candidate* out) {
   release_next_kernel();
   const int row = blockIdx.x, count = raw_top_k ? raw_top_k : int(Draw(draws, row).rule.top_k);
   await_previous_kernel();
@@ -65,7 +75,9 @@ __global__ void __launch_bounds__(kThreads) winners_kernel(const Candidate* slic
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const int entry = i * kThreads + threadIdx.x, slice = entry / kCandidates;
-    own[i] = slice < slice_count && entry % kCandidates < count ? slices[row * slice_count * kCandidates + entry] : kNoCandidate;
+    own[i] = slice < slice_count && entry % kCandidates < count
+                 ? slices[row * slice_count * kCandidates + entry]
+                 : kNoCandidate;
   }
   out += row * kCandidates;
   if (threadIdx.x >= count && threadIdx.x < kCandidates) out[threadIdx.x] = kNoCandidate;
@@ -80,14 +92,19 @@ __global__ void count_outputs_kernel(Rows<int> counts, const Span* spans, Rows<c
 
 }  // namespace
 
-void count_outputs(Rows<int> counts, Ptr<const Span> spans, Rows<const int> tokens, int sequences, int width, Stream stream) {
+void count_outputs(Rows<int> counts, Ptr<const Span> spans, Rows<const int> tokens, int sequences,
+                   int width, Stream stream) {
   launch(count_outputs_kernel, sequences, width, 0, stream, counts, spans, tokens);
 }
 
-void top_candidates(Rows<const float> logits, Ptr<const int> ids, int width, int token_count, const Draws& draws, int raw_top_k, Ptr<i64> slices, Ptr<i64> out, Stream stream) {
+void top_candidates(Rows<const float> logits, Ptr<const int> ids, int width, int token_count,
+                    const Draws& draws, int raw_top_k, Ptr<i64> slices, Ptr<i64> out,
+                    Stream stream) {
   const int rows = draws.sequences * draws.columns, slice_count = ceil_div(width, kSliceLogits);
-  require(slice_count * kCandidates <= kSliceLogits, "top_candidates: a rank holds at most 262144 tokens");
-  launch(slice_kernel, dim3(slice_count, rows), kThreads, 0, stream, logits, ids, width, token_count, draws, raw_top_k, slices);
+  require(slice_count * kCandidates <= kSliceLogits,
+          "top_candidates: a rank holds at most 262144 tokens");
+  launch(slice_kernel, dim3(slice_count, rows), kThreads, 0, stream, logits, ids, width,
+         token_count, draws, raw_top_k, slices);
   launch(winners_kernel, rows, kThreads, 0, stream, slices, slice_count, draws, raw_top_k, out);
 }
 

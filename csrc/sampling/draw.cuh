@@ -11,7 +11,9 @@ using Candidate = i64;
 constexpr Candidate kNoCandidate = INT64_MIN;
 
 __device__ inline int order_bits(int bits) { return bits ^ (bits >> 31 & INT32_MAX); }
-__device__ inline Candidate candidate(float logit, int id) { return u64(u32(order_bits(__float_as_int(logit)))) << 32 | (INT32_MAX - id); }
+__device__ inline Candidate candidate(float logit, int id) {
+  return u64(u32(order_bits(__float_as_int(logit)))) << 32 | (INT32_MAX - id);
+}
 __device__ inline float logit_of(Candidate c) { return __int_as_float(order_bits(c >> 32)); }
 __device__ inline int id_of(Candidate c) { return INT32_MAX - int(c & INT32_MAX); }
 
@@ -37,7 +39,8 @@ struct Draw {
   int sequence, column, slot, position;
   Rule rule;
 
-  __device__ Draw(const Draws& draws, int row) : sequence(row / draws.columns), column(draws.first_column + row % draws.columns) {
+  __device__ Draw(const Draws& draws, int row)
+      : sequence(row / draws.columns), column(draws.first_column + row % draws.columns) {
     const Span span = draws.spans[sequence];
     slot = span.slot, position = span.start + column + 1;
     rule = *reinterpret_cast<const Rule*>(draws.rules[slot]);

@@ -9,10 +9,12 @@ constexpr int kAll = 2 * kCandidates;
 constexpr int kSelectThreads = 512, kMostSelectorRank = 1024;
 
 // Sorts a row's candidates of every rank into `sorted`, best first; ends with a barrier.
-__device__ void merge(const Candidate* candidates, int ranks, int rows, int row, Candidate (&sorted)[kAll]) {
+__device__ void merge(const Candidate* candidates, int ranks, int rows, int row,
+                      Candidate (&sorted)[kAll]) {
   __shared__ Candidate lists[kAll];
   const int i = threadIdx.x, rank = i / kCandidates;
-  const Candidate own = rank < ranks ? candidates[(rank * rows + row) * kCandidates + i % kCandidates] : kNoCandidate;
+  const Candidate own =
+      rank < ranks ? candidates[(rank * rows + row) * kCandidates + i % kCandidates] : kNoCandidate;
   if (i < kAll) lists[i] = own;
   __syncthreads();
   if (i < kAll) {
@@ -29,7 +31,8 @@ __device__ void merge(const Candidate* candidates, int ranks, int rows, int row,
   __syncthreads();
 }
 
-__global__ void __launch_bounds__(kAll) pick_kernel(const Candidate* candidates, int ranks, Draws draws, Rows<int> out) {
+__global__ void __launch_bounds__(kAll)
+    pick_kernel(const Candidate* candidates, int ranks, Draws draws, Rows<int> out) {
   __shared__ Candidate sorted[kAll], winners[kAll / 32];
   __shared__ float weights[kAll];
   release_next_kernel();
@@ -52,8 +55,10 @@ __global__ void __launch_bounds__(kAll) pick_kernel(const Candidate* candidates,
       if (j == i) before = total;
       total += weights[j];
     }
-    const bool kept = i == 0 || (weights[i] > 0 && (rule.top_p >= 1 || before < rule.top_p * total));
-    const Candidate best = warp_best(kept ? candidate(scaled + rule.noise(id_of(sorted[i]), draw.position), i) : kNoCandidate);
+    const bool kept =
+        i == 0 || (weights[i] > 0 && (rule.top_p >= 1 || before < rule.top_p * total));
+    const Candidate best = warp_best(
+        kept ? candidate(scaled + rule.noise(id_of(sorted[i]), draw.position), i) : kNoCandidate);
     if (i % 32 == 0) winners[i / 32] = best;
     __syncthreads();
     chosen = id_of(max(winners[0], winners[1]));
@@ -62,7 +67,9 @@ __global__ void __launch_bounds__(kAll) pick_kernel(const Candidate* candidates,
 }
 
 // A block to each sequence, a warp to each candidate.
-__global__ void __launch_bounds__(kSelectThreads) select_kernel(const Candidate* candidates, int ranks, Parts hidden, const bf16* predecessor, const bf16* successor, int top_k, Draws draws) {
+__global__ void __launch_bounds__(kSelectThreads)
+    select_kernel(const Candidate* candidates, int ranks, Parts hidden, const bf16* predecessor,
+                  const bf16* successor, int top_k, Draws draws) {
   __shared__ Candidate sorted[kAll], scores[32];
   __shared__ float context[kMostSelectorRank];
   release_and_await();
@@ -81,9 +88,11 @@ __global__ void __launch_bounds__(kSelectThreads) select_kernel(const Candidate*
       const int id = real ? id_of(sorted[c]) : 0;
       float score = 0;
 #pragma unroll 8
-      for (int r = lane; r < size; r += 32) score += context[r] * float(successor[size_t(id) * size + r]);
+      for (int r = lane; r < size; r += 32)
+        score += context[r] * float(successor[size_t(id) * size + r]);
       score = lane_sum(score) + logit_of(sorted[c]);
-      if (draw.rule.temperature) score = score / draw.rule.temperature + draw.rule.noise(id, draw.position);
+      if (draw.rule.temperature)
+        score = score / draw.rule.temperature + draw.rule.noise(id, draw.position);
       if (lane == 0) scores[c] = real ? candidate(score, id) : kNoCandidate;
     }
     __syncthreads();
@@ -97,12 +106,16 @@ __global__ void __launch_bounds__(kSelectThreads) select_kernel(const Candidate*
 
 void pick(Ptr<const i64> candidates, int ranks, const Draws& draws, Rows<int> out, Stream stream) {
   require(ranks <= 2, "pick: at most two ranks");
-  launch(pick_kernel, draws.sequences * draws.columns, kAll, 0, stream, candidates, ranks, draws, out);
+  launch(pick_kernel, draws.sequences * draws.columns, kAll, 0, stream, candidates, ranks, draws,
+         out);
 }
 
-void select_drafts(Ptr<const i64> candidates, int ranks, Parts hidden, Ptr<const bf16> predecessor, Ptr<const bf16> successor, int top_k, const Draws& draws, Stream stream) {
-  require(ranks <= 2 && top_k <= 32 && hidden.width <= kMostSelectorRank, "select_drafts: the selector is too large");
-  launch(select_kernel, draws.sequences, kSelectThreads, 0, stream, candidates, ranks, hidden, predecessor, successor, top_k, draws);
+void select_drafts(Ptr<const i64> candidates, int ranks, Parts hidden, Ptr<const bf16> predecessor,
+                   Ptr<const bf16> successor, int top_k, const Draws& draws, Stream stream) {
+  require(ranks <= 2 && top_k <= 32 && hidden.width <= kMostSelectorRank,
+          "select_drafts: the selector is too large");
+  launch(select_kernel, draws.sequences, kSelectThreads, 0, stream, candidates, ranks, hidden,
+         predecessor, successor, top_k, draws);
 }
 
 }  // namespace capy
