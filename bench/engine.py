@@ -34,8 +34,9 @@ def formats(context: Context) -> Figures:
 
 
 def prefill(context: Context) -> Figures:
-    for chunk in (2048, 4096):
-        yield f"chunks of {chunk}", _run(context, prefill_chunk=chunk)["prefill_tok_s"], "tok/s"
+    for precision, chunk in (("bf16", 2048), ("bf16", 4096), ("fp8", 1024), ("fp8", 4096)):
+        figures = _run(context, prefill_chunk=chunk, prefill_precision=precision)
+        yield f"{precision}, chunks of {chunk}", figures["prefill_tok_s"], "tok/s"
 
 
 def speculation(context: Context) -> Figures:

@@ -46,7 +46,6 @@ PYBIND11_MODULE(_C, m) {
                     int>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
-  m.def("tune", [](int i, int v) { tuning[i] = v; });
 
   m.def("bind_device", &bind_device);
   m.def("set_device_flags", &set_device_flags);
@@ -58,6 +57,8 @@ PYBIND11_MODULE(_C, m) {
 
   m.def("gemm", &gemm);
   m.def("expand", &expand);
+  m.def("expand_fp8", &expand_fp8);
+  m.def("quantise_rows", &quantise_rows);
   m.def("embed", &embed);
   m.def("swiglu", &swiglu);
   m.def("add_norm", &add_norm);

@@ -127,6 +127,8 @@ GROUPS = [
                choices=_KV_DTYPES),
         _value("--prefill-chunk", "N", _int,
                "prompt tokens a step, a multiple of 128 (default 1024)"),
+        _value("--prefill-precision", "NAME", str,
+               "bf16 (default), or fp8: faster, and lossy", choices=("bf16", "fp8")),
         _switch("--gdn-state-fp16", "keep the recurrent state in 16 bits"),
         _switch("--embedding-host", "keep the embedding in pinned host memory"),
         _switch("--embedding-q4", "cut the embedding to 4 bits at load"),

@@ -10,7 +10,7 @@ from capyflash.runtime.settings import Settings
 from capyflash.weights.vocabulary import read_vocabulary
 
 CUDA_CONTEXT_MIB = 620
-"""Measured on Hopper cards. A real start asks the driver what is free instead."""
+"""A bare context on a Hopper card. A real start asks the driver what is free instead."""
 
 
 def run(settings: Settings, *, vram_mib: tuple[int, ...]) -> None:

@@ -30,7 +30,7 @@ class _Epilogue(IntEnum):
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """`x @ weight.T` in x's dtype."""
     if weight.dense is not None:
-        return F.linear(x, weight.dense)
+        return _vendor_gemm(x, weight.dense, weight.fp8_scales)
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs), _Epilogue.BF16)
 
 
@@ -41,7 +41,7 @@ def linear_parts(x: Tensor, weight: Weight) -> Tensor:
     reads the result adds the parts on its way.
     """
     if weight.dense is not None:
-        return F.linear(x, weight.dense)[None]
+        return linear(x, weight)[None]
     parts = count_parts(weight.tiles, weight.inputs, sm_count(x.device))
     out = x.new_empty((parts, len(x), weight.outputs), dtype=torch.float32)
     return _gemm(x, weight, out, _Epilogue.FLOAT, parts)
@@ -57,7 +57,7 @@ def linear_logits(x: Tensor, weight: Weight, out: Tensor | None = None) -> Tenso
     if out is None:
         out = x.new_empty((len(x), weight.outputs), dtype=torch.float32)
     if weight.dense is not None:
-        return out.copy_(F.linear(x, weight.dense))
+        return out.copy_(linear(x, weight))
     return _gemm(x, weight, out, _Epilogue.FLOAT)
 
 
@@ -83,6 +83,32 @@ def embed(tokens: Tensor, weight: Weight, first_id: int) -> Tensor:
     out = tokens.new_empty(shape, dtype=activation_dtype(tokens.device))
     kernels().embed(weight.native, tokens, *tokens.shape, first_id, out, stream())
     return out
+
+
+def fp8_products_work(device: torch.device) -> bool:
+    """Whether the vendor's FP8 GEMM exists on this GPU, and agrees with BF16's."""
+    x, dense = (
+        torch.randn(256, 512, device=device, generator=torch.Generator(device).manual_seed(n))
+        for n in (0, 1)
+    )
+    x, dense = x.bfloat16(), dense.to(torch.float8_e4m3fn)
+    scales = torch.linspace(1, 4, len(dense), device=device)
+    try:
+        got = _vendor_gemm(x, dense, scales)
+    except RuntimeError:
+        return False
+    want = F.linear(x, dense.bfloat16()) * scales
+    return bool((got - want).norm() < 0.05 * want.norm())
+
+
+def _vendor_gemm(x: Tensor, dense: Tensor, fp8_scales: Tensor | None) -> Tensor:
+    """With scales, each token of `x` is rounded to E4M3 too."""
+    if fp8_scales is None:
+        return F.linear(x, dense)
+    codes, scales = x.new_empty(x.shape, dtype=torch.uint8), fp8_scales.new_empty(len(x), 1)
+    kernels().quantise_rows(x, *x.shape, codes, scales, stream())
+    operands = (codes.view(torch.float8_e4m3fn), dense.T, scales, fp8_scales[None])
+    return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
 
 
 def _gemm(x: Tensor, weight: Weight, out: Tensor, epilogue: _Epilogue, parts: int = 1) -> Tensor:

@@ -42,6 +42,8 @@ class Weight:
         self.segments: list[Segment] = []
         self.dense: Tensor | None = None
         """Present on the CPU, and on a GPU inside `expanded`."""
+        self.fp8_scales: Tensor | None = None
+        """Once set, by `expand_to_fp8`, expansions are E4M3 that these row scales multiply."""
         offset = 0
         for format, rows in runs:
             self.segments.append(Segment(format, range(self.outputs, self.outputs + rows), offset))
@@ -82,15 +84,30 @@ class Weight:
         return kernels().Weight(segments, self._factors, self.outputs, self.inputs)
 
     def expand(self) -> Tensor:
-        """A GPU weight's values, rounded to BF16."""
-        dense = self._memory.new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
-        kernels().expand(self.native, dense, stream())
-        return dense
+        """A GPU weight's values, rounded to BF16 or E4M3."""
+        shape = (self.outputs, self.inputs)
+        if self.fp8_scales is None:
+            dense = self._factors.new_empty(shape, dtype=torch.bfloat16)
+            kernels().expand(self.native, dense, stream())
+            return dense
+        dense = self._factors.new_empty(shape, dtype=torch.uint8)
+        kernels().expand_fp8(self.native, self.fp8_scales, dense, stream())
+        return dense.view(torch.float8_e4m3fn)
+
+    def expand_to_fp8(self) -> None:
+        """Rows stored as FP8 keep their exact values; others are rounded once more."""
+        peaks = torch.linalg.vector_norm(self.expand(), torch.inf, dim=1).float()
+        scales = peaks / torch.finfo(torch.float8_e4m3fn).max
+        for segment in self.segments:
+            if segment.format is Format.FP8:
+                rows = slice(segment.rows.start, segment.rows.stop)
+                scales[rows] = self._factors[rows]
+        self.fp8_scales = scales.clamp(min=2**-60)
 
 
 @contextmanager
 def expanded(weights: tuple[Weight, ...], prefill_tokens: int) -> Iterator[None]:
-    """Holds BF16 copies meanwhile, if the prefill is long enough to repay making them."""
+    """Holds plain copies meanwhile, if the prefill is long enough to repay making them."""
     packed = [w for w in weights if w.dense is None and prefill_tokens > EXPAND_ABOVE_TOKENS]
     try:
         for weight in packed:

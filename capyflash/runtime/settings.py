@@ -8,6 +8,7 @@ from capyflash.errors import SettingsError
 
 Spec = Literal["off", "auto", "mtp", "dflash", "dflash2"]
 KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4", "rk8v4", "rk4v4"]
+PrefillPrecision = Literal["bf16", "fp8"]
 CudaSync = Literal["spin", "blocking", "yield", "auto"]
 
 MAX_CONCURRENCY = 16
@@ -30,7 +31,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tp_split: tuple[float, ...] | None = None
     tp_mailbox: bool = True
     cuda_graph: bool = True
-    cuda_sync: CudaSync = "spin"
+    cuda_sync: PrefillPrecision = Literal["bf16", "fp8"]
+CudaSync = "spin"
 
     max_context: int | None = None
     """None takes the most that the model and the memory allow."""
@@ -38,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     vram_headroom_mib: int | None = None
     kv_dtype: KvDtype = "bf16"
     prefill_chunk: int = 1024
+    prefill_precision: PrefillPrecision = "bf16"
     max_concurrency: int = 1
     max_pending_requests: int = 16
     pending_timeout_ms: int = 600_000
@@ -66,7 +69,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ngram_draft_tokens: int = 0
 
     def __post_init__(self) -> None:
-        for name, choices in (("spec", Spec), ("kv_dtype", KvDtype), ("cuda_sync", CudaSync)):
+        for name, choices in (("spec", Spec), ("kv_dtype", KvDtype), ("cuda_sync", CudaSync), ("prefill_precision", PrefillPrecision)):
             _require(
                 getattr(self, name) in get_args(choices),
                 f"{_flag(name)} must be one of {', '.join(get_args(choices))}",

@@ -7,7 +7,6 @@
 #include "common/ptx.cuh"
 
 namespace capy {
-int tuning[8];
 namespace {
 
 int current_device() {

@@ -25,6 +25,4 @@ void free_pinned(uintptr_t host);
 void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes,
               Stream stream);
 
-extern int tuning[8];
-
 }  // namespace capy

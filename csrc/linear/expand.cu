@@ -1,4 +1,6 @@
-// Packed weights back to plain BF16: whole, for the vendor's GEMM, or a row for each token.
+// What surrounds the vendor's GEMM in prefill, and the embedding: packed weights as plain rows.
+#include <cuda_fp8.h>
+
 #include "common/launch.cuh"
 #include "linear/formats.cuh"
 
@@ -7,48 +9,69 @@ namespace {
 
 constexpr int kWarps = 8;
 
+constexpr float kLargestFp8 = 448;
+
+__device__ inline void store(bf16* out, const Eight& x) { x.store(out); }
+
+__device__ inline void store(u8* out, const Eight& x) {
+  const __nv_fp8x4_e4m3 low(float4{x[0], x[1], x[2], x[3]}), high(float4{x[4], x[5], x[6], x[7]});
+  *reinterpret_cast<uint2*>(out) = {low.__x, high.__x};
+}
+
 // Calls `emit(row within the tile, column, eight values)` for all that this lane holds of a slab.
+// Each row is divided by its divisor, if there are any.
 template <class Emit>
-__device__ __forceinline__ void decode_slab(const Weight& weight, int tile, int index, int lane,
-                                            Emit emit) {
+__device__ __forceinline__ void decode_slab(const Weight& weight, const float* divisors, int tile,
+                                            int index, int lane, Emit emit) {
   const Segment& segment = segment_of(weight, tile);
-  const float* factors = weight.factors + tile * kTileRows + lane / 4;
+  float factors[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = min(tile * kTileRows + 8 * i + lane / 4, weight.outputs - 1);
+    factors[i] = divisors ? __fdividef(weight.factors[row], divisors[row]) : weight.factors[row];
+  }
   with_format(segment.format, [&]<Format F>() {
     const size_t slabs_before = size_t(tile - segment.first_tile) * weight.slabs() + index;
     const Slab<F> slab(segment.data + slabs_before * slab_bytes(F), lane);
-    uint4 values[2][2][2];
+    // All loads come before any store, which the compiler must assume could change them.
+    u32 a[2][4][4];
+    float2 scales[2][2];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int m = i / 2, h = i % 2;
-      u32 a[4], b[4];
-      slab.fragment(m, 2 * h, a);
-      slab.fragment(m, 2 * h + 1, b);
-      float2 scales = {1, 1};
-      if constexpr (Slab<F>::kScalesAfter) scales = slab.scales(m, h % Slab<F>::kGroups);
-      values[m][0][h] =
-          (Eight::unpack({a[0], a[2], b[0], b[2]}) * (scales.x * factors[16 * m])).pack();
-      values[m][1][h] =
-          (Eight::unpack({a[1], a[3], b[1], b[3]}) * (scales.y * factors[16 * m + 8])).pack();
+    for (int i = 0; i < 8; ++i) {
+      const int m = i / 4, step = i % 4;
+      slab.fragment(m, step, a[m][step]);
+      scales[m][step / 2] =
+          Slab<F>::kScalesAfter ? slab.scales(m, step / 2 % Slab<F>::kGroups) : float2{1, 1};
     }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int column = index * kSlabColumns + 32 * (i % 2) + 8 * (lane % 4);
-      if (column < weight.inputs)
-        emit(i / 2 * 8 + lane / 4, column, values[i / 4][i / 2 % 2][i % 2]);
+      const int m = i / 4, r = i / 2 % 2, h = i % 2,
+                column = index * kSlabColumns + 32 * h + 8 * (lane % 4);
+      const auto &first = a[m][2 * h], &second = a[m][2 * h + 1];
+      const Eight codes = Eight::unpack({first[r], first[r + 2], second[r], second[r + 2]});
+      const float scale = (r ? scales[m][h].y : scales[m][h].x) * factors[i / 2];
+      if (column < weight.inputs) emit(i / 2 * 8 + lane / 4, column, codes * scale);
     }
   });
 }
 
+template <class Out>
 __global__ void __launch_bounds__(kWarps * 32)
-    expand_kernel(const __grid_constant__ Weight weight, bf16* out) {
+    expand_kernel(const __grid_constant__ Weight weight, const float* divisors, Out* out) {
   release_and_await();
   const int slab = blockIdx.x * kWarps + threadIdx.x / 32, tile = blockIdx.y;
   if (slab >= weight.slabs()) return;
-  decode_slab(weight, tile, slab, threadIdx.x % 32, [&](int row, int column, uint4 values) {
-    row += tile * kTileRows;
-    if (row < weight.outputs)
-      *reinterpret_cast<uint4*>(out + size_t(row) * weight.inputs + column) = values;
-  });
+  decode_slab(weight, divisors, tile, slab, threadIdx.x % 32,
+              [&](int row, int column, const Eight& values) {
+                row += tile * kTileRows;
+                if (row < weight.outputs) store(out + size_t(row) * weight.inputs + column, values);
+              });
+}
+
+template <class Out>
+void launch_expand(const Weight& weight, const float* divisors, Out* out, Stream stream) {
+  const dim3 grid(ceil_div(weight.slabs(), kWarps), weight.tiles());
+  launch(expand_kernel<Out>, grid, kWarps * 32, 0, stream, weight, divisors, out);
 }
 
 // Four lanes hold a row of a slab, so each thread plays one of those.
@@ -62,11 +85,33 @@ __global__ void __launch_bounds__(128)
   const bool held = wanted >= 0 && wanted < weight.outputs;
   const int source = held ? wanted : 0;
   out += size_t(blockIdx.y * gridDim.x + blockIdx.x) * weight.inputs;
-  decode_slab(weight, source / kTileRows, slab, source % 8 * 4 + thread % 4,
-              [&](int row, int column, uint4 values) {
-                if (row == source % kTileRows)
-                  *reinterpret_cast<uint4*>(out + column) = held ? values : uint4{};
+  decode_slab(weight, nullptr, source / kTileRows, slab, source % 8 * 4 + thread % 4,
+              [&](int row, int column, const Eight& values) {
+                if (row == source % kTileRows) store(out + column, held ? values : Eight{});
               });
+}
+
+__global__ void __launch_bounds__(kWarps * 32)
+    quantise_rows_kernel(Rows<const bf16> x, int width, u8* out, float* scales) {
+  __shared__ float peaks[kWarps];
+  release_and_await();
+  const bf16* row = x[blockIdx.x];
+  float peak = 0x1p-60f;
+#pragma unroll 4
+  for (int column = 8 * threadIdx.x; column < width; column += 8 * kWarps * 32) {
+    const Eight values = Eight::load(row + column);
+    for (const float value : values.v) peak = fmaxf(peak, fabsf(value));
+  }
+  peak = lane_max(peak);
+  if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = peak;
+  __syncthreads();
+  peak = lane_max(peaks[threadIdx.x % kWarps], kWarps);
+  if (threadIdx.x == 0) scales[blockIdx.x] = peak / kLargestFp8;
+  const float inverse = kLargestFp8 / peak;
+#pragma unroll 4
+  for (int column = 8 * threadIdx.x; column < width; column += 8 * kWarps * 32) {
+    store(out + size_t(blockIdx.x) * width + column, Eight::load(row + column) * inverse);
+  }
 }
 
 __global__ void swiglu_kernel(const bf16* gate_up, bf16* out, i64 outputs) {
@@ -81,8 +126,16 @@ __global__ void swiglu_kernel(const bf16* gate_up, bf16* out, i64 outputs) {
 }  // namespace
 
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream) {
-  launch(expand_kernel, dim3(ceil_div(weight.slabs(), kWarps), weight.tiles()), kWarps * 32, 0,
-         stream, weight, out);
+  launch_expand(weight, nullptr, out.data, stream);
+}
+
+void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream) {
+  launch_expand(weight, scales, out.data, stream);
+}
+
+void quantise_rows(Rows<const bf16> x, int tokens, int width, Ptr<u8> out, Ptr<float> scales,
+                   Stream stream) {
+  launch(quantise_rows_kernel, tokens, kWarps * 32, 0, stream, x, width, out, scales);
 }
 
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,

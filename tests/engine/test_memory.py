@@ -76,6 +76,7 @@ def test_all_the_savings_together_keep_the_answer(fixtures, setup):
         "gdn_state_fp16": True,
         "embedding_host": True,
         "embedding_q4": True,
+        "prefill_precision": "fp8",
     }
     with start(
         fixtures / "capy-tiny/model", max_context=2048, spec="mtp", **savings, **setup

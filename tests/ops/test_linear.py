@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from capyflash.ops.linear import (
     count_parts,
     embed,
+    fp8_products_work,
     linear,
     linear_logits,
     linear_parts,
@@ -19,7 +20,7 @@ gpu = pytest.mark.gpu
 formats = pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
 WHOLE = [(34816, 5120), (5120, 17408), (16384, 5120), (14336, 5120), (5120, 6144)]
 HALF = [(17408, 5120), (5120, 8704), (8192, 5120), (7168, 5120), (5120, 3072)]
-RAGGED = [(7, 16), (96, 576), (250, 208), (160, 4304)]
+RAGGED = [(7, 16), (96, 576), (250, 208), (192, 4304)]
 
 
 def inputs(tokens, width):
@@ -61,6 +62,24 @@ def test_ragged_swiglu_and_embedding(format):
     tokens = torch.arange(-1, 479, dtype=torch.int32, device=GPU).view(4, 120)[:, :117]
     rows = F.pad(weight.expand(), (0, 0, 101, 100))[tokens.flatten() + 1]
     assert torch.equal(embed(tokens, weight, first_id=100)[0], rows)
+
+
+@gpu
+@pytest.mark.parametrize("format", [Format.FP8, Format.NVFP4, Format.Q5], ids=lambda f: f.name)
+def test_ragged_fp8_prefill_equals_its_emulation(format):
+    def rounded(values, scales):
+        return (values / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
+
+    assert fp8_products_work(GPU)
+    matrix, x = random_matrix(format, 352, 2320, GPU), inputs(201, 2320)
+    weight, values = weight_of([matrix], GPU), matrix.decode()
+    weight.expand_to_fp8()
+    with expanded((weight,), len(x)):
+        got, held = linear(x, weight), weight.dense.float() * weight.fp8_scales[:, None]
+    assert error(held, values) < (1e-6 if format is Format.FP8 else 0.03)
+    assert (
+        error(got, rounded(x.float(), x.float().abs().amax(1, keepdim=True) / 448) @ held.T) < 0.01
+    )
 
 
 @gpu
