@@ -34,12 +34,14 @@ class Allocator:
         self.free_slots = list(reversed(range(settings.max_concurrency)))
         self.cache = PrefixCache(plan, run)
         self.pool = self.cache.pool
-        kept = settings.max_private_continuations or max(8, 2 * settings.max_concurrency)
-        self.chats = Chats(kept if self.cache.capacity else 0, self.cache, files, plan.max_context)
         self.disk: DiskCache | None = None
         if settings.disk_cache_dir and settings.disk_cache_gib:
             limit = int(settings.disk_cache_gib * 2**30)
             self.disk = DiskCache(Path(settings.disk_cache_dir), limit, files, self.cache)
+        kept = settings.max_private_continuations or max(8, 2 * settings.max_concurrency)
+        self.chats = Chats(
+            kept * bool(self.cache.capacity), self.cache, self.disk, files, plan.max_context
+        )
         self._settings, self._turn_token, self._run = settings, turn_token, run
 
     def admit(self, sequence: Sequence) -> bool:

@@ -8,6 +8,8 @@ _MEMORY = 0.95
 _MEMORY_WITHOUT_DRAFTS = 0.98
 _COST_MEMORY = 0.8
 _LARGEST_COST_RISE = 1.2
+_RETIME_EVERY = 64
+_STALE_AFTER = 32
 
 
 class Acceptance:
@@ -28,9 +30,13 @@ class Acceptance:
 
 
 class DraftPolicy:
+    """Costs move with the context's length, so every so often the stalest is measured again."""
+
     def __init__(self, depths: tuple[int, ...]):
         self._depths = depths
         self._seconds: dict[tuple[int, int], float] = {}
+        self._measured_at: dict[tuple[int, int], int] = {}
+        self._rounds = 0
 
     def depth(self, sequences: Iterable[Acceptance], batch_size: int) -> int:
         sequences = list(sequences)
@@ -38,6 +44,9 @@ class DraftPolicy:
             return 0
         if len(self._depths) == 1:
             return self._depths[0]
+        self._rounds += 1
+        if self._rounds % _RETIME_EVERY == 0:
+            return min(self._depths, key=lambda n: self._measured_at.get((batch_size, n), 0))
 
         def rate(depth: int) -> float:
             seconds = self._seconds.get((batch_size, depth))
@@ -50,7 +59,8 @@ class DraftPolicy:
         """The first round of a shape captures its graph, so it only marks the shape as seen."""
         key = (batch_size, depth)
         known = self._seconds.get(key)
-        if known:
+        if known and self._rounds - self._measured_at[key] < _STALE_AFTER:
             seconds = min(seconds, _LARGEST_COST_RISE * known)
             seconds = _COST_MEMORY * known + (1 - _COST_MEMORY) * seconds
         self._seconds[key] = 0.0 if known is None else seconds
+        self._measured_at[key] = self._rounds

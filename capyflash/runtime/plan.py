@@ -148,10 +148,12 @@ def _shortfall(settings: Settings, card: _Card, pages: int, headroom: int) -> st
         cure = f"use {flag} {card.pages(headroom) * PAGE_TOKENS} or a smaller --kv-dtype"
     elif card.pages(0) > 0:
         cure = "lower --vram-headroom-mib"
+    elif card.weights < card.free:
+        cure = "lower --prefill-chunk, --max-concurrency or --device-state-slots"
     else:
-        cure = "use a smaller model or --quantize nvfp4" + (
-            " or --tp 2" if settings.tp == 1 else ""
-        )
+        cure = "use a smaller model or --quantize nvfp4"
+    if settings.tp == 1:
+        cure += ", or use --tp 2"
     needs = f"weights {card.weights >> 20}, state and workspace {card.fixed >> 20}"
     needs += f", headroom {headroom >> 20}" if headroom else ""
     return (

@@ -31,8 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tp_split: tuple[float, ...] | None = None
     tp_mailbox: bool = True
     cuda_graph: bool = True
-    cuda_sync: PrefillPrecision = Literal["bf16", "fp8"]
-CudaSync = "spin"
+    cuda_sync: CudaSync = "spin"
 
     max_context: int | None = None
     """None takes the most that the model and the memory allow."""
@@ -69,7 +68,12 @@ CudaSync = "spin"
     ngram_draft_tokens: int = 0
 
     def __post_init__(self) -> None:
-        for name, choices in (("spec", Spec), ("kv_dtype", KvDtype), ("cuda_sync", CudaSync), ("prefill_precision", PrefillPrecision)):
+        for name, choices in (
+            ("spec", Spec),
+            ("kv_dtype", KvDtype),
+            ("cuda_sync", CudaSync),
+            ("prefill_precision", PrefillPrecision),
+        ):
             _require(
                 getattr(self, name) in get_args(choices),
                 f"{_flag(name)} must be one of {', '.join(get_args(choices))}",
@@ -103,7 +107,7 @@ CudaSync = "spin"
         if self.tp_split is not None:
             _require(self.tp == 2, "--tp-split needs --tp 2")
             _require(
-                len(self.tp_split) == 2 and all(0 < s < float("inf") for s in self.tp_split),
+                len(self.tp_split) == 2 and all(0 < s < 1e9 for s in self.tp_split),
                 "--tp-split takes two positive shares, such as 3,2",
             )
 

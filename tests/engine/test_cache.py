@@ -1,9 +1,11 @@
 """A warm answer equals the cold one, from every tier, on real ranks."""
 
+import errno
 import json
 import logging
 import random
 import shutil
+import threading
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -111,6 +113,30 @@ def test_the_disk_cache_keeps_to_its_size(model, tmp_path):
         with start(model, disk_cache_gib=2.5 * one / 2**30, **settings) as core:
             assert first_logprobs(core, words(seed, 100))[0] == cached
         assert size() == 2 * one
+    with start(model, disk_cache_gib=2.5 * one / 2**30, kv_dtype="int8", **settings) as core:
+        generate(core, words(0, 100), 1)
+    assert size() == one  # the cache of other settings has given way
+
+
+def test_a_disk_that_was_full_spoils_no_later_entry(model, tmp_path, monkeypatch, caplog):
+    def full(*arguments):
+        failed.set()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    settings = {"device": "cpu", "disk_cache_dir": str(tmp_path), "disk_cache_gib": 1}
+    failed, prompt = threading.Event(), words(0, 300)
+    with start(model, **settings) as core:
+        with monkeypatch.context() as patch:
+            patch.setattr("capyflash.runtime.records.write_atomically", full)
+            generate(core, prompt[:200], 1)
+            assert failed.wait(30)
+        generate(core, prompt, 1)
+    assert "No space left" in caplog.text
+    with start(model, **settings) as core:
+        outcome = generate(core, prompt, 1).outcome
+        assert outcome.cached_tokens == 299
+        core.erase_slot(outcome.id_slot)
+        assert first_logprobs(core, prompt)[0] == 0
 
 
 @setups("cpu-tp1", "cpu-tp2", "gpu-tp1")
@@ -135,7 +161,8 @@ def test_a_slot_file_outlives_the_engine(model, tmp_path, setup):
 
 
 def test_bad_slot_files_are_refused(model, tmp_path):
-    settings = {"device": "cpu", "slot_save_path": str(tmp_path)}
+    slots = {"device_state_slots": 1, "host_state_slots": 0}
+    settings = {"device": "cpu", "slot_save_path": str(tmp_path), **slots}
     prompt, file, bad = words(0, 150), tmp_path / "chat", tmp_path / "bad"
     with start(model, **settings) as core:
         slot = generate(core, prompt, 1).outcome.id_slot
@@ -143,6 +170,7 @@ def test_bad_slot_files_are_refused(model, tmp_path):
         with pytest.raises(RequestError, match="cannot write"):
             core.save_slot(slot, tmp_path / "absent" / "chat")
         core.erase_slot(slot)
+        generate(core, words(1, 99), 1)
         data, rng = file.read_bytes(), random.Random(0)
         flips = [*range(24), *(rng.randrange(size) for size in (900, len(data)) * 20)]
         mutants = [data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :] for at in flips]
@@ -151,6 +179,7 @@ def test_bad_slot_files_are_refused(model, tmp_path):
             with pytest.raises(RequestError) as refusal:
                 core.restore_slot(0, bad)
             assert refusal.value.code == "slot_restore_failed"
+        assert first_logprobs(core, words(1, 99))[0] == 98, "a refusal must cost nothing"
         assert first_logprobs(core, prompt)[0] == 0 and core.load().kv_usage == 0
 
     other = shutil.copytree(model, tmp_path / "other")

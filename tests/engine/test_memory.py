@@ -37,6 +37,8 @@ def test_what_does_not_fit_is_refused_with_a_setting_that_does():
     assert plan((16000, 10000), max_context=76480).pages == 1195
     with pytest.raises(SettingsError, match="smaller model"):
         plan((8000, 8000))
+    with pytest.raises(SettingsError, match="lower --prefill-chunk"):
+        plan((8400, 8400))
 
 
 def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):

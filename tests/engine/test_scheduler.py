@@ -98,6 +98,12 @@ def test_short_requests_spare_a_long_chat_until_it_is_stale():
         assert (ask(simulation, chat, 3).cached_tokens == 5001) == survives
 
 
+def test_two_chats_trade_places_between_the_device_and_the_host():
+    rng, simulation = random.Random(0), Simulation(m.Plan(16, 1024, 4, 4, 16))
+    chats = [[*turn(rng, 800), TURN, 5] for _ in range(2)]
+    assert [ask(simulation, chat, 3).cached_tokens for chat in chats * 3] == [0, 0, *[801] * 4]
+
+
 def test_a_cancelled_prefill_serves_the_retry():
     simulation = Simulation(m.Plan(40, 2048, 2), prefill_chunk=256)
     prompt = turn(random.Random(0), 1500)
@@ -129,6 +135,11 @@ def test_ngrams_copy_the_longest_match_and_continue_loops():
 @pytest.mark.parametrize(("rate", "least"), [(0.0, 0.98), (0.5, 1.45), (0.9, 3.1)])
 def test_auto_never_loses_much_on_hard_text_and_gains_on_easy(rate, least):
     rng, policy, acceptance = random.Random(0), DraftPolicy(tuple(range(6))), Acceptance()
+    for depth in [*range(6)] * 2:  # timings from a slow moment, which must not stick
+        policy.observe(1, depth, 1.3 if depth == 3 else 10)
+    for _ in range(400):
+        depth = policy.depth([Acceptance()], 1)
+        policy.observe(1, depth, 1 + 0.07 * depth)
     tokens = steps = 0
     for _ in range(1500):
         depth = policy.depth([acceptance], 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capyflash.engine.cache import slot_file
+from capyflash.engine.cache.disk import DiskCache
 from capyflash.engine.cache.files import Files
 from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot
@@ -51,9 +52,12 @@ class Chat:
 
 
 class Chats:
-    def __init__(self, count: int, cache: PrefixCache, files: Files, max_context: int):
+    def __init__(
+        self, count: int, cache: PrefixCache, disk: DiskCache | None, files: Files, max_context: int
+    ):
         self._chats = [Chat(number) for number in range(count)]
         self._cache, self._files, self._max_context = cache, files, max_context
+        self._disk = disk
         self._clock = itertools.count(1)
 
     def continued_by(self, key: bytes) -> Chat | None:
@@ -104,6 +108,8 @@ class Chats:
         for snapshot in snapshots:
             if not any(other.key.startswith(snapshot.key) for other in others):
                 self._cache.drop(snapshot)
+        if self._disk:
+            self._disk.forget(chat.key, [other.key for other in others])
         chat.key, chat.stem, chat.used = b"", b"", 0
         return snapshots[0].length if snapshots else 0
 

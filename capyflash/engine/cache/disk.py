@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 _OURS = re.compile(r"[0-9a-f]{32}\.(json|(state|last|page)\.[01])|.*\.draft")
+_FOLDER = re.compile(r"v\d+-[0-9a-f]{24}")
 _PAGES_PER_TURN = 8
 _READING_IS_CHEAPER_BY = 16
 
@@ -62,6 +63,8 @@ class DiskCache:
         self._entries: dict[str, Entry] = {}
         """From the least recently used."""
         self._holders: Counter[str] = Counter()
+        self._others: dict[Path, int] = {}
+        """Sizes of the other caches in the same root, from the newest."""
         self._queue: deque[Snapshot] = deque()
         self._writing: tuple[Snapshot, list[str]] | None = None
         self._unwritten: list[int] = []
@@ -85,14 +88,13 @@ class DiskCache:
             return
         snapshot, parts = self._writing
         if snapshot not in self._memory.snapshots:
-            self._release([parts[i] for i in set(range(len(parts))) - set(self._unwritten)])
+            self._release(parts)
             self._writing = None
             return
         places = [*(page.place for page in snapshot.pages), snapshot.state]
         turn, self._unwritten = self._unwritten[:_PAGES_PER_TURN], self._unwritten[_PAGES_PER_TURN:]
         records = [self._record(parts[i], places[i]) for i in turn]
         self._files.transfer(m.Export(records, in_background=True))
-        self._holders.update(parts[i] for i in turn)
         if not self._unwritten:
             name, self._writing = parts[-1].partition(".")[0], None
             self._entries[name] = entry = Entry(snapshot.length, snapshot.kind, parts)
@@ -107,6 +109,13 @@ class DiskCache:
         while self.busy and time.monotonic() < deadline:
             self.write_some()
         self._files.transfer(m.Flush(max(0.0, deadline - time.monotonic())))
+
+    def forget(self, key: bytes, spared: list[bytes]) -> None:
+        """Deletes the stored prefixes of `key`, but for those that start one of `spared`."""
+        self._files.transfer(m.Flush(None))
+        for name in set(self._matches(key)).difference(*map(self._matches, spared)):
+            if name in self._entries:
+                self._remove(name)
 
     def recall(self, key: bytes) -> None:
         """Brings the longest stored prefix of `key` into memory, unless that has about as much."""
@@ -150,17 +159,33 @@ class DiskCache:
 
     def _begin(self, snapshot: Snapshot) -> None:
         parts = _parts(snapshot.key)
-        if parts[-1] in self._holders or self._size(parts) > self._limit:
+        if self._size(parts) > self._limit:
             return
-        self._unwritten = [i for i, part in enumerate(parts) if part not in self._holders]
-        self._holders.update([part for part in parts if part in self._holders])
+        # A write may have failed, so only the folder knows what is there.
+        present = {path.name for path in _our_files(self._folder)}
+        lacking = [not all(path.name in present for path in self._paths(part)) for part in parts]
+        known = (name := parts[-1].partition(".")[0]) in self._entries
+        if known and not any(lacking):
+            return
+        self._holders.update(parts)
+        if known:
+            self._remove(name)
+        self._unwritten = [index for index, lacks in enumerate(lacking) if lacks]
         self._writing = (snapshot, parts)
-        self._shrink(self._size([parts[i] for i in self._unwritten]))
+        self._shrink()
 
-    def _shrink(self, wanted: int) -> None:
-        if self._size(list(self._holders)) + wanted > self._limit:
+    def _shrink(self) -> None:
+        """Caches of other weights or settings go first, then the least recently used entries."""
+
+        def too_large() -> bool:
+            return self._size(list(self._holders)) + sum(self._others.values()) > self._limit
+
+        if too_large():
             self._files.transfer(m.Flush(None))  # or a file could land after it was deleted
-        while self._entries and self._size(list(self._holders)) + wanted > self._limit:
+        while self._others and too_large():
+            for path in _our_files(self._others.popitem()[0]):
+                _delete(path)
+        while self._entries and too_large():
             self._remove(next(iter(self._entries)))
 
     def _size(self, parts: list[str]) -> int:
@@ -189,7 +214,7 @@ class DiskCache:
 
     def _scan(self) -> None:
         """Finds the whole entries, and deletes what a kill or a full disk left of others."""
-        present = {path for path in self._folder.iterdir() if _OURS.fullmatch(path.name)}
+        present = set(_our_files(self._folder))
         wanted = set()
         for path in sorted((p for p in present if p.suffix == ".json"), key=os.path.getmtime):
             try:
@@ -206,7 +231,17 @@ class DiskCache:
             wanted |= needed | {path}
         for path in present - wanted:
             _delete(path)
-        self._shrink(0)
+        folders = {path for path in self._folder.parent.iterdir() if _FOLDER.fullmatch(path.name)}
+        for folder in sorted(folders - {self._folder}, key=os.path.getmtime, reverse=True):
+            self._others[folder] = sum(map(os.path.getsize, _our_files(folder)))
+        self._shrink()
+
+
+def _our_files(folder: Path) -> list[Path]:
+    try:
+        return [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]
+    except OSError:
+        return []
 
 
 def _delete(path: Path) -> None:

@@ -111,10 +111,14 @@ class PrefixCache:
         self._run(m.Copy([(last.place, copy.place)]))
         self.pool.release([last] if last.on_device else [])
         self.pool.let_go([last])
-        self._make_room(len(away))
-        self.pool.move(away, m.Store.PAGE)
-        for page in away:
-            self.pool.use(page)
+        while away:
+            # In turns, so that pages going out can take the host places of those that came in.
+            count = max(1, sum(map(len, self.pool.free.values())))
+            some, away = away[:count], away[count:]
+            self._make_room(len(some))
+            self.pool.move(some, m.Store.PAGE)
+            for page in some:
+                self.pool.use(page)
         self.pool.let_go(shared)
         return [*shared, copy]
 

@@ -15,6 +15,7 @@ from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
 from capyflash.errors import RequestError
 from capyflash.runtime import messages as m
+from capyflash.runtime.records import read_record
 
 MAGIC = b"CAPYSLOT"
 VERSION = 1
@@ -62,6 +63,7 @@ def restore(path: Path, cache: PrefixCache, files: Files) -> tuple[bytes, int]:
     """Adds the file's snapshots to the cache; returns its tokens and its size."""
     try:
         encoded, index = _read_index(path, files)
+        _verify(path, encoded, index, files)
     except OSError as error:
         raise _refused(error.strerror or str(error)) from None
     if index.pages > cache.pool.available:
@@ -114,6 +116,15 @@ def _read_index(path: Path, files: Files) -> tuple[bytes, Index]:
     if path.stat().st_size != _size(encoded, index, files):
         raise damaged
     return encoded, index
+
+
+def _verify(path: Path, encoded: bytes, index: Index, files: Files) -> None:
+    """Reads everything once before the cache gives up anything to make room for it."""
+    states, pages = [(m.Store.STATE, 0)] * len(index.snapshots), [(m.Store.PAGE, 0)] * index.pages
+    for record in _records(str(path), encoded, index, files, states, pages):
+        for rank, (budget, target) in enumerate(zip(files.budgets, record.targets, strict=True)):
+            size = budget.per_state if record.place[0] is m.Store.STATE else budget.per_page
+            read_record(*target, record.tag, rank, size)
 
 
 def _size(encoded: bytes, index: Index, files: Files) -> int:
