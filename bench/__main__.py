@@ -4,6 +4,7 @@ MODEL is a folder with Qwen3.8-27B's config.json; the weights are random.
 """
 
 import argparse
+import gc
 import json
 import traceback
 from pathlib import Path
@@ -51,6 +52,7 @@ def main() -> None:
         except Exception:
             traceback.print_exc()
             failed = True
+        gc.collect()
         torch.cuda.empty_cache()
     if arguments.json:
         report = {"card": card, "read_ceiling_gb_s": context.ceiling / 1e9, "figures": table}

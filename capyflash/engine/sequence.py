@@ -19,6 +19,18 @@ from capyflash.runtime.whole_row import WholeRow, needs_whole_rows
 log = logging.getLogger(__name__)
 
 
+class _Logits:
+    """One column's whole row, fetched from the ranks at most once and only if it is needed."""
+
+    def __init__(self, fetch: Callable[[int], WholeRow], column: int):
+        self._fetch, self._column = fetch, column
+        self._row: WholeRow | None = None
+
+    def __call__(self) -> WholeRow:
+        self._row = self._row or self._fetch(self._column)
+        return self._row
+
+
 class Sequence:
     def __init__(self, request: Request, max_context: int, ngram_matches: tuple[int, ...] = ()):
         self.request = request
@@ -75,7 +87,7 @@ class Sequence:
         self.fresh = []
         try:
             for column, sample in enumerate(samples):
-                logits = functools.cache(functools.partial(row, column))
+                logits = _Logits(row, column)
                 forced = bool(self.forced)
                 token = self.forced.popleft() if forced else self._choose(sample, logits)
                 top = self.request.top_logprobs

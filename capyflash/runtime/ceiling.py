@@ -25,5 +25,4 @@ def read_ceiling(device: torch.device) -> float:
         milliseconds = statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
         del data
         torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
     return size / milliseconds * 1e3

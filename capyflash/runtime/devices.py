@@ -57,6 +57,7 @@ class Device:
             kernels().bind_device(device.index)
             kernels().set_device_flags(_SYNC_FLAGS[sync])
             torch.cuda.set_device(device)
+            torch.cuda.reset_peak_memory_stats(device)
             self.stream = torch.cuda.Stream(device)
         self.name = torch.cuda.get_device_name(device) if self.is_cuda else "CPU"
 

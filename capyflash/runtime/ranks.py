@@ -1,5 +1,6 @@
 """All the ranks, as the engine sees them from rank 0."""
 
+import gc
 import hashlib
 import logging
 import os
@@ -102,6 +103,7 @@ class Ranks:
         with self.bound():
             self.worker.close()
         del self.worker
+        gc.collect()  # the loader and the weights refer to each other
         if self.devices[0].type == "cuda":
             torch.cuda.empty_cache()
 

@@ -94,6 +94,8 @@ __global__ void __launch_bounds__(32 * (kSharers == 1 ? kPrefillRowTiles
   const int first_tile = earliest + (split + op.splits - earliest % op.splits) % op.splits;
   const int stop_tile =
       first_token > last_token ? 0 : op.last_visible(span, last_token) / kTileTokens + 1;
+  // The merge knows which splits are empty. One block must still await, to keep the chain whole.
+  if (first_tile >= stop_tile && split) return;
 
   if (threadIdx.x < block_rows) {
     const int row = first_row + threadIdx.x, token = row / group;
@@ -216,28 +218,37 @@ __global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const __grid_constant__ Attend op, int count, Rows<const bf16> gate, bf16* out) {
   __shared__ Eight sums[kMergeThreads];
   __shared__ float totals[kMergeThreads];
-  release_and_await();
+  release_next_kernel();
   const HeadLanes lanes;
   const int size = op.cache.head_dim, wanted = blockIdx.x * blockDim.z + threadIdx.z;
-  const size_t index = min(wanted, count - 1);
+  const int pair = min(wanted, count - 1), row = pair / op.heads, token = row % op.width;
+  const size_t index = pair;
+  const Span span = op.spans[row / op.width];
+  const int earliest = op.first_visible(span, token) / kTileTokens,
+            first_split = earliest % op.splits;
+  const int tiles =
+      token < span.count ? op.last_visible(span, token) / kTileTokens + 1 - earliest : 0;
+  const auto has_keys = [&](int s) {
+    return s < op.splits && s - first_split + (s < first_split) * op.splits < tiles;
+  };
+  await_previous_kernel();
+
   const float* log_sums = op.log_sums + index * op.splits;
   const Eight gates =
-      gate.data ? Eight::load(gate[index / op.heads] + index % op.heads * size + 8 * lanes.index)
-                : Eight{};
+      gate.data ? Eight::load(gate[row] + pair % op.heads * size + 8 * lanes.index) : Eight{};
   float peak = -INFINITY;
-  for (int s = lanes.index; s < op.splits; s += lanes.count) peak = fmaxf(peak, log_sums[s]);
-
-  // An empty split's partial was never written; reading it anyway saves a trip to memory.
+  for (int s = lanes.index; s < op.splits; s += lanes.count)
+    peak = fmaxf(peak, has_keys(s) ? log_sums[s] : -INFINITY);
   Eight sum = {};
   float total = 0;
   for (int first = threadIdx.y; first < op.splits; first += 8 * blockDim.y) {
-    Eight partials[8] = {};
+    Eight partials[8] = {};  // all in flight before the first is used
     float logs[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int s = first + i * blockDim.y;
-      logs[i] = s < op.splits ? log_sums[s] : -INFINITY;
-      if (s < op.splits)
+      logs[i] = has_keys(s) ? log_sums[s] : -INFINITY;
+      if (has_keys(s))
         partials[i] = Eight::load(op.partials + (index * op.splits + s) * size + 8 * lanes.index);
     }
     peak = lanes.max(peak, size);

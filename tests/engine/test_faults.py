@@ -2,6 +2,7 @@
 
 import os
 import signal
+import weakref
 
 import pytest
 import torch
@@ -54,6 +55,16 @@ def test_a_model_that_does_not_fit_or_a_missing_gpu_stops_the_start(model):
         start(model, kv_capacity=1 << 30)
     with pytest.raises(SettingsError, match="there is no GPU"):
         start(model, tp=2, devices=(0, torch.cuda.device_count()))
+
+
+@setups("cpu-tp1", "gpu-tp1")
+def test_closing_frees_the_model_though_the_engine_is_still_held(model, setup):
+    with start(model, spec="mtp", **setup) as core:
+        generate(core, [1, 2, 3], 4)
+        assembly = core._ranks.worker.assembly
+        held = [weakref.ref(assembly.model.head.weight), weakref.ref(assembly.pools.pages)]
+        del assembly
+    assert [reference() for reference in held] == [None, None]
 
 
 @setups("gpu-tp1")
