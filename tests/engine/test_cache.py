@@ -5,8 +5,11 @@ import json
 import logging
 import random
 import shutil
+import struct
 import threading
+import zlib
 
+import msgspec
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -158,6 +161,23 @@ def test_a_slot_file_outlives_the_engine(model, tmp_path, setup):
         assert core.restore_slot(3, file).session_digest == outcome.session_digest
         cached, after = first_logprobs(core, follow_up)
         assert cached == 179 and after.equal(before)
+
+
+def test_a_slot_file_has_the_documented_layout(model, tmp_path):
+    prompt, file = words(0, 150), tmp_path / "chat"
+    with start(model, device="cpu", slot_save_path=str(tmp_path)) as core:
+        core.save_slot(generate(core, prompt, 1).outcome.id_slot, file)
+    with file.open("rb") as stored:
+        magic, version, size, checksum = struct.unpack("<8sIII", stored.read(20))
+        encoded = stored.read(size)
+        assert (magic, version, checksum) == (b"CAPYSLOT", 1, zlib.crc32(encoded))
+        index = msgspec.msgpack.decode(encoded)
+        assert index["key"] == struct.pack("<149I", *prompt[:149])
+        assert (index["snapshots"], index["pages"]) == ([[149, 1, [0, 1, 2]]], 3)
+        for _ in range(1 + 3):
+            rank, checksum, size = struct.unpack("<16xB3xIQ", stored.read(32))
+            assert (rank, checksum) == (0, zlib.crc32(stored.read(size)))
+        assert not stored.read()
 
 
 def test_bad_slot_files_are_refused(model, tmp_path):

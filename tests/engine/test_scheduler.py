@@ -92,7 +92,7 @@ def test_chats_reuse_the_system_text_and_survive_a_rewritten_reply():
 def test_short_requests_spare_a_long_chat_until_it_is_stale():
     rng, simulation = random.Random(0), Simulation(m.Plan(400, 16384, 2, 2), checks_pages=False)
     chat = [*turn(rng, 5000), TURN, 5]
-    for titles, survives in ((0, False), (20, True), (20, True), (400, False)):
+    for titles, survives in ((0, False), (20, True), (20, True), (2500, False)):
         for _ in range(titles):
             ask(simulation, [*turn(rng, 100), TURN, 5], 3)
         assert (ask(simulation, chat, 3).cached_tokens == 5001) == survives

@@ -9,14 +9,16 @@ from capyflash.engine.cache.pages import Page, PagePool
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
 from capyflash.runtime import messages as m
 
-_HISTORY_DISCOUNT = 4
+_HISTORY_DISCOUNT = 16
+_PROVEN_PREMIUM = 8
 
 
 class PrefixCache:
     """A snapshot's worth is the tokens that it saves over the requests since it was last of use.
 
-    So a short request cannot evict a long chat, yet everything stale gives way in the end. States
-    and pages each move to host memory when the GPU's run out, and are dropped when those do.
+    So a short request cannot evict a long chat, yet everything stale gives way in the end. Chats
+    that have come back before count for more than requests that may never. States and pages each
+    move to host memory when the GPU's run out, and are dropped when those do.
     """
 
     def __init__(self, plan: m.Plan, run: Callable[[m.Step], None]):
@@ -59,7 +61,8 @@ class PrefixCache:
         if kind is Kind.PROMPT:
             self._supersede(ancestors, key)
         own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
-        snapshot = Snapshot(key, kind, own, touched=self._clock)
+        proven = any(other.proven and other.kind is not Kind.HEAD for other in ancestors)
+        snapshot = Snapshot(key, kind, own, touched=self._clock, proven=proven)
         if not (state := self._claim_state(self._worth(snapshot))):
             return None
         self._run(m.Copy([((m.Store.SLOT, slot), state)]))
@@ -99,6 +102,7 @@ class PrefixCache:
     def restore(self, snapshot: Snapshot, slot: int) -> list[Page]:
         """Puts the state in a slot and returns the pages, now in use, of which the last is new."""
         self._run(m.Copy([(snapshot.state, (m.Store.SLOT, slot))]))
+        snapshot.proven = True
         # Making room may drop this very snapshot.
         held = list(snapshot.pages)
         self.pool.hold(held)
@@ -156,6 +160,8 @@ class PrefixCache:
             saved -= parent.length
         if snapshot.kind is Kind.HISTORY:
             saved /= _HISTORY_DISCOUNT
+        if snapshot.proven:
+            saved *= _PROVEN_PREMIUM
         return saved / (1 + self._clock - snapshot.touched)
 
     def _claim_state(self, worth: float) -> m.Place | None:

@@ -42,6 +42,8 @@ class Snapshot:
     pages: list[Page]
     state: m.Place = (m.Store.STATE, -1)
     touched: int = 0
+    proven: bool = False
+    """A request has started from it, or from an earlier turn of its chat."""
 
     @property
     def length(self) -> int:
