@@ -103,6 +103,9 @@ def fp8_products_work(device: torch.device) -> bool:
 
 def _vendor_gemm(x: Tensor, dense: Tensor, fp8_scales: Tensor | None) -> Tensor:
     """With scales, each token of `x` is rounded to E4M3 too."""
+    if not x.is_cuda and torch.backends.mkldnn.is_available():
+        # For float32 torch would call MKL, which is half as fast on AMD processors.
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, None, "none", [], "")
     if fp8_scales is None:
         return F.linear(x, dense)
     codes, scales = x.new_empty(x.shape, dtype=torch.uint8), fp8_scales.new_empty(len(x), 1)
