@@ -9,6 +9,13 @@
 
 namespace capy {
 
+// For register limits only: sm_120's code needs a few more registers than sm_90's.
+#if __CUDA_ARCH__ >= 1200
+#define CAPY_BY_TARGET(sm_90, sm_120) sm_120
+#else
+#define CAPY_BY_TARGET(sm_90, sm_120) sm_90
+#endif
+
 constexpr u32 kAllLanes = 0xffffffff;
 
 // Dependent launch. Every kernel awaits before it writes anything that is not its own, or reads

@@ -191,7 +191,9 @@ struct Block {
 
 // Grid: groups of tokens (adjacent, so that they share weights in L2), parts of K, tiles.
 template <class Block, int kBlocksPerSm>
-__global__ void __launch_bounds__(kWarps * 32, kBlocksPerSm)
+__global__ void __launch_bounds__(kWarps * 32,
+                                  CAPY_BY_TARGET(kBlocksPerSm,
+                                                 Block::kRows > kTileRows ? 2 : kBlocksPerSm))
     gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
   __shared__ CopyBarrier barriers[kWarps][kDepth];
