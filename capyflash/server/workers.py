@@ -39,6 +39,10 @@ _WORKING_BYTES = 2 * 2**30
 _LARGE_BODY_BYTES = 64 * 1024
 
 
+class _Killed(EngineError):
+    pass
+
+
 class Workers:
     def __init__(self, files: TextFiles, policy: Policy, settings: ServerSettings) -> None:
         self._all = [_Worker(files, policy, settings) for _ in range(WORKERS)]
@@ -70,6 +74,9 @@ class Workers:
     def _call(self, order: tuple[Any, ...], body: Body) -> Any:
         worker = self._idle.get()
         try:
+            # A worker that was killed while idle may look alive until it is spoken to.
+            with suppress(_Killed):
+                return worker.call(order, body)
             return worker.call(order, body)
         finally:
             self._idle.put(worker)
@@ -112,7 +119,7 @@ class _Worker:
 
 def _cause_of_death(exit_code: int) -> CapyflashError:
     if exit_code == -signal.SIGKILL:
-        return EngineError("the request's worker was stopped; try again")
+        return _Killed("the request's worker was stopped; try again")
     if exit_code == -signal.SIGPROF:
         problem = f"took over {GRAMMAR_CPU_SECONDS} s to compile; simplify it"
         return RequestError(f"the schema or grammar {problem}", "grammar_too_large")
