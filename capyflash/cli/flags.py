@@ -145,6 +145,13 @@ GROUPS = [
         _switch("--prompt-lookup", f"the same as --ngram-draft-tokens {LOOKUP_DRAFTS}",
                 dest="ngram_draft_tokens", const=LOOKUP_DRAFTS),
     ]),
+    Group("vision", (ANSWER, SERVE, PLAN), [
+        _switch("--vision", "load the vision tower, to read images and video"),
+        _switch("--no-vision", "leave it out (the default)"),
+        _value("--vision-device", "ID", _int, "the device that holds it (default: the first)"),
+        _value("--max-vision-tokens --vision-max-merged", "N", _int,
+               "larger images and videos are scaled down, 64-16384 (default 16384)"),
+    ]),
     Group("sampling (a request beats a flag, which beats the preset)", (ANSWER, SERVE), [
         _switch("--greedy", "take the likeliest token, whatever else is asked"),
         _value("--temperature", "T", _float, "0-2 (default 1.0 thinking, else 0.7)"),
@@ -188,6 +195,7 @@ GROUPS = [
         _value("--api-key", "KEY", str, "demand this key (default: $CAPYFLASH_API_KEY)"),
         _value("--api-key-file", "FILE", str, "read the key from a file"),
         _switch("--cors", "allow web pages of any origin"),
+        _switch("--allow-private-media-urls", "fetch media from private and loopback addresses"),
     ]),
     Group("server: scheduling", (SERVE, PLAN), [
         _value("--max-concurrency", "N", _int,
@@ -197,6 +205,12 @@ GROUPS = [
         _value("--decode-share", "X", _float,
                "decode time granted per unit of another request's prefill time (default 0.5)"),
         _value("--kv-lease-window", "N", _int, "output KV reserved ahead; 0 is all (default 4096)"),
+    ]),
+    Group("server: running all day", (SERVE,), [
+        _value("--idle-unload-seconds", "S", _positive,
+               "free the GPUs after so long without a request (default: never)"),
+        _value("--stall-timeout-seconds", "S", _float,
+               "exit with status 2 if a rank is silent for so long (default 30)"),
     ]),
     Group("server: prefix cache", (SERVE, BENCH, PLAN), [
         _switch("--no-prefix-reuse", "compute every prompt whole"),

@@ -208,6 +208,8 @@ class Core:
             raise RequestError(message, "context_length_exceeded")
         if not length:
             raise RequestError("the prompt is empty; give at least one token", "invalid_prompt")
+        if request.pictures and not self.settings.vision:
+            raise RequestError("images and video need --vision", "vision_disabled")
         sampling, thinking = request.sampling, request.thinking
         for what, ids in (("prompt", request.prompt), ("logit_bias", sampling.logit_bias)):
             if ids and not 0 <= min(ids) <= max(ids) < self.token_count:

@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol
 
 from capyflash.errors import CapyflashError
+from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Logprobs, Sampling
 
 if TYPE_CHECKING:
@@ -106,6 +107,8 @@ class Request:
     prompt_logits: "Callable[[int, Tensor], None] | None" = None
     """For scoring text: hears `(position, float32 [rows, tokens])` for the whole prompt, in order.
     Row `i` predicts the token after `position + i`. Such a prompt is never taken from the cache."""
+    pictures: tuple[Picture, ...] = ()
+    """In the prompt's order."""
 
     def limit(self, max_context: int) -> int:
         """The most tokens that it may output."""

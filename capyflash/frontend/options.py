@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from capyflash.frontend.fields import invalid
 from capyflash.runtime.sampling import Sampling
+from capyflash.runtime.settings import MAX_VISION_TOKENS
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_TOP_LOGPROBS = 20
@@ -142,6 +143,9 @@ class Policy:
     reasoning_close_retry: bool = True
     rope_yarn_factor: float = 1.0
     """Raises the limit on a prompt's bytes, as it raises the context."""
+    vision: bool = False
+    max_vision_tokens: int = MAX_VISION_TOKENS
+    allow_private_media_urls: bool = False
 
 
 def choose_sampling(

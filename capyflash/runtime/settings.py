@@ -15,6 +15,7 @@ MAX_CONCURRENCY = 16
 MAX_MTP_DRAFTS = 5
 MAX_BLOCK_DRAFTS = 15
 MAX_NGRAM_DRAFTS = 63
+MAX_VISION_TOKENS = 16384
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +68,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lm_head_draft: bool = False
     ngram_draft_tokens: int = 0
 
+    vision: bool = False
+    vision_device: int | None = None
+    max_vision_tokens: int = MAX_VISION_TOKENS
+
+    stall_timeout_seconds: float = 30.0
+
     def __post_init__(self) -> None:
         for name, choices in (
             ("spec", Spec),
@@ -82,6 +89,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         self._check_capacity()
         self._check_cache()
         self._check_drafting()
+        self._check_vision()
+        _require(0 < self.stall_timeout_seconds < 1e6, "--stall-timeout-seconds must be positive")
 
     def _check_devices(self) -> None:
         _require(self.tp in (1, 2), "--tp must be 1 or 2")
@@ -174,6 +183,26 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.draft_tokens is not None:
             most = MAX_MTP_DRAFTS if self.spec == "mtp" else MAX_BLOCK_DRAFTS
             self._check_range("draft_tokens", 1, most)
+
+    def _check_vision(self) -> None:
+        self._check_range("max_vision_tokens", 64, MAX_VISION_TOKENS)
+        if self.vision_device is not None:
+            _require(self.vision, "--vision-device needs --vision")
+            _require(
+                self.vision_device in self._device_numbers,
+                "--vision-device must be one of the model's devices: "
+                + ", ".join(map(str, self._device_numbers)),
+            )
+
+    @property
+    def vision_rank(self) -> int:
+        return 0 if self.vision_device is None else self._device_numbers.index(self.vision_device)
+
+    @property
+    def _device_numbers(self) -> tuple[int, ...]:
+        """On the CPU, ranks stand in for devices."""
+        first = self.device if isinstance(self.device, int) else 0
+        return self.devices or tuple(range(first, first + self.tp))
 
     def _check_range(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)

@@ -24,6 +24,7 @@ class ServerSettings:
     keep_alive_ms: int = 5000
     request_log_jsonl: str | None = None
     log_stats_interval_ms: int = 5000
+    idle_unload_seconds: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
