@@ -10,6 +10,8 @@ from typing import Any
 
 import msgspec
 
+from capyflash.api import locate
+from capyflash.cli.arguments import Arguments
 from capyflash.engine.core import Core
 from capyflash.engine.request import Outcome, Request
 from capyflash.errors import CapyflashError
@@ -18,7 +20,6 @@ from capyflash.ops.native import ceil_div
 from capyflash.runtime.ceiling import read_ceiling
 from capyflash.runtime.devices import choose_devices
 from capyflash.runtime.sampling import Logprobs, Sampling
-from capyflash.runtime.settings import Settings
 
 _WARM_UP_TOKENS = 16
 
@@ -50,9 +51,10 @@ class _Stopwatch:
         return self.result
 
 
-def run(
-    settings: Settings, *, prompt_tokens: int, new_tokens: int, concurrency: int, as_json: bool
-) -> None:
+def run(arguments: Arguments) -> None:
+    settings, given = locate(arguments.settings()), arguments.given
+    prompt_tokens, new_tokens = given["prompt_tokens"], given["new_tokens"]
+    concurrency = given["concurrency"]
     context = settings.max_context or prompt_tokens + new_tokens
     settings = msgspec.structs.replace(
         settings,
@@ -68,7 +70,7 @@ def run(
     ceiling = read_ceiling(devices[0]) if devices[0].type == "cuda" else None
     with Core(settings) as core:
         figures = measure(core, prompt_tokens, new_tokens, concurrency, ceiling)
-    if as_json:
+    if given["json"]:
         print(json.dumps(figures))
         return
     for name, value in figures.items():

@@ -4,7 +4,7 @@ An option is named after the field that it sets, in `Settings`, `Options`, `Poli
 `ServerSettings`. An option that is not given leaves that field's default.
 """
 
-from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,7 +12,7 @@ from typing import Any, get_args
 from capyflash.frontend.options import EFFORTS
 from capyflash.runtime.settings import KvDtype
 
-ANSWER, SERVE, BENCH, PLAN = "answer", "serve", "bench", "plan"
+ANSWER, SERVE, BENCH, PLAN, DOCTOR = "answer", "serve", "bench", "plan", "doctor"
 CONVERT, INSPECT, PERPLEXITY, UPGRADE = "convert", "inspect", "perplexity", "upgrade"
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical", "off")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -20,6 +20,8 @@ DEFAULT_MAX_NEW = 128
 DEFAULT_SERVER_CONCURRENCY = 4
 DEFAULT_WINDOW = 8192
 LOOKUP_DRAFTS = 15
+INPUT_FIELDS = ("prompt", "messages", "prompt_ids")
+DRAFT_FIELDS = ("draft_tokens", "drafter", "lm_head_draft", "ngram_draft_tokens")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,24 @@ class Flag:
     def field(self) -> str:
         return str(self.keywords.get("dest", self.names[0].removeprefix("--").replace("-", "_")))
 
+    @property
+    def takes_value(self) -> bool:
+        return "metavar" in self.keywords
+
+    @property
+    def repeats(self) -> bool:
+        return self.keywords.get("action") == "append"
+
 
 @dataclass(frozen=True)
 class Group:
     title: str
     commands: tuple[str, ...]
     flags: list[Flag]
+
+    def is_for(self, command: str) -> bool:
+        """`plan` takes a server's whole command line, though its help shows only what matters."""
+        return command in self.commands or (command == PLAN and SERVE in self.commands)
 
 
 def _value(names: str, metavar: str, parse: Callable[[str], Any], help: str, **more: Any) -> Flag:
@@ -82,7 +96,7 @@ class _Spec(Action):
     def __call__(self, _: ArgumentParser, given: Namespace, value: Any, __: Any = None) -> None:
         given.spec = "off" if value == "none" else value
         if given.spec == "off":
-            for field in ("draft_tokens", "drafter", "lm_head_draft", "ngram_draft_tokens"):
+            for field in DRAFT_FIELDS:
                 vars(given).pop(field, None)
 
 
@@ -106,6 +120,11 @@ GROUPS = [
         _value("--prompt", "TEXT", str, "one user message"),
         _value("--messages", "FILE", str, "a JSON chat, with tools if need be"),
         _value("--prompt-ids", "1,2,3", _ints, "token ids, with no template"),
+    ]),
+    Group("profile", (ANSWER, SERVE, BENCH, PLAN), [
+        _value("--profile", "NAME", str,
+               "auto picks flags for these cards and this model; also 27b, 27b-16gb or FILE.toml. "
+               "Flags that you give win (default: none)"),
     ]),
     Group("devices", _ALL, [
         _value("--tp", "N", _int, "ranks that share the model: 1 or 2 (default 1)"),
@@ -166,9 +185,9 @@ GROUPS = [
     Group("template and thinking", (ANSWER, SERVE), [
         _value("--chat-template", "FILE", str, "a Jinja template in place of the model's"),
         _switch("--no-thinking", "answer at once; on a server, unless a request asks otherwise"),
-        Flag(("--preserve-thinking",), {
-            "action": BooleanOptionalAction,
-            "help": "keep earlier turns' reasoning in the prompt (default: the template's way)"}),
+        _switch("--preserve-thinking",
+                "keep earlier turns' reasoning in the prompt (default: the template's way)"),
+        _switch("--no-preserve-thinking", "drop it"),
         _switch("--no-reasoning-eos-guard", "let an end token open the reasoning"),
         _switch("--no-reasoning-close-retry", "let a reply end inside its reasoning"),
     ]),
@@ -249,7 +268,7 @@ GROUPS = [
         _switch("--json", "print JSON", default=False),
     ]),
     Group("plan", (PLAN,), [
-        _value("--vram-mib", "A,B", _sizes, "the memory of each rank's card", required=True),
+        _value("--vram-mib", "A,B", _sizes, "the memory of each card", required=True),
     ]),
     Group("perplexity", (PERPLEXITY,), [
         _value("--text", "FILE", str, "what to score (default: a short built-in corpus)"),
@@ -278,9 +297,13 @@ GROUPS = [
         _switch("--parameters", "list every parameter", default=False),
         _switch("--json", "print JSON", default=False),
     ]),
-    Group("logging", (*_ALL, CONVERT, INSPECT, UPGRADE), [
+    Group("checks", (DOCTOR,), [
+        _value("--devices", "A,B", _ints, "one card or two (default: the first two that can run)"),
+        _switch("--json", "print JSON", default=False),
+    ]),
+    Group("logging", (*_ALL, CONVERT, INSPECT, UPGRADE, DOCTOR), [
         _value("--log-level", "LEVEL", str, f"{', '.join(LOG_LEVELS)} (default info)",
-               choices=LOG_LEVELS, default="info"),
+               choices=LOG_LEVELS),
     ]),
 ]
 # fmt: on
@@ -288,3 +311,33 @@ GROUPS = [
 
 def flag_for(field: str) -> str | None:
     return next((f.names[0] for group in GROUPS for f in group.flags if f.field == field), None)
+
+
+def by_name(*commands: str) -> dict[str, Flag]:
+    """The flags of these commands, or of all."""
+    groups = [group for group in GROUPS if not commands or any(map(group.is_for, commands))]
+    return {name: flag for group in groups for flag in group.flags for name in flag.names}
+
+
+def fields_for(command: str) -> set[str]:
+    return {flag.field for flag in by_name(command).values()}
+
+
+def spell(given: dict[str, Any]) -> list[str]:
+    """The words that would give these options to an answer or a server."""
+    known, words = by_name(ANSWER, SERVE).values(), []
+    for field, value in given.items():
+        flag = next(
+            f for f in known if f.field == field and (f.takes_value or f.keywords["const"] == value)
+        )
+        for item in value if flag.repeats else [value]:
+            words += [flag.names[0], _spelled(item)] if flag.takes_value else [flag.names[0]]
+    return words
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        return ",".join(map("=".join, value.items()))
+    if isinstance(value, tuple):
+        return ",".join(map(_spelled, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -45,6 +45,8 @@ def describe(checkpoint: Checkpoint, with_parameters: bool = False) -> dict[str,
         by_component[parameter.component].append(parameter)
     setups: dict[str, dict[str, Any]] = {"--tp 1": {}, "--tp 2": {"tp": 2}}
     setups |= {f"--spec {name}": {"spec": name} for name in model.drafting}
+    if model.vision:
+        setups["--vision"] = {"vision": True}
     facts = {
         "name": checkpoint.name,
         "architecture": text.model_type,

@@ -7,8 +7,11 @@ import sys
 from importlib import import_module
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import ANSWER, BENCH, PLAN, SERVE, flag_for
+from capyflash.cli.flags import ANSWER, DOCTOR, SERVE, flag_for
+from capyflash.cli.profiles.apply import apply_profile
 from capyflash.errors import CapyflashError, RequestError
+
+log = logging.getLogger(__name__)
 
 _LEVELS = {"trace": logging.DEBUG, "off": logging.CRITICAL + 1}
 _SERVER_FORMAT = "%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s"
@@ -18,6 +21,10 @@ def main(argv: list[str] | None = None) -> int:
     try:
         arguments = Arguments(sys.argv[1:] if argv is None else argv)
         _start_logging(arguments)
+        for notice in arguments.notices:
+            log.warning("%s", notice)
+        if "profile" in arguments.given:
+            _add_profile(arguments)
         return _run(arguments)
     except CapyflashError as error:
         print(f"error: {_in_terms_of_flags(error)}", file=sys.stderr)
@@ -45,27 +52,23 @@ def _run(arguments: Arguments) -> int:
         from capyflash.cli.serve import serve
 
         return serve(arguments)
-    if arguments.command not in (BENCH, PLAN):
-        import_module(f"capyflash.cli.{arguments.command}").run(arguments)
-        return 0
-    settings, given = arguments.settings(), arguments.given
-    from capyflash.api import locate
+    if arguments.command == DOCTOR:
+        from capyflash.cli.doctor import doctor
 
-    if arguments.command == PLAN:
-        from capyflash.cli.plan import run as plan
-
-        plan(locate(settings, fetch_weights=False), vram_mib=given["vram_mib"])
-        return 0
-    from capyflash.cli.bench import run as bench
-
-    bench(
-        locate(settings),
-        prompt_tokens=given["prompt_tokens"],
-        new_tokens=given["new_tokens"],
-        concurrency=given["concurrency"],
-        as_json=given["json"],
-    )
+        return doctor(arguments)
+    import_module(f"capyflash.cli.{arguments.command}").run(arguments)
     return 0
+
+
+def _add_profile(arguments: Arguments) -> None:
+    """This may fetch the model before the server heeds signals, which must end it with 0."""
+    heeded = (signal.SIGINT, signal.SIGTERM) if arguments.command == SERVE else ()
+    before = {number: signal.signal(number, lambda *_: os._exit(0)) for number in heeded}
+    try:
+        apply_profile(arguments)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _start_logging(arguments: Arguments) -> None:

@@ -148,10 +148,12 @@ def test_help_states_the_real_defaults():
     stated = {f.field: re.search(r"\(default ([\w.]+)\)", f.keywords["help"]) for f in FLAGS}
     compared = {name: m[1] for name, m in stated.items() if m and defaults.get(name) is not None}
     assert len(compared) > 12
-    assert compared == {name: str(defaults[name]) for name in compared}
+    for name, text in compared.items():
+        assert type(defaults[name])(text) == defaults[name], name
 
 
 def test_every_flag_is_in_the_manual():
-    manual = "".join((DOCS / f"{page}.md").read_text() for page in ("cli", "serving", "weights"))
+    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    manual = re.sub(r"(?m)^.*\| Works \|.*$", "", manual)  # those rows explain nothing
     mentioned = set(re.findall(r"--[a-z0-9-]+", manual))
     assert not {name for flag in FLAGS for name in flag.names} - mentioned

@@ -27,7 +27,7 @@ def test_an_artifact_with_every_component(command, fixtures):
     assert facts["components"]["text"]["formats"].keys() == {"bf16", "q4", "q5", "q8"}
     assert facts["parameters"]["text/layers/0/mlp/down"] == {"shape": [256, 512], "formats": ["q5"]}
     runs = [flags for flags, trial in facts["runs"].items() if not trial["error"]]
-    assert runs == ["--tp 1", "--tp 2", "--spec mtp", "--spec dflash2"]
+    assert runs == ["--tp 1", "--tp 2", "--spec mtp", "--spec dflash2", "--vision"]
     assert "6 linear_attention + 2 full_attention" in command("inspect", path)
 
 

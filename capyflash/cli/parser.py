@@ -1,0 +1,102 @@
+"""Words into the options that they give, and --help."""
+
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NoReturn
+
+from capyflash.cli import flags, retired
+from capyflash.cli.flags import (
+    ANSWER,
+    BENCH,
+    CONVERT,
+    DOCTOR,
+    GROUPS,
+    INSPECT,
+    PERPLEXITY,
+    PLAN,
+    SERVE,
+    UPGRADE,
+)
+from capyflash.errors import SettingsError
+
+Given = dict[str, Any]
+"""Options by the field that each sets."""
+
+USAGE = {
+    None: "capyflash [MODEL] (--prompt TEXT | --messages FILE | --prompt-ids IDS) [flags]\n"
+    "       capyflash [serve] [MODEL] [flags]\n"
+    "       capyflash (bench | perplexity | plan) [MODEL] [flags]\n"
+    "       capyflash (convert | doctor | inspect | upgrade) --help",
+    SERVE: "capyflash serve [MODEL] [flags]",
+    BENCH: "capyflash bench [MODEL] [flags]",
+    PLAN: "capyflash plan [MODEL] --vram-mib A[,B] [any of the server's flags]",
+    PERPLEXITY: "capyflash perplexity [MODEL] [flags]",
+    CONVERT: "capyflash convert SOURCE --recipe RECIPE (--out FILE | --dry-run) [flags]",
+    INSPECT: "capyflash inspect MODEL [flags]",
+    UPGRADE: "capyflash upgrade OLD NEW",
+    DOCTOR: "capyflash doctor [--devices A,B] [--json]",
+}
+_OPERANDS: dict[str | None, dict[str, str]] = {  # of the commands that have no default model
+    CONVERT: {"source": "a .ninfer file, a Hugging Face folder or a hub id"},
+    INSPECT: {"model": "a .ninfer file, a Hugging Face folder or a hub id"},
+    UPGRADE: {"old": "a version 2 .ninfer file", "new": "the version 3 file to write"},
+    DOCTOR: {},
+}
+_MODEL_HELP = f"""MODEL is a .ninfer file, a Hugging Face folder or a hub id.
+Left out, it is $CAPYFLASH_MODEL, else {flags.DEFAULT_MODEL}."""
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message.removeprefix('argument ')}; see --help")
+
+
+def parse_flags(words: list[str], command: str | None = None) -> tuple[Given, list[str]]:
+    """The options, and notices of flags that have no effect. None is answering or serving."""
+    kept, notices = retired.sift(_joined(words))
+    return vars(_parser(command).parse_args(kept)), notices
+
+
+def installed_version() -> str:
+    try:
+        return version("capyflash")
+    except PackageNotFoundError:
+        return "(not installed)"
+
+
+def _parser(command: str | None) -> ArgumentParser:
+    parser = _Parser(
+        prog="capyflash",
+        usage=USAGE[command],
+        description=None if command in _OPERANDS else _MODEL_HELP,
+        formatter_class=lambda prog: RawDescriptionHelpFormatter(prog, max_help_position=32),
+        argument_default=SUPPRESS,
+        allow_abbrev=False,
+    )
+    for name, help in _OPERANDS.get(command, {}).items():
+        parser.add_argument(name, metavar=name.upper(), help=help)
+    if command not in _OPERANDS:
+        parser.add_argument("model", nargs="?", help=SUPPRESS)
+    parser.add_argument("--version", action="version", version=f"capyflash {installed_version()}")
+    for group in GROUPS:
+        if {command or ANSWER, command or SERVE} & {*group.commands}:
+            section = parser.add_argument_group(group.title)
+            for flag in group.flags:
+                section.add_argument(*flag.names, **flag.keywords)
+        elif command is not None and group.is_for(command):
+            for flag in group.flags:
+                parser.add_argument(*flag.names, **flag.keywords).help = SUPPRESS
+    return parser
+
+
+def _joined(words: list[str]) -> list[str]:
+    """argparse would take a value such as `---` for an option, unless it follows an `=`."""
+    takes_value = {name: flag.takes_value for name, flag in flags.by_name().items()}
+    takes_value |= {name: flag.takes_value for name, flag in retired.IGNORED.items()}
+    joined: list[str] = []
+    for word in words:
+        if joined and takes_value.get(joined[-1]) and word not in takes_value:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

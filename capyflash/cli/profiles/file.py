@@ -1,0 +1,68 @@
+"""A user's own profile: a TOML file of `version = 1` and flags without their dashes."""
+
+import difflib
+import logging
+import tomllib
+from typing import Any
+
+from capyflash.cli import flags, retired
+from capyflash.cli.arguments import read_text
+from capyflash.cli.parser import Given, parse_flags
+from capyflash.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_COMMAND_LINE_ONLY = ("profile", "log_level", *flags.INPUT_FIELDS)
+
+
+def read_profile(path: str) -> Given:
+    text = read_text("--profile", path)
+    try:
+        table = tomllib.loads(text)
+        _check_version(table.pop("version", None))
+        model = {"model": _text("model", table.pop("model"))} if "model" in table else {}
+        given, notices = parse_flags([word for item in table.items() for word in _words(*item)])
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}") from None
+    except SettingsError as error:
+        raise SettingsError(f"{path}: {error}") from None
+    for notice in notices:
+        log.warning("%s: %s", path, notice)
+    return model | given
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise SettingsError(f"the version is missing; start the file with `version = {VERSION}`")
+    if version > VERSION:
+        raise SettingsError(f"version {version} is newer than {VERSION}; upgrade capyflash")
+
+
+def _words(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict):
+        raise SettingsError(f"a profile has no tables; delete the line [{key}]")
+    name = "--" + key.removeprefix("--").replace("_", "-")
+    known = flags.by_name(flags.ANSWER, flags.SERVE)
+    if name in retired.IGNORED or name in retired.REFUSED:
+        return [] if value is False else [f"{name}={value}"]
+    opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
+    flag = known.get(name) or known.get(opposite)
+    if flag is None or (flag.takes_value and name not in known):
+        close = "".join(f"; try {n[2:]}" for n in difflib.get_close_matches(name, known, 1))
+        raise SettingsError(f"{key} is not a flag{close}")
+    if flag.field in _COMMAND_LINE_ONLY:
+        raise SettingsError(f"{key} cannot be in a profile; give {name} on the command line")
+    if not flag.takes_value:
+        if not isinstance(value, bool):
+            raise SettingsError(f"{key} takes true or false, not {value!r}")
+        chosen = name if value else opposite
+        return [chosen] if chosen in known else []  # else it asks for the default
+    items = [_text(key, item) for item in (value if isinstance(value, list) else [value])]
+    return [f"{name}={item}" for item in (items if flag.repeats else [",".join(items)])]
+
+
+def _text(key: str, value: object) -> str:
+    if type(value) not in (str, int, float):
+        raise SettingsError(f"{key} takes a number or a quoted text")
+    return str(value)

@@ -1,0 +1,1 @@
+"""Checks that this machine can run the engine, and says what to fix."""
