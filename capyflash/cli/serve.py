@@ -1,8 +1,10 @@
 """Serve HTTP."""
 
 import os
+from typing import NoReturn
 
-from capyflash.cli.arguments import Arguments, installed_version
+from capyflash.cli.arguments import Arguments
+from capyflash.cli.parser import installed_version
 from capyflash.errors import SettingsError
 from capyflash.frontend.options import Options
 from capyflash.server.settings import ServerSettings
@@ -14,7 +16,7 @@ _DEFAULTS = {
 }
 
 
-def serve(arguments: Arguments) -> int:
+def serve(arguments: Arguments) -> NoReturn:
     arguments.check_thinking("default_reasoning_effort", "default_thinking_budget")
     defaults = {_DEFAULTS[name]: value for name, value in arguments.pick(_DEFAULTS).items()}
     policy = arguments.policy(Options(**arguments.fields_of(Options), **defaults))
@@ -27,7 +29,7 @@ def serve(arguments: Arguments) -> int:
     # Only now, so that a mistake above is reported without waiting for the imports.
     from capyflash.server.lifecycle import run
 
-    return run(settings, server, policy, template)
+    run(settings, server, policy, template)
 
 
 def _api_key(arguments: Arguments) -> str | None:

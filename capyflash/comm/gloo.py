@@ -13,7 +13,8 @@ from capyflash.comm.group import Group, Reduction
 from capyflash.errors import EngineError
 from capyflash.ops.norm import add_norm
 
-_TIMEOUT = timedelta(minutes=5)
+# The heartbeat tells a stalled rank from a slow or paused one; a clock cannot.
+_TIMEOUT = timedelta(days=20)
 
 
 class GlooGroup(Group):

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 from capyflash.engine.allocator import Allocator
 from capyflash.engine.cache.chats import SlotInfo, Transfer
 from capyflash.engine.cache.files import Files
+from capyflash.engine.cache.slot_file import delete_drafts
 from capyflash.engine.request import FinishReason, Request
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
@@ -23,7 +24,7 @@ from capyflash.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 _DISK_GRACE_SECONDS = 2.5
-_STOP_GRACE_SECONDS = 3.5
+_STEP_GRACE_SECONDS = 1.0
 # Beside a neural drafter a copy must be a safe bet; alone, any guess is nearly free.
 _NGRAM_MATCHES_WITH_DRAFTER = (12,)
 _NGRAM_MATCHES_ALONE = (12, 4)
@@ -39,7 +40,8 @@ class Load:
 
 
 class Core:
-    def __init__(self, settings: Settings):
+    def __init__(self, settings: Settings, on_failure: Callable[[], None] = lambda: None):
+        """`on_failure` hears, on any thread and perhaps twice, that a started engine will stop."""
         self.settings = settings
         self.failure: EngineError | None = None
         self.stopped = threading.Event()
@@ -47,10 +49,14 @@ class Core:
         self._lock = threading.Lock()
         self._unqueued = 0
         self._closing = False
-        self._ranks = ranks = Ranks(settings, on_death=lambda: self._inbox.put(self._check_ranks))
+        self._disk_seconds = _DISK_GRACE_SECONDS
+        self._on_failure: Callable[[], None] = lambda: None
+        if settings.slot_save_path:
+            delete_drafts(Path(settings.slot_save_path))
+        self._ranks = ranks = Ranks(settings, self._rank_died)
         self.max_context, self.token_count = ranks.plan.max_context, ranks.vocabulary.count
         self.transport, self.drafter = ranks.transport, ranks.speculation.drafter
-        self.budgets = ranks.budgets
+        self.budgets, self.rank_pids = ranks.budgets, ranks.pids
         self.device_names = [budget.device_name for budget in ranks.budgets]
         files = Files(ranks.fingerprint, ranks.budgets, ranks.request)
         try:
@@ -62,6 +68,7 @@ class Core:
             ranks.close()
             raise
         self._scheduler = Scheduler(ranks, settings, ranks.speculation, self._allocator)
+        self._on_failure = on_failure
         self._thread = threading.Thread(target=self._drive, name="capyflash-engine", daemon=True)
         self._thread.start()
 
@@ -103,6 +110,8 @@ class Core:
         self._inbox.put(drop)
 
     def load(self) -> Load:
+        if self.stopped.is_set():
+            return Load(0, 0, 0.0)
         scheduler = self._scheduler
         usage = 1 - self._allocator.pool.available / self._ranks.plan.pages
         return Load(len(scheduler.running), len(scheduler.waiting) + self._unqueued, usage)
@@ -125,13 +134,13 @@ class Core:
     def erase_slot(self, id: int) -> int:
         return self._between_steps(lambda: self._allocator.chats.erase(id))
 
-    def close(self) -> None:
-        """Fails the open requests, stops the ranks and frees their memory."""
+    def close(self, disk_seconds: float = _DISK_GRACE_SECONDS) -> None:
+        """Fails the open requests, flushes the disk cache, and frees the ranks and their memory."""
         with self._lock:
-            self._closing = True
+            self._closing, self._disk_seconds = True, disk_seconds
         self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            if not self.stopped.wait(_STOP_GRACE_SECONDS):
+            if not self.stopped.wait(disk_seconds + _STEP_GRACE_SECONDS):
                 self._ranks.interrupt()
             self._thread.join()
 
@@ -145,6 +154,8 @@ class Core:
                 answer.set_result(work())
             except Exception as error:
                 answer.set_exception(error)
+                if isinstance(error, EngineError) and not self._closing:
+                    raise
 
         with self._lock:
             self._require_alive()
@@ -165,6 +176,7 @@ class Core:
                     "the engine stopped: %s", error, exc_info=not isinstance(error, CapyflashError)
                 )
                 self.failure = EngineError(str(error).partition("\n")[0] or repr(error))
+                self._on_failure()
         with self._lock:
             self._closing = True
         try:
@@ -187,7 +199,12 @@ class Core:
             else:
                 self._inbox.get()()
         if disk:
-            disk.finish(_DISK_GRACE_SECONDS)
+            disk.finish(self._disk_seconds)
+
+    def _rank_died(self) -> None:
+        self._inbox.put(self._check_ranks)
+        if not self._closing:
+            self._on_failure()
 
     def _check_ranks(self) -> None:
         if not self._closing:

@@ -1,5 +1,7 @@
 """Which device each rank gets, and what that device has."""
 
+import ctypes
+import gc
 import logging
 import os
 import resource
@@ -44,6 +46,16 @@ def choose_devices(settings: Settings) -> list[torch.device]:
 def free_host_bytes() -> int:
     fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     return int(fields["MemAvailable"].split()[0]) * 1024
+
+
+def release_caches() -> None:
+    """Gives back what libraries keep for reuse. No engine may be open: its graphs point there."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch._C._cuda_clearCublasWorkspaces()
+        torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
+        trim(0)
 
 
 class Device:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,19 +12,26 @@ from capyflash.comm.probe import probe
 from capyflash.errors import EngineError
 from capyflash.runtime.spawn import spawn
 
-_DEADLINE_SECONDS = 45.0
+NCCL_START_SECONDS = 45.0
 _PROBE_WIDTH = 4096
 
 
-def nccl_works(devices: list[torch.device], rendezvous: Path, peer_access: bool) -> bool:
+def nccl_works(
+    devices: list[torch.device],
+    rendezvous: Path,
+    peer_access: bool,
+    check: Callable[[], None] = lambda: None,
+) -> bool:
+    """`check` is called while the trial runs, and ends it by raising."""
     indices = [device.index for device in devices]
     trials = [spawn(_trial, rank, indices, rendezvous, peer_access) for rank in range(2)]
-    deadline = time.monotonic() + _DEADLINE_SECONDS
+    deadline = time.monotonic() + NCCL_START_SECONDS
     try:
         while time.monotonic() < deadline:
             codes = {trial.exitcode for trial in trials}
             if codes - {0, None} or None not in codes:
                 return codes == {0}
+            check()
             time.sleep(0.02)
         return False
     finally:

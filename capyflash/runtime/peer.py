@@ -1,9 +1,8 @@
-"""Rank 1: its process, and the control channel to it."""
+"""Rank 1 as rank 0 sees it: a process, a control channel and a heartbeat."""
 
-import multiprocessing.connection
-import os
+import secrets
+import socket
 import threading
-import traceback
 from collections.abc import Callable
 
 import msgspec
@@ -12,39 +11,45 @@ import zmq
 
 from capyflash import errors
 from capyflash.runtime import messages as m
-from capyflash.runtime.assembly import open_model
+from capyflash.runtime.follower import LAST_WORDS_MS, follow
+from capyflash.runtime.heartbeat import Heartbeat, Stall
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.spawn import spawn
-from capyflash.runtime.worker import Worker
 
-_LAST_WORDS_MS = 200
+PROCESS_NAME = "capyflash-rank1"
 _KINDS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}
 
 
 class Peer:
-    """Rank 0's handle on rank 1. `on_death` runs on a thread of its own."""
+    """A stall kills rank 1, and so ends as a death does. `on_death` runs on a thread of its own."""
 
     def __init__(
-        self,
-        settings: Settings,
-        devices: list[torch.device],
-        address: str,
-        on_death: Callable[[], None],
+        self, settings: Settings, devices: list[torch.device], on_death: Callable[[], None]
     ):
+        # An abstract address has no file that a kill could leave behind.
+        address = f"ipc://@capyflash-{secrets.token_hex(16)}"
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.PAIR)
         self._socket.linger, self._socket.sndhwm, self._socket.reconnect_ivl = 0, 0, 20
         # The side that connects may send before the other exists, and never blocks.
         self._socket.connect(address)
         self._encoder = msgspec.msgpack.Encoder()
-        names = [str(device) for device in devices]
-        self._process = spawn(serve, msgspec.msgpack.encode(settings), names, address)
-        self.dead = False
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            setup = (msgspec.msgpack.encode(settings), list(map(str, devices)), address, theirs)
+            self._process = spawn(follow, *setup, name=PROCESS_NAME)
+        assert self._process.pid is not None
+        self.pid = self._process.pid
+        self._timeout = settings.stall_timeout_seconds
+        self.heartbeat = Heartbeat(self._line, self.pid, self._timeout)
+        self.dead = threading.Event()
+        self._stall: Stall | None = None
         self._watcher = threading.Thread(target=self._watch, args=(on_death,), daemon=True)
         self._watcher.start()
 
     def send(self, message: m.Step | m.Query) -> None:
-        self._socket.send(self._encoder.encode(message))
+        if not self.dead.is_set():  # Its address is now anyone's to take.
+            self._socket.send(self._encoder.encode(message))
 
     def receive(self) -> m.Reply:
         """Waits for the answer to a query, or raises what rank 1 died of."""
@@ -52,8 +57,8 @@ class Peer:
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._process.sentinel, zmq.POLLIN)
         poller.poll()
-        if not self._socket.poll(_LAST_WORDS_MS):
-            raise errors.EngineError("rank 1 died; see the system log for a kill or a crash")
+        if not self._socket.poll(LAST_WORDS_MS):
+            raise errors.EngineError(self._cause_of_death())
         reply: m.Reply = msgspec.msgpack.decode(self._socket.recv(), type=m.Reply)
         if isinstance(reply, m.Failed):
             if reply.kind in _KINDS:
@@ -69,40 +74,23 @@ class Peer:
         self._watcher.join()
         self._process.join()
         self._process.close()
+        self._line.close()
         self._socket.close()
         self._context.term()
 
     def _watch(self, on_death: Callable[[], None]) -> None:
-        multiprocessing.connection.wait([self._process.sentinel])
-        self.dead = True
+        self._stall = self.heartbeat.watch(self._process.sentinel)
+        self.kill()
+        self.dead.set()
         on_death()
 
-
-def serve(encoded_settings: bytes, device_names: list[str], address: str) -> None:
-    """Rank 1's main. It blocks in `recv` when idle, and ends only by failing or being killed."""
-    context = zmq.Context()
-    socket = context.socket(zmq.PAIR)
-    socket.linger = _LAST_WORDS_MS
-    socket.bind(address)
-    decoder = msgspec.msgpack.Decoder(m.Step | m.Query)
-    try:
-        message = decoder.decode(socket.recv())
-        settings = msgspec.msgpack.decode(encoded_settings, type=Settings)
-        checkpoint, _ = open_model(settings)
-        worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in device_names])
-        with worker.device.bound():
-            while True:
-                if isinstance(message, m.Query):
-                    socket.send(msgspec.msgpack.encode(worker.answer(message)))
-                else:
-                    worker.runner.run(message)
-                    worker.finish()
-                message = decoder.decode(socket.recv())
-    except Exception as error:
-        if not isinstance(error, errors.CapyflashError):
-            traceback.print_exc()
-        reason = str(error).partition("\n")[0]
-        socket.send(msgspec.msgpack.encode(m.Failed(type(error).__name__, reason)))
-        socket.close()
-        context.term()
-        os._exit(1)
+    def _cause_of_death(self) -> str:
+        self._process.join()
+        stall = self._stall or self._process.exitcode
+        limit = f"{self._timeout:g} s (--stall-timeout-seconds)"
+        if stall == Stall.SILENCE:
+            silent = 1 if self._stall else 0
+            return f"rank {silent} was silent for {limit}; see whether something stopped it"
+        if stall == Stall.HANG:
+            return f"the GPUs hung for over {limit}; run capyflash doctor"
+        return "rank 1 died; see the system log for a kill or a crash"

@@ -5,9 +5,11 @@ import hashlib
 import logging
 import os
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -16,7 +18,7 @@ from capyflash.errors import EngineError, SettingsError
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import open_model
 from capyflash.runtime.devices import choose_devices, free_host_bytes
-from capyflash.runtime.nccl_trial import nccl_works
+from capyflash.runtime.nccl_trial import NCCL_START_SECONDS, nccl_works
 from capyflash.runtime.peer import Peer
 from capyflash.runtime.plan import describe, make_plan
 from capyflash.runtime.settings import Settings
@@ -27,7 +29,9 @@ from capyflash.weights.vocabulary import read_vocabulary
 log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 3.0
-_LONGEST_SOCKET_FOLDER = 60
+_POLL_SECONDS = 0.05
+# A broken link shows a moment before the death that broke it.
+_CAUSE_SECONDS = 1.0
 
 
 class Ranks:
@@ -49,6 +53,7 @@ class Ranks:
             self.close()
             raise
         self.transport = self.worker.group.transport
+        self.pids = [os.getpid(), self._peer.pid] if self._peer else [os.getpid()]
 
     def bound(self) -> AbstractContextManager[None]:
         return self.worker.device.bound()
@@ -57,18 +62,12 @@ class Ranks:
         """Starts a step on every rank. `finish` must follow a `Prefill` or a `Round`."""
         if self._peer:
             self._peer.send(step)
-        try:
-            self.worker.runner.run(step)
-        except EngineError:
-            self.check()
-            raise
+        self._in_step(self.worker.runner.run, step)
 
     def finish(self) -> tuple[list[int], list[int]]:
         """Waits for the last step; returns its input tokens and its samples, row after row."""
-        try:
-            self.worker.finish()
-        finally:
-            self.check()
+        self._in_step(self.worker.finish)
+        self.check()
         return self.worker.runner.result()
 
     def logits(self, step: m.GatherLogits | m.ScoreRows) -> torch.Tensor:
@@ -86,7 +85,7 @@ class Ranks:
 
     def check(self) -> None:
         """Raises the cause if rank 1 has died."""
-        while self._peer and self._peer.dead:
+        while self._peer and self._peer.dead.is_set():
             self._peer.receive()
 
     def interrupt(self) -> None:
@@ -109,19 +108,18 @@ class Ranks:
 
     def _start(self, name: str) -> None:
         started, settings = time.monotonic(), self._settings
-        with _private_folder() as folder:
-            if settings.tp == 2:
-                self._peer = Peer(settings, self.devices, f"ipc://{folder}/control", self._died)
-            replies = self._ask(m.Survey(self.vocabulary.count))
-            self.budgets = [reply for reply in replies if isinstance(reply, m.Budget)]
-            positions = self.config.max_position_embeddings
-            self.plan = make_plan(
-                settings, positions, self.budgets, self.devices, free_host_bytes()
-            )
-            log.debug("memory plan:\n%s", describe(settings, self.plan, self.budgets))
-            if self._peer:
-                self._connect(folder)
-                log.info("ranks joined by %s", self.worker.group.transport)
+        if settings.tp == 2:
+            self._peer = Peer(settings, self.devices, self._died)
+        replies = self._ask(m.Survey(self.vocabulary.count))
+        self.budgets = [reply for reply in replies if isinstance(reply, m.Budget)]
+        positions = self.config.max_position_embeddings
+        self.plan = make_plan(settings, positions, self.budgets, self.devices, free_host_bytes())
+        log.debug("memory plan:\n%s", describe(settings, self.plan, self.budgets))
+        if self._peer:
+            meeting = tempfile.TemporaryDirectory(prefix="capyflash-", ignore_cleanup_errors=True)
+            with meeting as folder:
+                self._connect(self._peer, Path(folder))
+            log.info("ranks joined by %s", self.worker.group.transport)
         shares = zip(self.budgets, self.devices, strict=True)
         where = ", ".join(f"{budget.weights >> 20} MiB on {device}" for budget, device in shares)
         log.info("loading %s: %s", name, where)
@@ -137,10 +135,9 @@ class Ranks:
         seconds = time.monotonic() - started
         log.info("ready in %.1f s with a context of %d tokens", seconds, self.plan.max_context)
 
-    def _connect(self, folder: Path) -> None:
+    def _connect(self, peer: Peer, folder: Path) -> None:
         if not self.worker.device.is_cuda:
-            if refusal := self.request(m.Connect("gloo", str(folder))):
-                raise EngineError(refusal.reason)
+            self._meet(peer, m.Connect("gloo", str(folder)))
             return
         if self._settings.tp_mailbox:
             with open(os.memfd_create("capyflash-mailbox"), "rb") as file:
@@ -149,13 +146,47 @@ class Ranks:
                     return
             log.warning("the mailbox does not work here (%s); trying NCCL", refusal.reason)
         for peer_access in (True, False):
-            if nccl_works(self.devices, folder / f"trial-{peer_access}", peer_access):
-                if refusal := self.request(m.Connect("nccl", str(folder / "nccl"), peer_access)):
-                    raise EngineError(refusal.reason)
+            if nccl_works(self.devices, folder / f"trial-{peer_access}", peer_access, self.check):
+                seconds = NCCL_START_SECONDS + self._settings.stall_timeout_seconds
+                with peer.heartbeat.limit(seconds):
+                    self._meet(peer, m.Connect("nccl", str(folder / "nccl"), peer_access))
                 return
             log.warning("NCCL does not work %s peer access", "with" if peer_access else "without")
         cure = "use --tp 1" if self._settings.tp_mailbox else "drop --no-tp-mailbox"
         raise SettingsError(f"the two GPUs cannot exchange data; {cure}")
+
+    def _meet(self, peer: Peer, query: m.Connect) -> None:
+        """Gloo and NCCL cannot be told to stop waiting for a rank; so a spare thread waits."""
+        worker, answer = self.worker, Future[m.Reply]()
+
+        def connect() -> None:
+            try:
+                with worker.device.bound():
+                    answer.set_result(worker.answer(query))
+            except Exception as error:
+                answer.set_exception(error)
+
+        peer.send(query)
+        threading.Thread(target=connect, name="capyflash-connect", daemon=True).start()
+        while wait([answer], _POLL_SECONDS).not_done:
+            self.check()
+        if answer.exception() and peer.dead.wait(_CAUSE_SECONDS):
+            self.check()
+        for reply in (answer.result(), peer.receive()):
+            if isinstance(reply, m.Refused):
+                raise EngineError(reply.reason)
+
+    def _in_step(self, work: Callable[..., None], *args: m.Step) -> None:
+        """GPUs take moments over any step, unless their link has hung. CPUs may take hours."""
+        peer, seconds = self._peer, self._settings.stall_timeout_seconds
+        on_gpu = self.worker.device.is_cuda
+        try:
+            with peer.heartbeat.limit(seconds) if peer and on_gpu else nullcontext():
+                work(*args)
+        except EngineError:
+            if peer and peer.dead.wait(_CAUSE_SECONDS):
+                self.check()
+            raise
 
     def _ask(self, query: m.Query) -> list[m.Reply]:
         if not self._peer:
@@ -179,11 +210,3 @@ class Ranks:
                 due = time.monotonic() + _PROGRESS_SECONDS
 
         return progress
-
-
-@contextmanager
-def _private_folder() -> Iterator[Path]:
-    """Where the ranks meet. It goes once they have, so that no kind of exit leaves it behind."""
-    short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
-    with tempfile.TemporaryDirectory(prefix="capyflash-", dir=None if short else "/tmp") as folder:
-        yield Path(folder)

@@ -72,16 +72,22 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            await self._submit()
-            if self._writer.stream:
-                await self._stream(scope["record"], send)
-            else:
-                await self._collect(scope["record"])
-                body = msgspec.json.encode(self._writer.body())
-                await Response(body, media_type="application/json")(scope, receive, send)
+            async with self._service.residence.using(partial(self._inbox.put, 0)):
+                try:
+                    await self._answer(scope, receive, send)
+                finally:
+                    self._cancel()
         finally:
             watcher.cancel()
-            self._cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._submit()
+        if self._writer.stream:
+            await self._stream(scope["record"], send)
+        else:
+            await self._collect(scope["record"])
+            body = msgspec.json.encode(self._writer.body())
+            await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _submit(self) -> None:
         service, writer = self._service, self._writer
@@ -95,7 +101,7 @@ class Exchange(Response):
             if self._client_gone:
                 raise ClientDisconnect
             try:
-                service.core.submit(self._open[choice])
+                service.residence.core.submit(self._open[choice])
             except RequestError as error:
                 overflow = error.code == "context_length_exceeded"
                 if not (overflow and writer.stream and writer.streams_overflow):
@@ -110,7 +116,7 @@ class Exchange(Response):
 
     def _cancel(self) -> None:
         for request in self._open.values():
-            self._service.core.cancel(request)
+            self._service.residence.core.cancel(request)
 
     async def _collect(self, record: Record) -> None:
         while self._open:

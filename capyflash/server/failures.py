@@ -14,6 +14,7 @@ _STATUSES = {
     "response_not_found": 404,
     "method_not_allowed": 405,
     "request_timeout": 408,
+    "engine_busy": 409,
     "slot_busy": 409,
     "slot_session_mismatch": 409,
     "request_too_large": 413,

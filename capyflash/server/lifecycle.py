@@ -1,30 +1,32 @@
 """The server's life: bind, load, serve, stop.
 
 HTTP runs on a thread of its own, so that it can answer while the main thread loads the model and,
-after that, waits for a signal or for the engine's death.
+after that, unloads and loads it until a signal comes or the engine dies.
 """
 
 import ipaddress
 import logging
-import signal
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import TextIO
+from functools import partial
+from typing import NoReturn, TextIO
 
 import uvicorn
 from fastapi import FastAPI
 
-from capyflash.errors import SettingsError
+from capyflash.errors import EngineError, SettingsError
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
 from capyflash.runtime.settings import Settings
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
+from capyflash.server.ending import Ending
 from capyflash.server.records import Ledger
+from capyflash.server.residence import Residence
 from capyflash.server.service import Service
 from capyflash.server.settings import ServerSettings
 from capyflash.server.slots import make_slot_folder
@@ -33,7 +35,6 @@ from capyflash.server.workers import Workers
 
 log = logging.getLogger(__name__)
 
-ENGINE_DIED = 2
 _DEAD_PEER_SECONDS = 20
 _DRAIN_SECONDS = 1
 # Grammars compile recursively. One that a worker's stack has survived must fit here with room over.
@@ -42,12 +43,29 @@ _STACK_BYTES = 128 * 2**20
 _SWITCH_INTERVAL_SECONDS = 1e-4
 
 
-def run(engine: Settings, settings: ServerSettings, policy: Policy, template: str | None) -> int:
-    """Returns the exit code."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt_once)
+def run(
+    engine: Settings, settings: ServerSettings, policy: Policy, template: str | None
+) -> NoReturn:
+    """Raises if the start fails, and otherwise ends the process."""
+    ending = Ending()
+    try:
+        _serve(engine, settings, policy, template, ending)
+    except BaseException as error:
+        if ending.signalled:  # Interrupted imports may raise anything.
+            log.info("Stopped")
+        elif isinstance(error, EngineError):
+            log.error("the engine stopped: %s", error)
+            ending.engine_failed()
+        else:
+            raise
+    ending.exit()
+
+
+def _serve(
+    engine: Settings, settings: ServerSettings, policy: Policy, template: str | None, ending: Ending
+) -> None:
     threading.stack_size(_STACK_BYTES)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    with ExitStack() as stack:
         listener = stack.enter_context(_listen(settings))
         ledger = Ledger(stack.enter_context(_request_log(settings)))
         host, port = listener.getsockname()[:2]
@@ -59,19 +77,11 @@ def run(engine: Settings, settings: ServerSettings, policy: Policy, template: st
         if not (on_loopback or settings.api_key):
             log.warning("Anyone who can reach %s can use this server; set --api-key", url)
 
-        service = app.state.service = _load(stack, engine, settings, policy, template, ledger)
+        service = _load(stack, engine, settings, policy, template, ledger, ending)
+        app.state.service, context = service, service.residence.core.max_context
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
-        log.info("Serving %s on %s, context %d", service.model_id, url, service.core.max_context)
-        service.core.stopped.wait()
-        return ENGINE_DIED
-    log.info("Stopped")
-    return 0
-
-
-def _interrupt_once(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    raise KeyboardInterrupt
+        log.info("Serving %s on %s, context %d", service.model_id, url, context)
+        service.residence.keep()
 
 
 def _load(
@@ -81,6 +91,7 @@ def _load(
     policy: Policy,
     template: str | None,
     ledger: Ledger,
+    ending: Ending,
 ) -> Service:
     # Torch takes seconds to import, and the port should answer before that.
     from capyflash.api import describe, locate
@@ -96,13 +107,16 @@ def _load(
     if frontend.can_constrain:
         frontend.grammar_compiler()  # Building it later would stall the replies that are running.
     workers = stack.enter_context(closing(Workers(files, policy, settings)))
-    ledger.core = core = stack.enter_context(Core(engine))
+    residence = Residence(partial(Core, engine), settings.idle_unload_seconds, ending.engine_failed)
+    ledger.residence = residence
+    stack.callback(residence.close)
+    ending.on_overdue = residence.end
     store_bytes = settings.response_store_max_mib * 2**20
     return Service(
         settings=settings,
         model_id=settings.model_id or name,
         started=int(time.time()),
-        core=core,
+        residence=residence,
         frontend=frontend,
         receiver=Receiver(settings),
         workers=workers,

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
@@ -133,15 +134,32 @@ async def get_model(request: Request, model_id: str) -> Response:
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     service: Service | None = request.app.state.service
-    if service is None or service.core.stopped.is_set():
+    if service is None or service.residence.error:
         return JSONResponse({"status": "unavailable"}, 503, {"Retry-After": "2"})
-    return JSONResponse({"status": "ok"})
+    # An unloaded server is healthy: it answers any request, only later.
+    state = {} if service.residence.loaded else {"engine": "unloaded"}
+    return JSONResponse({"status": "ok"} | state)
+
+
+@router.post("/unload")
+async def unload(request: Request) -> Response:
+    started = time.monotonic()
+    await service_of(request).residence.unload()
+    return JSONResponse({"engine": "unloaded", "seconds": time.monotonic() - started})
+
+
+@router.post("/load")
+async def load(request: Request) -> Response:
+    started = time.monotonic()
+    async with service_of(request).residence.using():
+        return JSONResponse({"engine": "loaded", "seconds": time.monotonic() - started})
 
 
 @router.get("/props")
 async def props(request: Request) -> Response:
     service = service_of(request)
-    core, defaults = service.core, service.frontend.policy.defaults
+    core, policy = service.residence.core, service.frontend.policy
+    defaults = policy.defaults
     params = msgspec.structs.asdict(service.frontend.default_sampling())
     params |= {"seed": -1 if defaults.seed is None else defaults.seed}
     params |= {"max_tokens": defaults.max_new or -1, "n_predict": defaults.max_new or -1}
@@ -151,7 +169,8 @@ async def props(request: Request) -> Response:
             "total_slots": core.settings.max_concurrency,
             "model_alias": service.model_id,
             "model_path": core.settings.model,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": policy.vision, "audio": False},
+            "is_sleeping": not service.residence.loaded,
             "build_info": f"capyflash {service.settings.version}",
         }
     )
@@ -210,7 +229,7 @@ def _encoded(json: bytes) -> Response:
 
 def _model(service: Service) -> Json:
     """With the fields of both OpenAI and Anthropic, and each client's name for the context."""
-    context = service.core.max_context
+    context = service.residence.core.max_context
     return {
         "id": service.model_id,
         "object": "model",

@@ -1,7 +1,6 @@
 """What the routes work with, once the model has loaded."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 
@@ -9,12 +8,10 @@ from capyflash.errors import RequestError
 from capyflash.frontend.prepare import Frontend
 from capyflash.server.body import Receiver
 from capyflash.server.records import Ledger
+from capyflash.server.residence import Residence
 from capyflash.server.settings import ServerSettings
 from capyflash.server.store import ResponseStore
 from capyflash.server.workers import Workers
-
-if TYPE_CHECKING:
-    from capyflash.engine.core import Core
 
 
 @dataclass(frozen=True)
@@ -22,7 +19,7 @@ class Service:
     settings: ServerSettings
     model_id: str
     started: int
-    core: "Core"
+    residence: Residence
     frontend: Frontend
     receiver: Receiver
     workers: Workers

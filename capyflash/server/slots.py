@@ -2,24 +2,36 @@
 
 import asyncio
 import os
+from contextlib import AbstractAsyncContextManager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from capyflash.errors import RequestError, SettingsError
+from capyflash.errors import EngineError, RequestError, SettingsError
 from capyflash.frontend.fields import invalid
 from capyflash.server import jobs
 from capyflash.server.protocols.base import Json
 from capyflash.server.service import service_of
+
+if TYPE_CHECKING:
+    from capyflash.engine.core import Core
 
 router = APIRouter()
 
 
 @router.get("/slots")
 async def list_slots(request: Request) -> Response:
-    slots = await asyncio.to_thread(service_of(request).core.slots)
+    """Dashboards poll this, so it neither loads the model nor keeps it loaded."""
+    residence = service_of(request).residence
+    try:
+        slots = await asyncio.to_thread(residence.core.slots) if residence.loaded else []
+    except EngineError:
+        if residence.loaded:
+            raise
+        slots = []
     return JSONResponse([asdict(slot) for slot in slots])
 
 
@@ -29,7 +41,8 @@ async def act_on_slot(request: Request, slot_id: str) -> Response:
         raise invalid("id_slot", "must be a number from GET /slots", "invalid_slot")
     slot, action = int(slot_id), request.query_params.get("action")
     if action == "erase":
-        result = {"n_erased": await asyncio.to_thread(service_of(request).core.erase_slot, slot)}
+        async with _engine(request, action) as core:
+            result = {"n_erased": await asyncio.to_thread(core.erase_slot, slot)}
     elif action in ("save", "restore"):
         result = await _transfer(request, slot, action)
     else:
@@ -45,9 +58,16 @@ def make_slot_folder(folder: str) -> None:
         raise SettingsError(f"{problem}; choose another folder") from None
 
 
+def _engine(request: Request, action: str) -> AbstractAsyncContextManager["Core"]:
+    residence = service_of(request).residence
+    if not residence.loaded and action != "restore":
+        raise invalid("id_slot", "names no chat while the model is unloaded", "invalid_slot")
+    return residence.using()
+
+
 async def _transfer(request: Request, slot: int, action: str) -> Json:
     service = service_of(request)
-    core, folder = service.core, service.core.settings.slot_save_path
+    folder = service.residence.core.settings.slot_save_path
     if folder is None:
         problem = "slots cannot be saved or restored; start the server with --slot-save-path"
         raise RequestError(problem, "slot_persistence_disabled")
@@ -55,14 +75,16 @@ async def _transfer(request: Request, slot: int, action: str) -> Json:
         name, digest = await service.workers.run(jobs.slot_file, body)
     path = Path(folder, name)
     if action == "save":  # It renames its file into place, so a link is replaced, not followed.
-        done = await asyncio.to_thread(core.save_slot, slot, path, digest)
+        async with _engine(request, action) as core:
+            done = await asyncio.to_thread(core.save_slot, slot, path, digest)
         counts = {"n_saved": done.tokens, "n_written": done.bytes}
     elif os.path.islink(path) or not os.path.isfile(path):
         raise invalid(
             "filename", "names no ordinary file in the slot folder", "slot_restore_failed"
         )
     else:
-        done = await asyncio.to_thread(core.restore_slot, slot, path)
+        async with _engine(request, action) as core:
+            done = await asyncio.to_thread(core.restore_slot, slot, path)
         counts = {"n_restored": done.tokens, "n_read": done.bytes}
     timings = {f"{action}_ms": 1000 * done.seconds}
     return {"filename": name, **counts, "session_digest": done.session_digest, "timings": timings}

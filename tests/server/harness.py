@@ -21,6 +21,7 @@ from capyflash.engine.request import FinishReason, Outcome
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
 from capyflash.server.records import Ledger
+from capyflash.server.residence import Residence
 from capyflash.server.service import Service
 from capyflash.server.settings import ServerSettings
 from capyflash.server.store import ResponseStore
@@ -98,7 +99,6 @@ class ScriptedCore:
     def __init__(self, tokenizer):
         self._tokenizer = tokenizer
         self._scripts = deque()
-        self.stopped = threading.Event()
         self.requests = []
 
     def say(self, markup, cached=0):
@@ -139,7 +139,8 @@ def scripted_server(frontend, port=0, **settings):
         closing(Workers(frontend.files, frontend.policy, settings)) as workers,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        parts = (core, frontend, Receiver(settings), workers, store, ledger)
+        residence = Residence(lambda _: core, None, lambda: None)
+        parts = (residence, frontend, Receiver(settings), workers, store, ledger)
         app.state.service = Service(settings, MODEL, 0, *parts)
         http = uvicorn.Server(uvicorn.Config(app, log_config=None))
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)

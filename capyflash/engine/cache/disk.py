@@ -216,10 +216,10 @@ class DiskCache:
         """Finds the whole entries, and deletes what a kill or a full disk left of others."""
         present = set(_our_files(self._folder))
         wanted = set()
-        for path in sorted((p for p in present if p.suffix == ".json"), key=os.path.getmtime):
+        for path in sorted((p for p in present if p.suffix == ".json"), key=_last_use):
             try:
                 entry = msgspec.json.decode(path.read_bytes(), type=Entry)
-            except msgspec.DecodeError:
+            except (msgspec.DecodeError, FileNotFoundError):
                 entry = Entry(0, Kind.HISTORY, [])
             needed = {file for part in entry.parts for file in self._paths(part)}
             whole = entry.length > 0 and len(entry.parts) == shared_pages(entry.length) + 2
@@ -232,8 +232,8 @@ class DiskCache:
         for path in present - wanted:
             _delete(path)
         folders = {path for path in self._folder.parent.iterdir() if _FOLDER.fullmatch(path.name)}
-        for folder in sorted(folders - {self._folder}, key=os.path.getmtime, reverse=True):
-            self._others[folder] = sum(map(os.path.getsize, _our_files(folder)))
+        for folder in sorted(folders - {self._folder}, key=_last_use, reverse=True):
+            self._others[folder] = sum(map(_size_on_disk, _our_files(folder)))
         self._shrink()
 
 
@@ -242,6 +242,22 @@ def _our_files(folder: Path) -> list[Path]:
         return [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]
     except OSError:
         return []
+
+
+def _last_use(path: Path) -> float:
+    return status.st_mtime if (status := _status(path)) else 0
+
+
+def _size_on_disk(path: Path) -> int:
+    return status.st_size if (status := _status(path)) else 0
+
+
+def _status(path: Path) -> os.stat_result | None:
+    """None if another engine with the same folder has just renamed or deleted it."""
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
 
 
 def _delete(path: Path) -> None:

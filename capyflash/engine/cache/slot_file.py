@@ -1,6 +1,7 @@
 """A chat's snapshots as one file that a user can keep. `docs/memory.md` gives the format."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import struct
@@ -21,6 +22,7 @@ MAGIC = b"CAPYSLOT"
 VERSION = 1
 _HEADER = struct.Struct("<8sIII")
 _LARGEST_INDEX = 64 << 20
+_DRAFT_PREFIX, _DRAFT_SUFFIX = ".capyflash-", ".draft"
 
 
 class Index(msgspec.Struct, frozen=True):
@@ -39,24 +41,33 @@ def save(path: Path, snapshots: list[Snapshot], files: Files) -> int:
     encoded = msgspec.msgpack.encode(index)
     draft = None
     try:
-        descriptor, draft = tempfile.mkstemp(
-            dir=path.absolute().parent, prefix=".", suffix=".draft"
-        )
+        descriptor, draft = tempfile.mkstemp(_DRAFT_SUFFIX, _DRAFT_PREFIX, path.absolute().parent)
         with open(descriptor, "wb", buffering=0) as file:
+            with contextlib.suppress(OSError):  # Not every file system has locks.
+                fcntl.flock(file, fcntl.LOCK_EX)
             file.write(_HEADER.pack(MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
             places = ([s.state for s in snapshots], [page.place for page in numbers])
             records = _records(draft, encoded, index, files, *places)
             if refusal := files.transfer(m.Export(records, in_background=False)):
                 raise OSError(refusal.reason)
             os.fsync(descriptor)
-        os.replace(draft, path)
+            os.replace(draft, path)
     except OSError as error:
+        reason = error.strerror or error
+        raise RequestError(f"cannot write the slot file: {reason}", "slot_save_failed") from None
+    finally:
         if draft:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
-        reason = error.strerror or error
-        raise RequestError(f"cannot write the slot file: {reason}", "slot_save_failed") from None
     return _size(encoded, index, files)
+
+
+def delete_drafts(folder: Path) -> None:
+    """Those of saves that a kill cut short. A save that is under way holds its draft's lock."""
+    for draft in folder.glob(f"{_DRAFT_PREFIX}*{_DRAFT_SUFFIX}"):
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 def restore(path: Path, cache: PrefixCache, files: Files) -> tuple[bytes, int]:

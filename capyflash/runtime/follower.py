@@ -1,0 +1,80 @@
+"""Rank 1's main. It blocks in `recv` when idle, and ends only by failing or being killed."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+import traceback
+from contextlib import nullcontext
+from typing import NoReturn
+
+import msgspec
+import zmq
+
+from capyflash.errors import CapyflashError
+from capyflash.runtime import messages as m
+from capyflash.runtime.heartbeat import Heartbeat
+from capyflash.runtime.settings import Settings
+
+LAST_WORDS_MS = 200
+
+
+def follow(encoded_settings: bytes, devices: list[str], address: str, line: socket.socket) -> None:
+    settings = msgspec.msgpack.decode(encoded_settings, type=Settings)
+    heartbeat = Heartbeat(line, os.getppid(), settings.stall_timeout_seconds)
+    threading.Thread(target=_watch, args=(heartbeat,), daemon=True).start()
+    context = zmq.Context()
+    control = context.socket(zmq.PAIR)
+    control.linger = LAST_WORDS_MS
+    control.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())  # An abstract socket has no permissions.
+    control.bind(address)
+    try:
+        _obey(control, settings, devices, heartbeat)
+    except Exception as error:
+        if not isinstance(error, CapyflashError):
+            traceback.print_exc()
+        reason = str(error).partition("\n")[0]
+        control.send(msgspec.msgpack.encode(m.Failed(type(error).__name__, reason)))
+        control.close()
+        context.term()
+        _leave(1)
+
+
+def _obey(
+    control: "zmq.Socket[bytes]", settings: Settings, devices: list[str], heartbeat: Heartbeat
+) -> None:
+    # Only now, so that rank 0 is watched during the seconds that these take.
+    import torch
+
+    from capyflash.runtime.assembly import open_model
+    from capyflash.runtime.worker import Worker
+
+    decoder = msgspec.msgpack.Decoder(m.Step | m.Query)
+    message = decoder.decode(control.recv())
+    checkpoint, _ = open_model(settings)
+    worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in devices])
+    on_gpu = worker.device.is_cuda
+    with worker.device.bound():
+        while True:
+            if isinstance(message, m.Query):
+                control.send(msgspec.msgpack.encode(worker.answer(message)))
+            else:
+                with heartbeat.limit(settings.stall_timeout_seconds) if on_gpu else nullcontext():
+                    worker.runner.run(message)
+                    worker.finish()
+            message = decoder.decode(control.recv())
+
+
+def _watch(heartbeat: Heartbeat) -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    _leave(heartbeat.watch(parent.sentinel) or 1)
+
+
+def _leave(code: int) -> NoReturn:
+    """Rank 0 may be stopped, and only it can fail the open requests and exit."""
+    try:
+        os.kill(os.getppid(), signal.SIGCONT)
+    finally:
+        os._exit(code)

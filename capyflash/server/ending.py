@@ -1,0 +1,59 @@
+"""The server's exit, which comes on time even if one of its threads is stuck."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+ENGINE_DIED = 2
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ENGINE_FAILED = 0  # No signal has this number.
+_GRACE_SECONDS = 3.0
+_LAST_ANSWERS_SECONDS = 1.0
+
+
+class Ending:
+    """A signal raises `KeyboardInterrupt` in the main thread, once. That, or the engine's failure,
+    starts a countdown; if it runs out, `on_overdue` is called and the process exits as it is.
+    """
+
+    def __init__(self) -> None:
+        self.signalled = False
+        self.on_overdue: Callable[[], None] = lambda: None
+        self._failed = False
+        # Python's handlers wait for the main thread to leave native code; this socket does not.
+        self._alarm, self._bell = socket.socketpair()
+        self._bell.setblocking(False)
+        signal.set_wakeup_fd(self._bell.fileno())
+        for number in _SIGNALS:
+            signal.signal(number, self._interrupt)
+        threading.Thread(target=self._count_down, name="capyflash-ending", daemon=True).start()
+
+    def engine_failed(self) -> None:
+        """Any thread may call it."""
+        self._failed = self._failed or not self.signalled
+        self._bell.send(bytes([_ENGINE_FAILED]))
+
+    def exit(self) -> NoReturn:
+        """Skips the interpreter's teardown, which is slow, and unsafe beside a stuck thread."""
+        with suppress(OSError):
+            sys.stderr.flush()
+        os._exit(ENGINE_DIED if self._failed else 0)
+
+    def _interrupt(self, *_: object) -> None:
+        if not (self.signalled or self._failed):
+            self.signalled = True
+            raise KeyboardInterrupt
+
+    def _count_down(self) -> None:
+        while self._alarm.recv(1)[0] not in (_ENGINE_FAILED, *_SIGNALS):
+            pass
+        time.sleep(_GRACE_SECONDS)
+        self.on_overdue()
+        time.sleep(_LAST_ANSWERS_SECONDS)
+        self.exit()
