@@ -102,7 +102,12 @@ class Engine:
     ) -> None:
         located = locate(Settings(model=os.fspath(model), **settings))
         _, files = describe(located, chat_template)
-        self._frontend = Frontend(files, Policy(rope_yarn_factor=located.rope_yarn_factor))
+        policy = Policy(
+            rope_yarn_factor=located.rope_yarn_factor,
+            vision=located.vision,
+            max_vision_tokens=located.max_vision_tokens,
+        )
+        self._frontend = Frontend(files, policy.for_own_requests())
         self._core = Core(located)
         atexit.register(self._core.close)
 
@@ -127,7 +132,8 @@ class Engine:
         if json_schema is not None:
             output = OutputFormat("json", dict(json_schema), "json_schema")
             chosen = replace(chosen, output_format=output)
-        task = self._frontend.prepare(_read_input(prompt, tools), chosen)
+        read = _read_input(prompt, tools, self._frontend.policy.vision)
+        task = self._frontend.prepare(read, chosen)
         return Stream(self._core, self._frontend, task)
 
     def close(self) -> None:
@@ -158,7 +164,7 @@ def describe(settings: Settings, chat_template: str | None) -> tuple[str, TextFi
     return checkpoint.name, files
 
 
-def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]]) -> Prompt:
+def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]], vision: bool) -> Prompt:
     items: list[Any] = (
         [{"role": "user", "content": prompt}] if isinstance(prompt, str) else [*prompt]
     )
@@ -167,5 +173,5 @@ def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]]) -> Prompt:
             raise RequestError("tools need messages; token ids skip the template", param="tools")
         return [int(token) for token in items]
     chat = read_chat(Fields({"messages": items, "tools": list(tools)}))
-    chat.refuse_media()
+    chat.refuse_unreadable(vision)
     return chat

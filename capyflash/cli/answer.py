@@ -25,8 +25,8 @@ def answer(arguments: Arguments) -> None:
     given = arguments.given
     arguments.check_thinking("reasoning_effort", "thinking_budget")
     options = Options(**arguments.fields_of(Options))
-    policy = arguments.policy(Options(max_new=DEFAULT_MAX_NEW, seed=0))
-    prompt = _read_prompt(arguments)
+    policy = arguments.policy(Options(max_new=DEFAULT_MAX_NEW, seed=0)).for_own_requests()
+    prompt = _read_prompt(arguments, policy.vision)
     template = arguments.read_file("chat_template")
     settings = arguments.settings()
     if "report_json" in given:
@@ -51,7 +51,7 @@ def answer(arguments: Arguments) -> None:
         report.write(given["report_json"])
 
 
-def _read_prompt(arguments: Arguments) -> Prompt:
+def _read_prompt(arguments: Arguments, vision: bool) -> Prompt:
     given = arguments.given
     if "prompt_ids" in given:
         return list(given["prompt_ids"])
@@ -62,7 +62,7 @@ def _read_prompt(arguments: Arguments) -> Prompt:
     try:
         content = parse_json(arguments.read_file("messages") or "")
         chat = read_chat(Fields(content if isinstance(content, dict) else {"messages": content}))
-        chat.refuse_media()
+        chat.refuse_unreadable(vision)
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{given['messages']} is not valid JSON: {error}") from None
     except RequestError as error:

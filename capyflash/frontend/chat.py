@@ -1,5 +1,6 @@
 """A conversation, whatever protocol carried it, and its most common spelling: OpenAI's."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,12 @@ class Media:
     kind: str
     param: str
     """Where the request holds it."""
+    source: str | bytes | None = field(default=None, repr=False)
+    """A path, a URL, a data URI or a file's contents. It is checked only if it is read."""
+
+    @property
+    def visual(self) -> bool:
+        return self.kind in ("image", "video")
 
 
 Part = str | Media
@@ -42,6 +49,10 @@ class Message:
     tool_calls: list[ToolCall] = field(default_factory=list)
     tool_call_id: str | None = None
 
+    @property
+    def media(self) -> list[Media]:
+        return [part for part in self.parts if isinstance(part, Media)]
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -59,12 +70,24 @@ class Chat:
     continues: bool = False
     """The last message is the start of the reply."""
 
-    def refuse_media(self) -> None:
+    def refuse_unreadable(self, vision: bool) -> None:
         """Otherwise the model is shown a notice in its place, which keeps an agent's chat alive."""
-        for part in (part for message in self.messages for part in message.parts):
-            if isinstance(part, Media):
-                problem = f"is {part.kind} content, but only text can be read; remove it"
+        for part in (part for message in self.messages for part in message.media):
+            if not part.visual:
+                problem = f"is {part.kind} content, which cannot be read; remove it"
                 raise invalid(part.param, problem, "invalid_media")
+            if not vision:
+                problem = f"is {part.kind} content, which needs --vision"
+                raise invalid(part.param, problem, "vision_disabled")
+
+    def visuals(self) -> list[Media]:
+        """The images and videos, in order."""
+        for index, message in enumerate(self.messages, 1):
+            if message.role == "system" or (self.continues and index == len(self.messages)):
+                for part in (part for part in message.media if part.visual):
+                    problem = "cannot be in a system turn or a continued one; move it to the user's"
+                    raise invalid(part.param, problem, "invalid_media")
+        return [part for message in self.messages for part in message.media if part.visual]
 
 
 def read_chat(body: Fields) -> Chat:
@@ -150,13 +173,29 @@ def read_part(part: Fields) -> Part:
     if kind == "refusal":
         return part.required_text("refusal")
     if kind in _MEDIA_KINDS:
-        return Media(_MEDIA_KINDS[kind], part.path)
+        return Media(_MEDIA_KINDS[kind], part.path, _read_source(part, _MEDIA_KINDS[kind]))
     raise part.invalid("type", f"{quoted(kind)} is not a known kind of content")
 
 
-def separated(parts: Iterable[Part], separator: str = "\n") -> list[Part]:
-    """For protocols whose parts are blocks of their own, not runs of one text."""
-    return [piece for part in parts if part != "" for piece in (separator, part)][1:]
+def _read_source(part: Fields, kind: str) -> str | bytes | None:
+    """From any protocol's spelling. Only Python's callers can give bytes or a path object."""
+    source = part.get(part.first_of(kind, f"{kind}_url", f"{kind}url", "source", "url", "path"))
+    if isinstance(source, dict):
+        data = source.get("data")
+        source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
+    if isinstance(source, os.PathLike):
+        return os.fsdecode(os.path.abspath(source))
+    return source if isinstance(source, str | bytes) else None
+
+
+def separated(parts: Iterable[Part]) -> list[Part]:
+    """For protocols whose texts are blocks of their own, not runs of one text."""
+    pieces: list[Part] = []
+    for part in filter(None, parts):
+        if pieces and isinstance(pieces[-1], str) and isinstance(part, str):
+            pieces.append("\n")
+        pieces.append(part)
+    return pieces
 
 
 def in_call_order(messages: list[Message]) -> list[Message]:

@@ -146,6 +146,12 @@ class Policy:
     vision: bool = False
     max_vision_tokens: int = MAX_VISION_TOKENS
     allow_private_media_urls: bool = False
+    allow_media_files: bool = False
+    """Only where requests are the operator's own. No flag sets it."""
+
+    def for_own_requests(self) -> "Policy":
+        """Media may then come from whatever the process can reach."""
+        return dataclasses.replace(self, allow_media_files=True, allow_private_media_urls=True)
 
 
 def choose_sampling(

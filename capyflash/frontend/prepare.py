@@ -11,6 +11,8 @@ from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
 from capyflash.frontend.chat import Chat, Message, Tool
 from capyflash.frontend.fields import invalid, quoted, well_formed
 from capyflash.frontend.files import TextFiles
+from capyflash.frontend.media.clip import PADS, Clip, expand_pads, place_pictures
+from capyflash.frontend.media.loader import MediaLoader
 from capyflash.frontend.options import Options, Policy, choose_sampling
 from capyflash.frontend.reply import ANSWER_GAP, END_THINK, THINK, ReplyRules
 from capyflash.frontend.schema import parameter_types
@@ -38,15 +40,18 @@ _BANNED = -1e4
 
 
 class Frontend:
-    """Everything about one model that is text. Safe to use from several threads."""
+    """Everything about one model that is text or media. Safe to use from several threads."""
 
     def __init__(
         self,
         files: TextFiles,
         policy: Policy,
         grammar_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
+        media_deadline: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self._grammar_deadline = grammar_deadline
+        self._media_deadline = media_deadline
+        self._media = MediaLoader(policy)
         self.files = files
         self.policy = policy
         self.tokenizer = (
@@ -83,8 +88,21 @@ class Frontend:
             grammar=self._grammar([], options, thinking=False),
         )
 
-    def render(self, chat: Chat, options: Options) -> str:
-        """The prompt as markup."""
+    def render(self, chat: Chat, options: Options) -> tuple[str, list[Clip]]:
+        """The prompt as markup, and the images and videos that its pads stand for."""
+        visuals = chat.visuals() if self.policy.vision else []
+        if visuals and not all(pad in self.tokenizer.controls for pad in PADS.values()):
+            problem = "cannot be shown to this model, which reads only text"
+            raise invalid(visuals[0].param, problem, "invalid_media")
+        markup = self._run_template(chat, options)
+        self._check_size([markup])
+        if not visuals:
+            return markup, []
+        with self._media_deadline():
+            clips = self._media.load(visuals)
+        return expand_pads(markup, clips), clips
+
+    def _run_template(self, chat: Chat, options: Options) -> str:
         if self._template is None:
             cure = "give one with --chat-template, or the prompt as token ids"
             raise RequestError(f"the model has no chat template; {cure}", "invalid_prompt")
@@ -100,13 +118,15 @@ class Frontend:
             "preserve_thinking": options.preserve_thinking,
         }
         variables = {name: value for name, value in chosen.items() if value is not None}
-        return self._template.render(chat, options.template_variables | variables)
+        return self._template.render(
+            chat, options.template_variables | variables, self.policy.vision
+        )
 
     def default_sampling(self) -> Sampling:
         """What a request that chooses nothing gets."""
         defaults = Options().over(self.policy.defaults)
         greeting = Chat([Message("user", ["Hello"])])
-        markup = self.render(greeting, defaults) if self._template else ""
+        markup = self._run_template(greeting, defaults) if self._template else ""
         return self._sampling(defaults, self._opens_reasoning(markup))
 
     def encode(self, markup: str) -> list[int]:
@@ -131,7 +151,7 @@ class Frontend:
         return self._compiler
 
     def _prepare_chat(self, chat: Chat, options: Options) -> Task:
-        markup = self.render(chat, options)
+        markup, clips = self.render(chat, options)
         thinking = self._opens_reasoning(markup)
         tools = self._callable_tools(chat.tools, options)
         grammar = self._grammar(tools, options, thinking)
@@ -146,8 +166,10 @@ class Frontend:
                     repair_calls=grammar is None,  # A repaired call would have escaped the grammar.
                 )
         bans_calls = bool(chat.tools) and self.can_call_tools and not tools
+        prompt = self.tokenizer.encode_markup(markup)
         return Task(
-            prompt=self.encode(markup),
+            prompt=prompt,
+            pictures=place_pictures(prompt, clips, self.tokenizer.controls),
             sampling=self._sampling(options, thinking, bans_calls),
             max_new=options.max_new,
             top_logprobs=options.top_logprobs,

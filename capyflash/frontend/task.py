@@ -11,6 +11,7 @@ from capyflash.errors import CapyflashError
 from capyflash.frontend.events import Event, Finished, Progress, Score, Token
 from capyflash.frontend.reply import ReplyParser, ReplyRules
 from capyflash.frontend.tokenizer import Tokenizer
+from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Logprobs, Sampling
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Task:
     rules: ReplyRules
     thinking: Thinking | None = None
     grammar: "Grammar | None" = None
+    pictures: tuple[Picture, ...] = ()
 
     def reseeded(self, offset: int) -> "Task":
         """Another draw of the same reply."""
@@ -51,6 +53,7 @@ class Task:
             thinking=self.thinking,
             constraint=constraint,
             top_logprobs=self.top_logprobs,
+            pictures=self.pictures,
         )
 
 

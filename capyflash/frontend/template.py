@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,7 +14,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from capyflash.errors import ModelError, RequestError
-from capyflash.frontend.chat import Chat, Message, Part
+from capyflash.frontend.chat import Chat, Media, Message, Part
 from capyflash.frontend.options import EFFORTS
 from capyflash.frontend.tokenizer import Tokenizer
 
@@ -40,10 +41,10 @@ class Template:
             raise ModelError(f"{problem}; give a working one with --chat-template") from None
         self._tokenizer = tokenizer
 
-    def render(self, chat: Chat, variables: dict[str, Any]) -> str:
-        """Markup that ends where the reply begins."""
+    def render(self, chat: Chat, variables: dict[str, Any], vision: bool) -> str:
+        """Markup that ends where the reply begins, with one pad for each image and video."""
         shield = self._tokenizer.shield
-        messages = [_shielded(_as_mapping(message), shield) for message in chat.messages]
+        messages = [_shielded(_as_mapping(message, vision), shield) for message in chat.messages]
         begun = messages.pop()["content"] if chat.continues else ""
         for message in messages[1:]:
             if message["role"] == "system" and not self._takes_late_system_turns:
@@ -89,8 +90,8 @@ class Template:
             raise RequestError(problem, "invalid_prompt", "messages") from None
 
 
-def _as_mapping(message: Message) -> dict[str, Any]:
-    mapping: dict[str, Any] = {"role": message.role, "content": "".join(map(_text, message.parts))}
+def _as_mapping(message: Message, vision: bool) -> dict[str, Any]:
+    mapping: dict[str, Any] = {"role": message.role, "content": _content(message.parts, vision)}
     if message.reasoning:
         mapping["reasoning_content"] = message.reasoning
     if message.tool_call_id:
@@ -103,8 +104,34 @@ def _as_mapping(message: Message) -> dict[str, Any]:
     return mapping
 
 
-def _text(part: Part) -> str:
-    return part if isinstance(part, str) else f"[{part.kind} omitted: this model reads only text]"
+def _content(parts: list[Part], vision: bool) -> str | list[dict[str, str]]:
+    """A string wherever that is enough, since a template for text may take nothing else."""
+
+    def seen_kind(part: Part) -> str:
+        return part.kind if vision and isinstance(part, Media) and part.visual else "text"
+
+    if all(seen_kind(part) == "text" for part in parts):
+        return _text(parts, vision)
+    items = []
+    for kind, run in groupby(parts, seen_kind):
+        if kind == "text":
+            items.append({"type": kind, "text": _text(run, vision)})
+        else:
+            items += [{"type": kind} for _ in run]
+    return items
+
+
+def _text(parts: Iterable[Part], vision: bool) -> str:
+    """A medium becomes a notice on a line of its own."""
+    readable = "text, images and video" if vision else "text"
+    lines = []
+    for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
+        texts = [
+            p if isinstance(p, str) else f"[{p.kind} omitted: this model reads only {readable}]"
+            for p in run
+        ]
+        lines += ["".join(texts)] if is_text else texts
+    return "\n".join(lines)
 
 
 def _shielded(value: Any, shield: Callable[[str], str]) -> Any:

@@ -81,12 +81,15 @@ class Tokenizer:
 
     def encode_markup(self, markup: str) -> list[int]:
         pieces = self._control.split(markup)
-        texts = [self.unshield(text) for text in pieces[::2]]
-        first, *rest = self._bpe.encode_batch_fast(texts, add_special_tokens=False)
-        ids: list[int] = first.ids
-        for control, encoding in zip(pieces[1::2], rest, strict=True):
-            ids.append(self.controls[control])
-            ids += encoding.ids
+        # There is an empty text between each two of a picture's thousands of pads.
+        texts = [self.unshield(text) for text in pieces[::2] if text]
+        encodings = iter(self._bpe.encode_batch_fast(texts, add_special_tokens=False))
+        ids: list[int] = []
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                ids.append(self.controls[piece])
+            elif piece:
+                ids += next(encodings).ids
         return ids
 
     def token_bytes(self, token: int) -> bytes:

@@ -22,7 +22,7 @@ def prepare(
 
 
 def count_tokens(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> int:
-    return len(frontend.encode(_render(frontend, body, protocol, context)))
+    return len(frontend.tokenizer.encode_markup(_render(frontend, body, protocol, context)))
 
 
 def apply_template(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> bytes:
@@ -78,4 +78,5 @@ def list_items(frontend: Frontend, stored: Fields, query: Mapping[str, str]) -> 
 def _render(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> str:
     ask = protocol.read(body, context)
     assert isinstance(ask.prompt, Chat)
-    return frontend.render(ask.prompt, ask.options)
+    markup, _ = frontend.render(ask.prompt, ask.options)
+    return markup

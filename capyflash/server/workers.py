@@ -1,4 +1,4 @@
-"""Processes that parse, render and tokenise requests.
+"""Processes that parse, render and tokenise requests, and fetch and decode their media.
 
 In the server's own process that work would hold the interpreter lock, which the engine's thread
 needs for every step. A process can also be given hard limits, and be replaced when it meets one.
@@ -7,16 +7,17 @@ needs for every step. A process can also be given hard limits, and be replaced w
 import asyncio
 import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
+from queue import LifoQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from capyflash.errors import CapyflashError, EngineError, RequestError
@@ -35,6 +36,7 @@ T = TypeVar("T")
 WORKERS = 3
 GRAMMAR_CPU_SECONDS = 5
 REQUEST_CPU_SECONDS = 30
+MEDIA_CPU_SECONDS = 180
 _WORKING_BYTES = 2 * 2**30
 _LARGE_BODY_BYTES = 64 * 1024
 
@@ -43,10 +45,15 @@ class _Killed(EngineError):
     pass
 
 
+class _NotSmall(EngineError):
+    """A small body holds media, which may keep its worker for as long as a large one."""
+
+
 class Workers:
     def __init__(self, files: TextFiles, policy: Policy, settings: ServerSettings) -> None:
         self._all = [_Worker(files, policy, settings) for _ in range(WORKERS)]
-        self._idle: SimpleQueue[_Worker] = SimpleQueue()
+        # The worker that was used last still has the chat's pictures.
+        self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in self._all:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(WORKERS, "capyflash-request")
@@ -60,12 +67,17 @@ class Workers:
         **kwargs: P.kwargs,
     ) -> T:
         """Returns or raises what `job` does, given the frontend and the parsed body."""
-        async with self._large_turns if body.size > _LARGE_BODY_BYTES else nullcontext():
+
+        async def attempt(large: bool) -> T:
+            order = (job, args, kwargs, large)
             loop = asyncio.get_running_loop()
-            result: T = await loop.run_in_executor(
-                self._threads, self._call, (job, args, kwargs), body
-            )
-            return result
+            return await loop.run_in_executor(self._threads, self._call, order, body)
+
+        if body.size <= _LARGE_BODY_BYTES:
+            with suppress(_NotSmall):
+                return await attempt(large=False)
+        async with self._large_turns:
+            return await attempt(large=True)
 
     def close(self) -> None:
         for worker in self._all:
@@ -104,8 +116,10 @@ class _Worker:
             for chunk in body.chunks:
                 self._pipe.send_bytes(chunk)
             self._pipe.send_bytes(b"")
-            result = self._pipe.recv()
-        except (EOFError, OSError):
+            # Unlike `recv`, this reads pixels into place without holding the interpreter lock.
+            with open(self._pipe.fileno(), "rb", closefd=False) as stream:
+                result = pickle.load(stream)
+        except (EOFError, OSError, pickle.UnpicklingError):
             self._process.join()
             raise _cause_of_death(self._process.exitcode or 0) from None
         if isinstance(result, Exception):
@@ -130,21 +144,36 @@ def _too_complex() -> RequestError:
     return invalid("body", "takes too much time or memory to read", "request_too_complex")
 
 
+class _Turn:
+    """The request that a worker has in hand."""
+
+    large = False
+
+    def media_deadline(self) -> AbstractContextManager[None]:
+        if not self.large:
+            raise _NotSmall
+        return _cpu_limit(signal.ITIMER_VIRTUAL, MEDIA_CPU_SECONDS)
+
+
 def _work(pipe: Connection) -> None:
     os.nice(5)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, OSError):  # The server has gone.
         files, policy, settings = pipe.recv()
         deadline = partial(_cpu_limit, signal.ITIMER_PROF, GRAMMAR_CPU_SECONDS)
-        frontend = Frontend(files, policy, deadline)
+        turn = _Turn()
+        frontend = Frontend(files, policy, deadline, turn.media_deadline)
         sys.setrecursionlimit(sys.getrecursionlimit() + 3 * settings.max_request_json_depth)
         _limit_memory(_WORKING_BYTES + 10 * settings.max_request_bytes)
         while True:
-            pipe.send(_answer_one(pipe, frontend, settings))
+            with open(pipe.fileno(), "wb", closefd=False) as stream:
+                pickle.dump(_answer_one(pipe, frontend, settings, turn), stream)
 
 
-def _answer_one(pipe: Connection, frontend: Frontend, settings: ServerSettings) -> object:
-    job, args, kwargs, compressed = pipe.recv()
+def _answer_one(
+    pipe: Connection, frontend: Frontend, settings: ServerSettings, turn: _Turn
+) -> object:
+    job, args, kwargs, turn.large, compressed = pipe.recv()
     data = b"".join(iter(pipe.recv_bytes, b""))
     try:
         with _cpu_limit(signal.ITIMER_VIRTUAL, REQUEST_CPU_SECONDS):
@@ -162,11 +191,11 @@ def _answer_one(pipe: Connection, frontend: Frontend, settings: ServerSettings) 
 @contextmanager
 def _cpu_limit(timer: int, seconds: float) -> Iterator[None]:
     """The timer's signal ends the process, which stops native code as surely as Python."""
-    signal.setitimer(timer, seconds)
+    outer_seconds, _ = signal.setitimer(timer, seconds)
     try:
         yield
     finally:
-        signal.setitimer(timer, 0)
+        signal.setitimer(timer, outer_seconds)
 
 
 def _limit_memory(more_bytes: int) -> None:

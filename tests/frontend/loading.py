@@ -42,3 +42,12 @@ def call(name, **values):
 def text_cases(fixtures):
     cases = json.loads((fixtures / "capy-tiny" / "cases.json").read_text())
     return {case["name"]: case for case in cases if "grid_thw" not in case}
+
+
+def picture_cases(fixtures):
+    """Each opens with its image or video, which is given its whole path."""
+    folder = fixtures / "capy-tiny"
+    cases = [case for case in json.loads((folder / "cases.json").read_text()) if "grid_thw" in case]
+    for part in (case["messages"][0]["content"][0] for case in cases):
+        part[part["type"]] = str(folder / part[part["type"]])
+    return {case["name"]: case for case in cases}

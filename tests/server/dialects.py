@@ -72,6 +72,12 @@ class ChatCompletions:
     def results(self, pairs):
         return [{"role": "tool", "tool_call_id": id, "content": text} for id, text in pairs]
 
+    def text(self, text):
+        return {"type": "text", "text": text}
+
+    def media(self, kind, url):
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": url}}
+
 
 class Responses(ChatCompletions):
     path = "/v1/responses"
@@ -114,6 +120,12 @@ class Responses(ChatCompletions):
 
     def results(self, pairs):
         return [{"type": "function_call_output", "call_id": i, "output": text} for i, text in pairs]
+
+    def text(self, text):
+        return {"type": "input_text", "text": text}
+
+    def media(self, kind, url):
+        return {"type": f"input_{kind}", f"{kind}_url": url, "detail": "auto"}
 
 
 class Messages(ChatCompletions):
@@ -162,6 +174,11 @@ class Messages(ChatCompletions):
     def results(self, pairs):
         blocks = [{"type": "tool_result", "tool_use_id": i, "content": text} for i, text in pairs]
         return [{"role": "user", "content": blocks}]
+
+    def media(self, kind, url):
+        _, inline, data = url.partition(";base64,")
+        source = {"type": "base64", "media_type": "image/png", "data": data}
+        return {"type": kind, "source": source if inline else {"type": "url", "url": url}}
 
 
 def _listed(history):
