@@ -10,12 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from capyflash.errors import SettingsError
 from capyflash.model.shard import Shard
+from capyflash.ops.gguf_layouts import STAGE_COLUMNS
 from capyflash.ops.linear import GATE_INTERLEAVE
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.native import host_bytes
 from capyflash.ops.norm import Norm
-from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.weight import MAX_SEGMENTS, Weight
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.rounding import quantise
@@ -71,6 +73,11 @@ class Loader:
     def norm(self, name: str, size: int, eps: float, offset: bool) -> Norm:
         return Norm(self.keep(self.checkpoint.tensor(name, (size,)) + float(offset)), eps)
 
+    def cut_columns(self, name: str, shape: tuple[int, int], what: str) -> range:
+        """This rank's share of a matrix's columns, in the finest steps that its formats allow."""
+        is_gguf = any(format.is_gguf for _, format in self.checkpoint.formats(name, shape))
+        return self.shard.cut(shape[1], STAGE_COLUMNS if is_gguf else SLAB_COLUMNS, what)
+
     def rows(
         self,
         name: str,
@@ -83,11 +90,18 @@ class Loader:
         def read(part: range) -> Matrix:
             return self.checkpoint.matrix(name, shape, part, inputs, self.device)
 
-        return [
+        runs = [
             Rows(name, format, span, len(inputs), read)
             for run, format in self.checkpoint.formats(name, shape)
             if (span := range(max(run.start, wanted.start), min(run.stop, wanted.stop)))
         ]
+        cuts = {inputs.start, inputs.stop} - {shape[1]}
+        if any(run.format.is_gguf for run in runs) and any(cut % STAGE_COLUMNS for cut in cuts):
+            raise SettingsError(
+                f"{name} is in gguf blocks, whose columns can be shared out only {STAGE_COLUMNS} "
+                "at a time; use another --tp-split, or --tp 1"
+            )
+        return runs
 
     def weight(self, runs: list[Rows], on_host: bool = False) -> Weight:
         """The runs stacked."""
@@ -102,15 +116,13 @@ class Loader:
         return weight
 
     def swiglu_weight(self, gate_runs: list[Rows], up_runs: list[Rows]) -> Weight:
-        gate, up = gate_runs[0], up_runs[0]
-        if len(gate_runs) > 1 or len(up_runs) > 1 or gate.format != up.format:
-            gate, up = _as_dense(gate_runs), _as_dense(up_runs)
-
-        def read(part: range) -> Matrix:
-            half = slice(part.start // 2, part.stop // 2)
-            return _interleave(gate.read(gate.span[half]), up.read(up.span[half]))
-
-        return self.weight([dataclasses.replace(gate, span=range(2 * len(gate.span)), read=read)])
+        runs = gate_runs + up_runs
+        if len(runs) > 2 or not _can_be_woven(*runs):
+            return self.weight(swiglu_rows(gate_runs, up_runs))
+        segments = [(run.format, len(run.span)) for run in runs]
+        weight = Weight(segments, runs[0].inputs, self.device, woven=True)
+        self._pending.append((weight, runs, False))
+        return weight
 
     def load(self, progress: Callable[[float], None] = lambda done: None) -> None:
         """Reads every weight into one allocation, so that no memory is lost between them."""
@@ -134,8 +146,21 @@ class Loader:
             progress(offset / len(memory))
 
 
+def swiglu_rows(gate_runs: list[Rows], up_runs: list[Rows]) -> list[Rows]:
+    """Gate and up rows, interleaved in one format."""
+    gate, up = gate_runs[0], up_runs[0]
+    if len(gate_runs) > 1 or len(up_runs) > 1 or gate.format != up.format:
+        gate, up = _as_dense(gate_runs), _as_dense(up_runs)
+
+    def read(part: range) -> Matrix:
+        half = slice(part.start // 2, part.stop // 2)
+        return _interleave(gate.read(gate.span[half]), up.read(up.span[half]))
+
+    return [dataclasses.replace(gate, span=range(2 * len(gate.span)), read=read)]
+
+
 def in_four_bits(run: Rows) -> Rows:
-    if run.format.bits == 4 or run.inputs % Format.Q4.group:
+    if run.format.bits <= 4 or run.inputs % Format.Q4.group:
         return run
     return dataclasses.replace(
         run, format=Format.Q4, read=lambda part: quantise(run.read(part).decode(), Format.Q4)
@@ -152,6 +177,12 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
+def _can_be_woven(gate: Rows, up: Rows) -> bool:
+    """A tile has one format, so the kernels for ggml's types interleave two for themselves."""
+    whole_tiles = len(gate.span) % TILE_ROWS == 0
+    return gate.format != up.format and gate.format.is_gguf and up.format.is_gguf and whole_tiles
+
+
 def _interleave(gate: Matrix, up: Matrix) -> Matrix:
     def weave(a: Tensor, b: Tensor) -> Tensor:
         if a.dtype != b.dtype:
@@ -164,6 +195,8 @@ def _interleave(gate: Matrix, up: Matrix) -> Matrix:
     def optional(a: Tensor | None, b: Tensor | None) -> Tensor | None:
         return None if a is None or b is None else weave(a, b)
 
+    if gate.format.is_gguf:
+        return dataclasses.replace(gate, codes=weave(gate.codes, up.codes))
     return Matrix(
         gate.format,
         weave(gate.codes, up.codes),

@@ -1,4 +1,4 @@
-"""The GPU's one weight layout; `csrc/linear/formats.cuh` reads it.
+"""The GPU's layout of all but ggml's formats; `csrc/linear/formats.cuh` reads it.
 
 A matrix is `[tiles of 32 rows][slabs of 64 columns][codes, scales, zeros]`. Within a slab
 
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.ops.gguf_layouts import LAYOUTS, STAGE_COLUMNS
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.native import ceil_div
 
@@ -28,6 +29,9 @@ _E2M1_BITS = ((6, 7, 8, 15), (9, 10, 11, 2), (12, 13, 14, 5), (3, 4, 0, 1))
 
 
 def tile_bytes(format: Format, columns: int) -> int:
+    if format.is_gguf:
+        stage_bytes = TILE_ROWS * LAYOUTS[format.blocks.name].stage_bits // 8
+        return ceil_div(columns, STAGE_COLUMNS) * stage_bytes
     group_bytes = {Format.NVFP4: 1, Format.Q4_ZEROS: 3}.get(format, 2)
     scales = TILE_ROWS * SLAB_COLUMNS // format.group * group_bytes if format.group else 0
     slabs = ceil_div(columns, COLUMN_UNIT) * COLUMN_UNIT // SLAB_COLUMNS
@@ -63,7 +67,7 @@ def pack(matrix: Matrix) -> tuple[Tensor, Tensor]:
     if format in (Format.Q4, Format.Q5, Format.Q6):
         codes = codes + (1 << format.bits - 1)
     pairs = _pairs(codes)
-    words = _nvfp4_words(pairs) if format is Format.NVFP4 else _bit_stream(pairs, format.bits)
+    words = _nvfp4_words(pairs) if format is Format.NVFP4 else bit_stream(pairs, format.bits)
     planes.insert(0, torch.stack(words, dim=2))
     packed = torch.cat([plane.flatten(2).view(torch.uint8) for plane in planes], dim=2)
     return packed.flatten(), F.pad(factors, (0, padded[0] - rows))
@@ -82,7 +86,7 @@ def _pairs(codes: Tensor) -> Tensor:
     return axes.permute(5, 7, 8, 2, 0, 4, 3, 6, 1, 9).reshape(16, tiles, slabs, 64, 2).short()
 
 
-def _bit_stream(pairs: Tensor, bits: int) -> list[Tensor]:
+def bit_stream(pairs: Tensor, bits: int) -> list[Tensor]:
     words = [torch.zeros_like(pairs[0]) for _ in range(bits)]
     for j, pair in enumerate(pairs):
         word, shift = divmod(j * bits, 16)

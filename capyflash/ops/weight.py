@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.ops.gguf_layouts import LAYOUTS
+from capyflash.ops.gguf_packing import lookup_table, pack_blocks
+from capyflash.ops.matrix import PLAIN_FORMATS, Format, Matrix
 from capyflash.ops.native import ceil_div, kernels, stream
 from capyflash.ops.packing import TILE_ROWS, pack, tile_bytes
 
@@ -27,16 +29,30 @@ class Segment:
     rows: range
     offset: int
 
+    @property
+    def kind(self) -> int:
+        """The kernels' number for its layout. Those of ggml's types follow the plain formats."""
+        if self.format.is_gguf:
+            return len(PLAIN_FORMATS) + LAYOUTS[self.format.blocks.name].number
+        return int(self.format)
+
 
 class Weight:
     """`[outputs, inputs]`, in up to four runs of rows that may differ in format.
 
     It is sized first and given memory later, so that a model can be planned before it is read.
     Every run but the last is a multiple of 32 rows.
+
+    A `woven` weight has two equally long runs of ggml's types, and is filled one run after the
+    other. To every op its rows are 16 of the first run, 16 of the second, and so on.
     """
 
-    def __init__(self, runs: list[tuple[Format, int]], inputs: int, device: torch.device):
+    def __init__(
+        self, runs: list[tuple[Format, int]], inputs: int, device: torch.device, woven: bool = False
+    ):
         self.inputs = inputs
+        self.woven = woven
+        self.is_gguf = any(format.is_gguf for format, _ in runs)
         self._packed = device.type != "cpu"
         self.outputs = 0
         self.segments: list[Segment] = []
@@ -46,6 +62,7 @@ class Weight:
         """Once set, by `expand_to_fp8`, expansions are E4M3 that these row scales multiply."""
         offset = 0
         for format, rows in runs:
+            offset += LAYOUTS[format.blocks.name].table_bytes if format.is_gguf else 0
             self.segments.append(Segment(format, range(self.outputs, self.outputs + rows), offset))
             self.outputs += rows
             offset += ceil_div(rows, TILE_ROWS) * tile_bytes(format, inputs)
@@ -66,22 +83,33 @@ class Weight:
     def fill(self, first_row: int, matrix: Matrix) -> None:
         """Writes rows of one segment, starting at a multiple of 32."""
         if self.dense is not None:
-            self.dense[first_row : first_row + len(matrix.codes)] = matrix.decode()
+            self._put_rows(self.dense, first_row, matrix.decode())
             return
         segment = next(s for s in self.segments if first_row in s.rows)
         tiles_before = (first_row - segment.rows.start) // TILE_ROWS
         start = segment.offset + tiles_before * tile_bytes(segment.format, self.inputs)
-        tiles, factors = pack(matrix)
+        tiles, factors = pack_blocks(matrix) if matrix.format.is_gguf else pack(matrix)
         self._memory[start : start + len(tiles)] = tiles
-        self._factors[first_row : first_row + len(factors)] = factors
+        self._put_rows(self._factors, first_row, factors)
+        if matrix.format.is_gguf and not tiles_before:
+            table = lookup_table(matrix.format.blocks, tiles.device)
+            self._memory[start - len(table) : start] = table
+
+    def _put_rows(self, into: Tensor, first_row: int, rows: Tensor) -> None:
+        if self.woven:
+            run, first_row = divmod(first_row, self.outputs // 2)
+            into = into.unflatten(0, (-1, 2, TILE_ROWS // 2))[:, run]
+            rows, first_row = rows.unflatten(0, (-1, TILE_ROWS // 2)), 2 * first_row // TILE_ROWS
+        into[first_row : first_row + len(rows)] = rows
 
     @functools.cached_property
     def native(self) -> Any:
         segments = [
-            (int(s.format), ceil_div(len(s.rows), TILE_ROWS), self._memory[s.offset :])
+            (s.kind, ceil_div(len(s.rows), TILE_ROWS), self._memory[s.offset :])
             for s in self.segments
         ]
-        return kernels().Weight(segments, self._factors, self.outputs, self.inputs)
+        weight = kernels().Weight(segments, self._factors, self.outputs, self.inputs)
+        return kernels().GgufWeight(weight, self.woven) if self.is_gguf else weight
 
     def expand(self) -> Tensor:
         """A GPU weight's values, rounded to BF16 or E4M3."""

@@ -1,6 +1,7 @@
 """Cutting and joining matrices without decoding them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -49,6 +50,14 @@ def keep_columns(matrix: Matrix, columns: range) -> Matrix:
     return Matrix(matrix.format, cut(matrix.codes, columns), scales, matrix.row_scales, zeros)
 
 
+def columns_of_blocks(format: Format, blocks: Tensor, first_block: int, columns: range) -> Matrix:
+    """`columns` of a GGUF matrix, given the blocks that hold them."""
+    start = first_block * format.blocks.values
+    held = range(start, start + blocks.shape[1] // format.blocks.size * format.blocks.values)
+    index = None if columns == held else torch.arange(columns.start - start, columns.stop - start)
+    return Matrix(format, blocks, columns=index)
+
+
 def keep_rows(matrix: Matrix, rows: Tensor) -> Matrix:
     rows = rows.to(matrix.codes.device)
     others = (None if values is None else _rows(values, rows) for values in _scales(matrix))
@@ -62,7 +71,8 @@ def stack(blocks: list[Matrix]) -> Matrix:
     (format,) = {block.format for block in blocks}
     kinds = zip(*map(_scales, blocks), strict=True)
     others = (None if kind[0] is None else torch.cat(kind) for kind in kinds)
-    return Matrix(format, torch.cat([block.codes for block in blocks]), *others)
+    codes = torch.cat([block.codes for block in blocks])
+    return replace(Matrix(format, codes, *others), columns=blocks[0].columns)
 
 
 def power_of_two_below(values: Tensor) -> Tensor:

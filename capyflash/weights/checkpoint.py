@@ -47,6 +47,7 @@ class Checkpoint(ABC):
         """A block of a matrix, unpacked on `device`. Only the bytes of these rows are read.
 
         `rows` lies within one run of `formats`, and `columns` starts at a multiple of 64.
+        Column `j` multiplies input `j`, in whatever order the source keeps them.
         """
 
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:

@@ -37,16 +37,15 @@ class QuantisedCheckpoint(Checkpoint):
 
     def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
         return [
-            (rows, self._recipe.format_of(name) if stored is Format.DENSE else stored)
+            (rows, self._recipe.rounding_of(name) if stored is Format.DENSE else stored)
             for rows, stored in self._source.formats(name, shape)
         ]
 
     def matrix(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
-        format = self._recipe.format_of(name)
         stored = next(kind for run, kind in self._source.formats(name, shape) if rows.start in run)
-        if stored is not Format.DENSE or format is Format.DENSE:
+        if stored is not Format.DENSE or (format := self._recipe.rounding_of(name)) is Format.DENSE:
             return self._source.matrix(name, shape, rows, columns, device)
         # Whole rows are quantised, so that every split of the columns holds the same model.
         blocks = [

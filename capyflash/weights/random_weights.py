@@ -4,6 +4,7 @@ Every code is a hash of its parameter's name, row and column. A generator's stre
 with the slice and with the device; this way every split on every card holds the same model.
 """
 
+import functools
 import math
 import re
 import zlib
@@ -13,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capyflash.errors import ModelError
+from capyflash.errors import ModelError, SettingsError
 from capyflash.ops.matrix import E2M1_VALUES, Format, Matrix
-from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.blocks import columns_of_blocks, groups_of
+from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.proposal import MAX_ROWS
 from capyflash.weights.recipes import Recipe
 
@@ -60,7 +62,13 @@ class RandomCheckpoint(Checkpoint):
         return whole.decode().view(shape)
 
     def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
-        return [(range(shape[0]), self._recipe.format_of(self._stored_name(name)))]
+        format = self._recipe.format_of(self._stored_name(name))
+        if format.is_gguf and shape[1] % format.group:
+            raise SettingsError(
+                f"{name} has {shape[1]} columns, and {format.name.lower()} needs a multiple of "
+                f"{format.group}; choose another recipe"
+            )
+        return [(range(shape[0]), format)]
 
     def matrix(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
@@ -68,12 +76,16 @@ class RandomCheckpoint(Checkpoint):
         name = self._stored_name(name)
         format = self._recipe.format_of(name)
         mean, deviation = self._moments(name, inputs=shape[1])
+        if format.is_gguf:
+            wanted = groups_of(columns, format)
+            blocks = _blocks(format, name, rows, wanted, deviation / _block_rms(format), device)
+            return columns_of_blocks(format, blocks, wanted.start, columns)
         noise = _noise(name, rows, columns, device)
         if format is Format.DENSE:
             return _dense(noise, mean, deviation)
         if format is Format.FP8:
             return _fp8(noise, deviation)
-        groups = range(columns.start // format.group, -(-columns.stop // format.group))
+        groups = groups_of(columns, format)
         scale_noise = _noise(f"{name}/scales", rows, groups, device)
         if format is Format.NVFP4:
             return _nvfp4(noise, scale_noise, deviation)
@@ -141,6 +153,26 @@ def _integers(format: Format, noise: Tensor, scale_noise: Tensor, deviation: flo
     codes.masked_fill_(codes == -limit, 0)  # it has no positive twin, and would bias every sum
     scales = scale_noise.float().div_(512).add_(1).mul_(deviation / _rms(range(1 - limit, limit)))
     return Matrix(format, codes, scales.half())
+
+
+def _blocks(
+    format: Format, name: str, rows: range, blocks: range, factor: float, device: torch.device
+) -> Tensor:
+    """Any bytes are valid codes. Factors have either sign, since few types' levels average zero."""
+    kind = format.blocks
+    noise = _noise(name, rows, range(blocks.start * kind.size, blocks.stop * kind.size), device)
+    halves = kind.split(noise).view(torch.float16)
+    factors = torch.where(kind.split(noise)[..., kind.factors_at[0]] < 0, -factor, factor)
+    for offset in kind.factors_at:
+        halves[..., offset // 2] = factors
+    return noise.view(torch.uint8)
+
+
+@functools.cache
+def _block_rms(format: Format) -> float:
+    """Under a factor of 1. Summed in float64, so that every machine makes the same model."""
+    values = format.blocks.decode(_blocks(format, "", range(64), range(4), 1.0, CPU))
+    return math.sqrt(values.double().square().mean())
 
 
 def _each_row(matrix: Tensor, value: float) -> Tensor:

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from capyflash.errors import SettingsError
-from capyflash.ops.matrix import Format
+from capyflash.ops.matrix import GGUF_FORMATS, Format
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,16 @@ class Recipe:
             if re.fullmatch(pattern, name):
                 return format
         return self.base.format_of(name) if self.base else Format.DENSE
+
+    def rounding_of(self, name: str) -> Format:
+        """The same, for values that have yet to be quantised."""
+        format = self.format_of(name)
+        if format.is_gguf:
+            raise SettingsError(
+                f"{name} cannot be quantised to {format.name.lower()}; gguf formats are read from "
+                "files or made up by --random-weights, so choose another recipe"
+            )
+        return format
 
     def check_patterns(self, names: Iterable[str]) -> None:
         """A user's pattern that matches nothing is a slip."""
@@ -94,6 +104,27 @@ RECIPES = {
 }
 
 
+TIMING_FORMATS = {f.name.lower(): f for f in GGUF_FORMATS if f.blocks.factors_at}
+"""Those that only made-up weights can take: ggml's types that a float16 factor can size."""
+
+TIMING_RECIPES = {
+    # Types differ within a sublayer, as they do in real files.
+    "gguf-2bit": Recipe(
+        {
+            "text/token_embedding": Format.GGUF_Q2_K,
+            "text/output_head": Format.GGUF_Q4_K,
+            r"text/layers/\d+/attention/value": Format.GGUF_Q2_K,
+            r"text/layers/\d+/(attention|gdn)/output": Format.GGUF_IQ2_S,
+            rf"text/layers/1?\d/{_FFN}/(up|down)": Format.GGUF_IQ2_XS,  # 0 to 19
+            f"text/{_PROJECTION}": Format.GGUF_IQ2_XXS,
+            **_OTHER_COMPONENTS,
+        }
+    ),
+}
+
+_ALL_FORMATS, _ALL_RECIPES = FORMATS | TIMING_FORMATS, RECIPES | TIMING_RECIPES
+
+
 class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     formats: dict[str, str]
     base: str = "bf16"
@@ -103,11 +134,11 @@ def find_recipe(name: str) -> Recipe:
     """A built-in recipe, or the one in a `.toml` file."""
     if name.endswith(".toml"):
         return _read_recipe(Path(name).expanduser())
-    if name not in RECIPES:
+    if name not in _ALL_RECIPES:
         raise SettingsError(
             f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}, or give a .toml file"
         )
-    return RECIPES[name]
+    return _ALL_RECIPES[name]
 
 
 def _read_recipe(path: Path) -> Recipe:
@@ -120,12 +151,12 @@ def _read_recipe(path: Path) -> Recipe:
     except (ValueError, re.error, msgspec.ValidationError) as error:
         raise SettingsError(f"{path} is not a recipe: {error}; see docs/weights.md") from None
     for kind, chosen, known in (
-        ("base", [file.base], RECIPES),
-        ("format", file.formats.values(), FORMATS),
+        ("base", [file.base], _ALL_RECIPES),
+        ("format", file.formats.values(), _ALL_FORMATS),
     ):
         for name in sorted({*chosen} - {*known}):
             raise SettingsError(
                 f"{path} asks for the {kind} {name!r}; choose from {', '.join(known)}"
             )
-    rules = {pattern: FORMATS[name] for pattern, name in file.formats.items()}
-    return Recipe(rules, RECIPES[file.base])
+    rules = {pattern: _ALL_FORMATS[name] for pattern, name in file.formats.items()}
+    return Recipe(rules, _ALL_RECIPES[file.base])

@@ -11,13 +11,13 @@ from capyflash.ops.linear import (
     linear_parts,
     linear_swiglu,
 )
-from capyflash.ops.matrix import Format
+from capyflash.ops.matrix import PLAIN_FORMATS, Format
 from capyflash.ops.native import kernels, stream
 from capyflash.ops.weight import expanded
 from tests.ops.common import GPU, error, random_matrix, weight_of
 
 gpu = pytest.mark.gpu
-formats = pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+formats = pytest.mark.parametrize("format", PLAIN_FORMATS, ids=lambda format: format.name)
 WHOLE = [(34816, 5120), (5120, 17408), (16384, 5120), (14336, 5120), (5120, 6144)]
 HALF = [(17408, 5120), (5120, 8704), (8192, 5120), (7168, 5120), (5120, 3072)]
 RAGGED = [(7, 16), (96, 576), (250, 208), (192, 4304)]

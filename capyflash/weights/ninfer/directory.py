@@ -15,6 +15,7 @@ from msgspec import UNSET, Meta, UnsetType
 
 TENSOR_ALIGNMENT = 256
 INPUT_DIVISOR = "activation_input_divisor"
+INPUT_COLUMNS = "input_columns"
 
 Name = Annotated[str, Meta(pattern=r"\A[^\x00]+\Z")]
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]

@@ -13,8 +13,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
-from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of, packed_fields
+from capyflash.ops.matrix import GGUF_FORMATS, Format, Matrix
+from capyflash.weights.blocks import (
+    E4M3_NAN,
+    bit_fields,
+    columns_of_blocks,
+    cut,
+    groups_of,
+    packed_fields,
+)
 from capyflash.weights.ninfer.container import round_up
 from capyflash.weights.ninfer.directory import TensorObject, require
 
@@ -206,6 +213,30 @@ class RowScale(Quantised):
         self._scales.put(store, first_row, matrix.row_scales.bfloat16())
 
 
+class GgufBlocks(Quantised):
+    """Rows of ggml's blocks, as in a GGUF file."""
+
+    name = "gguf_blocks_v1"
+
+    def __init__(self, tensor: TensorObject, format: Format):
+        super().__init__(tensor)
+        self.format = format
+        blocks, spare = divmod(self.width, format.blocks.values)
+        require(not spare, f"the rows of object {tensor.id!r} are not whole {tensor.format} blocks")
+        self._rows = Plane(0, self.height, blocks * format.blocks.size)
+        self.size = self._rows.end
+
+    def block(self, read: Read, rows: range, columns: range) -> Matrix:
+        kind, wanted = self.format.blocks, groups_of(columns, self.format)
+        blocks = cut(kind.split(self._rows.fetch(read, rows)), wanted).flatten(1)
+        require(kind.is_finite(blocks), f"object {self.id!r} holds an invalid scale")
+        return columns_of_blocks(self.format, blocks, wanted.start, columns)
+
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        """The blocks as they are. Any order of their columns is for the directory to hold."""
+        self._rows.put(store, first_row, matrix.codes)
+
+
 Layout = Contiguous | Quantised
 
 LAYOUTS: dict[tuple[str, str], Callable[[TensorObject], Layout]] = {
@@ -218,6 +249,7 @@ LAYOUTS: dict[tuple[str, str], Callable[[TensorObject], Layout]] = {
     ("q8_g32_fp16", RowSplit.name): partial(RowSplit, format=Format.Q8),
     ("nvfp4", BlockScale.name): BlockScale,
     ("fp8_e4m3fn_row_bf16", RowScale.name): RowScale,
+    **{(f.name.lower(), GgufBlocks.name): partial(GgufBlocks, format=f) for f in GGUF_FORMATS},
 }
 """By the directory's `format` and `layout`."""
 
@@ -229,6 +261,7 @@ STORED_NAMES = {
     Format.Q5: "q5_g64_fp16",
     Format.Q6: "q6_g64_fp16",
     Format.Q8: "q8_g32_fp16",
+    **{format: format.name.lower() for format in GGUF_FORMATS},
 }
 """What a directory calls each format that it can hold."""
 

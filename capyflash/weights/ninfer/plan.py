@@ -11,12 +11,13 @@ from typing import Any
 import msgspec
 
 from capyflash.errors import ModelError, SettingsError
-from capyflash.ops.matrix import Format
+from capyflash.ops.matrix import GGUF_FORMATS, Format
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.ninfer.components import RESOURCE_ROLES, describe_components
 from capyflash.weights.ninfer.container import round_up
 from capyflash.weights.ninfer.directory import (
+    INPUT_COLUMNS,
     INPUT_DIVISOR,
     TENSOR_ALIGNMENT,
     Binding,
@@ -32,6 +33,8 @@ from capyflash.weights.recipes import Recipe
 
 _WORDS = {"a_log": "fp32", "dt_bias": "fp32", "token_ids": "int32"}
 """What is unquantised but not BF16, by the end of its name."""
+
+_GGUF_NAMES = {STORED_NAMES[format] for format in GGUF_FORMATS}
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class Plan:
         name, shape, shares = parameter.name, parameter.matrix_shape, []
         for rows, stored in self._source.formats(name, shape):
             if stored is Format.DENSE:
-                shares.append(Share(parameter, rows, self._recipe.format_of(name)))
+                shares.append(Share(parameter, rows, self._recipe.rounding_of(name)))
             elif stored is Format.NVFP4:
                 first = self._source.matrix(name, shape, rows[:1], range(shape[1]), CPU)
                 assert first.row_scales is not None
@@ -160,6 +163,7 @@ class Plan:
     def _uses(self, parameter: Parameter) -> Iterator[Use]:
         """Four-bit inputs are allowed only with a divisor that the source calibrated."""
         formats = {tensor.format for tensor, _ in self._parts[parameter.name]}
+        reordering = self._add_input_columns(parameter)
         for input in parameter.inputs:
             if formats == {STORED_NAMES[Format.NVFP4]} and (
                 divisor := self._source.input_divisor(parameter.name, parameter.matrix_shape)
@@ -167,10 +171,29 @@ class Plan:
                 scalar = self._add_tensor("auxiliary", (), "fp32")
                 self.constants.append((scalar, divisor))
                 yield Use(parameter.name, input, "AllowA4", {INPUT_DIVISOR: Binding(scalar.id)})
-            elif formats == {STORED_NAMES[Format.FP8]}:
-                yield Use(parameter.name, input, "AllowA8")
+            elif formats == {STORED_NAMES[Format.FP8]} or formats <= _GGUF_NAMES:
+                yield Use(parameter.name, input, "AllowA8", reordering)
             else:
-                yield Use(parameter.name, input, "A16Only")
+                yield Use(parameter.name, input, "A16Only", reordering)
+
+    def _add_input_columns(self, parameter: Parameter) -> dict[str, Binding]:
+        """ggml's blocks are copied whole, so any order that their columns have goes with them."""
+        if not any(tensor.format in _GGUF_NAMES for tensor, _ in self._parts[parameter.name]):
+            return {}
+        name, shape = parameter.name, parameter.matrix_shape
+        runs = self._source.formats(name, shape)
+        rows = next(rows for rows, format in runs if format.is_gguf)
+        order = self._source.matrix(name, shape, rows[:1], range(shape[1]), CPU).columns
+        if order is None:
+            return {}
+        if not all(format.is_gguf for _, format in runs):
+            raise ModelError(
+                f"{name} mixes reordered gguf blocks with other rows, which cannot be converted; "
+                "run the model as it is"
+            )
+        tensor = self._add_tensor("auxiliary", shape[1:], "int32")
+        self.constants.append((tensor, order.argsort().int().numpy().tobytes()))
+        return {INPUT_COLUMNS: Binding(tensor.id)}
 
 
 def _outline(shares: list[Share]) -> list[object]:

@@ -1,8 +1,9 @@
 """Parameters out of an artifact, found through its bindings."""
 
+import logging
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -10,12 +11,22 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
+from capyflash.ops.gguf_packing import moves_whole_stages
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.weights.blocks import stack
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.ninfer.container import Container, naming_the_file
-from capyflash.weights.ninfer.directory import INPUT_DIVISOR, Binding, TensorObject, Use, require
+from capyflash.weights.ninfer.directory import (
+    INPUT_COLUMNS,
+    INPUT_DIVISOR,
+    Binding,
+    TensorObject,
+    Use,
+    require,
+)
 from capyflash.weights.ninfer.layouts import LAYOUTS, Contiguous, Layout, Read
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -26,9 +37,21 @@ class Piece:
     tensor: TensorObject
     layout: Layout
     elements: range
+    order: Tensor | None = None
+    """The stored column that multiplies each input, if that is not the column of its number."""
+
+    @property
+    def format(self) -> Format:
+        """Codes stay packed under an order only if it leaves them beside their scales."""
+        stored = self.layout.format
+        if self.order is None or (stored.is_gguf and moves_whole_stages(self.order, stored.blocks)):
+            return stored
+        return Format.DENSE
 
     def values(self) -> Tensor:
         values = self.layout.elements(self._reader(CPU), self.elements)
+        if self.order is not None:
+            values = values.view(-1, len(self.order))[:, self.order].flatten()
         return values.float() if values.is_floating_point() else values
 
     def holds_rows_of(self, width: int) -> bool:
@@ -39,6 +62,17 @@ class Piece:
 
     def block(self, width: int, rows: range, columns: range, device: torch.device) -> Matrix:
         """`rows` count from the start of the piece."""
+        if self.order is None:
+            return self._stored_block(width, rows, columns, device)
+        whole = self._stored_block(width, rows, range(width), device)
+        wanted = self.order[columns.start : columns.stop]
+        if self.format.is_gguf:
+            return replace(whole, columns=wanted)
+        return Matrix(Format.DENSE, whole.decode()[:, wanted])
+
+    def _stored_block(
+        self, width: int, rows: range, columns: range, device: torch.device
+    ) -> Matrix:
         elements = self.elements[rows.start * width : rows.stop * width]
         if isinstance(self.layout, Contiguous):
             words = self.layout.elements(self._reader(device), elements).view(-1, width)
@@ -67,6 +101,7 @@ class NinferCheckpoint(Checkpoint):
             for role, resource in component.resources.items()
         }
         self._uses: dict[str, list[Use]] = defaultdict(list)
+        self._warned_of_order = False
         for use in directory.uses:
             self._uses[use.parameter].append(use)
 
@@ -93,7 +128,7 @@ class NinferCheckpoint(Checkpoint):
         with naming_the_file(self._path):
             runs = self._runs(name, shape)
         merged = []
-        for format, neighbours in groupby(runs, key=lambda run: run[1].layout.format):
+        for format, neighbours in groupby(runs, key=lambda run: run[1].format):
             spans = [span for span, _ in neighbours]
             merged.append((range(spans[0].start, spans[-1].stop), format))
         return merged
@@ -131,7 +166,37 @@ class NinferCheckpoint(Checkpoint):
         pieces = self._pieces(name, self._bindings[name], shape)
         for use in self._uses.get(name, ()):
             self._check_use(use, pieces)
+        if (order := self._column_order(name, shape)) is None:
+            return pieces
+        if not all(piece.holds_rows_of(len(order)) for piece in pieces):
+            raise self._unsupported(f"{name} is not stored as whole rows of weights")
+        pieces = [replace(piece, order=order) for piece in pieces]
+        if not self._warned_of_order and any(p.format is not p.layout.format for p in pieces):
+            self._warned_of_order = True
+            log.warning(
+                "the %s of %s part its codes from their scales; it and others like it are held "
+                "in BF16",
+                INPUT_COLUMNS,
+                name,
+            )
         return pieces
+
+    def _column_order(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+        """The inverse of the parameter's `input_columns`."""
+        bindings = [use.auxiliaries.get(INPUT_COLUMNS) for use in self._uses.get(name, ())]
+        if not any(bindings):
+            return None
+        # Other projections are fused with their neighbours, or are the embedding too.
+        if not name.endswith(("/output", "/down")) or len(shape) != 2 or len(bindings) > 1:
+            raise self._unsupported(f"{name} needs the auxiliary {INPUT_COLUMNS!r}")
+        assert bindings[0] is not None
+        what = f"the {INPUT_COLUMNS} of {name}"
+        pieces = self._pieces(what, bindings[0], shape[1:])
+        require(all(piece.tensor.format == "int32" for piece in pieces), f"{what} are not int32")
+        inputs, order = torch.cat([piece.values() for piece in pieces]).sort()
+        each_once = torch.equal(inputs, torch.arange(shape[1], dtype=torch.int32))
+        require(each_once, f"{what} do not name each input once")
+        return order
 
     def _pieces(self, name: str, binding: Binding, shape: tuple[int, ...]) -> list[Piece]:
         if binding.parts is None:
@@ -160,7 +225,7 @@ class NinferCheckpoint(Checkpoint):
 
     def _check_use(self, use: Use, pieces: list[Piece]) -> None:
         # An auxiliary may change the arithmetic, so ignoring one would give wrong answers.
-        for role in use.auxiliaries.keys() - {INPUT_DIVISOR}:
+        for role in use.auxiliaries.keys() - {INPUT_DIVISOR, INPUT_COLUMNS}:
             raise self._unsupported(f"{use.parameter} needs the auxiliary {role!r}")
         if self._input_divisor(use) is None and use.activation_policy == "AllowA4":
             nvfp4 = any(piece.layout.format is Format.NVFP4 for piece in pieces)
