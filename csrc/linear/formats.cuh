@@ -47,12 +47,36 @@ __device__ __forceinline__ void with_format(Format format, Body body) {
   }
 }
 
+constexpr u32 kBothHalves = 0x00010001;
+constexpr u32 kBoth128 = 0x4300 * kBothHalves;  // BF16 counts by ones from 128
+
+__device__ inline u32 subtract_pairs(u32 a, u32 b) {
+  return bits_as<u32>(__hsub2(bits_as<__nv_bfloat162>(a), bits_as<__nv_bfloat162>(b)));
+}
+
+// Pair `j` of two bit streams of unsigned codes, each plus 128, in BF16. `word(i)` reads them.
+template <int kBits, class Word>
+__device__ __forceinline__ u32 biased_pair(Word word, int j) {
+  const int index = j * kBits / 16, shift = j * kBits % 16, here = min(kBits, 16 - shift);
+  const u32 all = (1 << kBits) - 1, first = (1 << here) - 1;
+  const u32 biased = mask_or(word(index) >> shift, first * kBothHalves, kBoth128);
+  if (here == kBits) return biased;
+  return mask_or(word(index + 1) << here, (all ^ first) * kBothHalves, biased);
+}
+
+// The signed bytes at the low end of each half, in BF16.
+__device__ inline u32 byte_pair(u32 bytes) {
+  const u32 low = mask_or(bytes, 0x7f * kBothHalves, kBoth128),
+            sign = mask_or(bytes, 0x80 * kBothHalves, kBoth128);
+  return subtract_pairs(low, sign);
+}
+
 // A lane's share of 32 rows x 64 columns. Fragments are exact. FP16 scales are left out, since
 // a code times one does not fit BF16; the caller applies them in float32.
 template <Format F>
 class Slab {
  public:
-  static constexpr bool kScalesAfter = F >= Format::kQ4;
+  static constexpr bool kScalesAfter = F >= Format::kQ4, kHasMinimums = false;
   static constexpr int kGroups = F == Format::kQ8 || F == Format::kQ4Zeros ? 2 : 1;
 
   __device__ Slab(const u8* bytes, int lane)
@@ -84,7 +108,6 @@ class Slab {
   __device__ u32 word(int m, int index) const { return half(words_[32 * index], m); }
 
   __device__ __forceinline__ u32 pair(int m, int j) const {
-    constexpr u32 kBoth = 0x00010001, k128 = 0x4300 * kBoth;  // BF16 counts by ones from 128
     const int index = j * kBits / 16, shift = j * kBits % 16;
     const u32 w = word(m, index);
     if constexpr (F == Format::kDense) {
@@ -92,21 +115,16 @@ class Slab {
     } else if constexpr (F == Format::kFp8 || F == Format::kFp8Groups) {
       // E4M3's bits, moved to the low end of BF16's exponent, are worth value * 2^-120.
       const u32 high = shift ? w : w << 8, moved = shift ? w >> 4 : w << 4;
-      const u32 tiny = mask_or(high, 0x8000 * kBoth, moved & 0x07f0 * kBoth);
-      return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBoth)));
+      const u32 tiny = mask_or(high, 0x8000 * kBothHalves, moved & 0x07f0 * kBothHalves);
+      return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBothHalves)));
     } else if constexpr (F == Format::kQ8) {
-      const u32 low = mask_or(w >> shift, 0x7f * kBoth, k128),
-                sign = mask_or(w >> shift, 0x80 * kBoth, k128);
-      return bits_as<u32>(__hsub2(bits_as<Pair>(low), bits_as<Pair>(sign)));
+      return byte_pair(w >> shift);
     } else {
-      const int here = min(kBits, 16 - shift);
-      const u32 all = (1 << kBits) - 1, first = (1 << here) - 1;
-      u32 biased = mask_or(w >> shift, first * kBoth, k128);
-      if (here < kBits) biased = mask_or(word(m, index + 1) << here, (all ^ first) * kBoth, biased);
-      u32 zero = k128 + (kBoth << (kBits - 1));
+      const u32 biased = biased_pair<kBits>([&](int i) { return word(m, i); }, j);
+      u32 zero = kBoth128 + (kBothHalves << (kBits - 1));
       if constexpr (F == Format::kQ4Zeros)
-        zero = __byte_perm(zeros_[j / 8 * 8], k128, 0x5050 + 0x0101 * (2 * m + j % 2));
-      return bits_as<u32>(__hsub2(bits_as<Pair>(biased), bits_as<Pair>(zero)));
+        zero = __byte_perm(zeros_[j / 8 * 8], kBoth128, 0x5050 + 0x0101 * (2 * m + j % 2));
+      return subtract_pairs(biased, zero);
     }
   }
 

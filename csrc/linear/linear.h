@@ -6,6 +6,7 @@
 namespace capy {
 
 enum class Format { kDense, kFp8, kNvfp4, kQ4, kQ5, kQ6, kQ8, kFp8Groups, kQ4Zeros };
+constexpr int kPlainFormats = int(Format::kQ4Zeros) + 1;
 enum class Epilogue { kBf16, kFloat, kSwiglu };
 
 constexpr int kTileRows = 32;

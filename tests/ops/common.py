@@ -55,9 +55,9 @@ def random_matrix(format, rows, columns, device):
     return Matrix(format, integers(-top, top, dtype=torch.int8), scales.half())
 
 
-def weight_of(matrices, device):
+def weight_of(matrices, device, inputs=None):
     runs = [(matrix.format, len(matrix.codes)) for matrix in matrices]
-    weight = Weight(runs, matrices[0].codes.shape[1], device)
+    weight = Weight(runs, inputs or matrices[0].codes.shape[1], device)
     weight.place(torch.empty(weight.nbytes, dtype=torch.uint8, device=device))
     row = 0
     for matrix in matrices:

@@ -1,0 +1,97 @@
+// A block of the decode GEMM. It owns one or two tiles of 32 rows, and its warps take turns along
+// K.
+//
+// A token's sum is taken in an order that depends on the weight's shape alone.
+#pragma once
+
+#include "linear/gemm.cuh"
+
+namespace capy::gemm_block {
+
+constexpr int kWarps = 4;
+// Stages in a warp's ring. Many blocks with short rings beat few with long ones.
+constexpr int kDepth = 2;
+
+struct Gemm {
+  Weight weight;
+  Rows<const bf16> x;
+  int tokens;
+  Rows<void> out;
+  Epilogue epilogue;
+  int ring_bytes;  // of one warp
+};
+
+template <int kTiles, int kOctets, int kSlabsAhead>
+struct Block {
+  static constexpr int kRows = kTiles * kTileRows, kTokens = 8 * kOctets;
+  static constexpr int kPartialStride = kRows + 4;
+  static constexpr int kPartialBytes = kTokens * kPartialStride * sizeof(float);
+  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>;
+
+  const Gemm& gemm;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int first_token = blockIdx.x * kTokens;
+  int first_tile = blockIdx.z * kTiles;
+  float sums[kTiles][2][kOctets][4] = {};
+
+  template <class Decoder>
+  __device__ __forceinline__ void multiply(Decoder decoder, const Segment& segment, u8* ring,
+                                           CopyBarrier* barriers) {
+    const int stages = gemm.weight.slabs() / Decoder::kSlabs;
+    const int first = stages * blockIdx.y / gridDim.y + warp;
+    const int stop = stages * (blockIdx.y + 1) / gridDim.y;
+    const u8* weights =
+        segment.data + size_t(first_tile - segment.first_tile) * stages * Decoder::kStageBytes;
+    // Absent tokens repeat the last, and are never stored.
+    const auto row_of = [&](int octet) {
+      return min(first_token + 8 * octet + lane / 4, gemm.tokens - 1) * int(gemm.x.stride);
+    };
+    Product::template stream<kWarps>(decoder, weights, stages, first, stop, gemm.x.data,
+                                     gemm.weight.inputs, row_of, lane, ring, barriers, sums);
+  }
+
+  // Adds the warps' sums, through their spent rings, and writes them from `first_tile` on. This
+  // thread's row is made of those that lie `elsewhere` floats from its own.
+  __device__ __forceinline__ void finish(u8* rings, const float* factors, int elsewhere = 0) {
+    const int lane = thread_index() % 32, warp = thread_index() / 32;
+    const auto partials = [&](int w) {
+      return reinterpret_cast<float*>(rings + w * gemm.ring_bytes);
+    };
+#pragma unroll
+    for (int half = 0; half < 2 * kTiles; ++half) {
+#pragma unroll
+      for (int i = 0; i < 4 * kOctets; ++i) {
+        const int token = i / 4 * 8 + lane % 4 * 2 + i % 2,
+                  row = 16 * half + i % 4 / 2 * 8 + lane / 4;
+        partials(warp)[token * kPartialStride + row] = sums[half / 2][half % 2][i / 4][i % 4];
+      }
+    }
+    await_word_copies();
+    __syncthreads();
+    const int own = threadIdx.x % kRows, row = first_tile * kTileRows + own;
+    for (int token = warp / kTiles; token < min(kTokens, gemm.tokens - first_token);
+         token += kWarps / kTiles) {
+      float sum = 0;
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w) sum += partials(w)[token * kPartialStride + own + elsewhere];
+      sum *= factors[own];
+      const float up = __shfl_down_sync(kAllLanes, sum, 16);
+      if (row >= gemm.weight.outputs) continue;
+      const i64 start = (blockIdx.y * gemm.tokens + first_token + token) * gemm.out.stride;
+      if (gemm.epilogue == Epilogue::kFloat) {
+        static_cast<float*>(gemm.out.data)[start + row] = sum;
+      } else if (gemm.epilogue == Epilogue::kBf16) {
+        static_cast<bf16*>(gemm.out.data)[start + row] = sum;
+      } else if (lane < 16) {
+        static_cast<bf16*>(gemm.out.data)[start + row / kTileRows * 16 + lane] = silu(sum) * up;
+      }
+    }
+  }
+};
+
+inline bool tiles_pair_up(const Weight& weight) {
+  return std::all_of(weight.segments, weight.segments + weight.segment_count,
+                     [](const Segment& segment) { return segment.tiles % 2 == 0; });
+}
+
+}  // namespace capy::gemm_block
