@@ -7,11 +7,29 @@ import torch
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="with no GPU, emulate every gpu test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: a gpu test that is small enough to emulate")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            if config.getoption("emulate") or item.get_closest_marker("emulated"):
+                item.fixturenames = ["emulator", *item.fixturenames]  # its siblings share the list
+            else:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture
+def emulator():
+    from tests.emulator.device import emulated_gpu
+
+    with emulated_gpu():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,18 @@
+#include <cstdlib>
+
+#include "common/device.h"
+
+namespace capy {
+
+void bind_device(int) {}
+void set_device_flags(unsigned) {}
+uintptr_t pin(uintptr_t host, size_t) { return host; }
+void unpin(uintptr_t) {}
+uintptr_t allocate_pinned(size_t bytes) { return uintptr_t(aligned_alloc(256, (bytes | 255) + 1)); }
+void free_pinned(uintptr_t host) { free(reinterpret_cast<void*>(host)); }
+
+void read_all(Ptr<const u8>, size_t, Ptr<int>, int, size_t, Stream) {
+  throw std::runtime_error("the emulator has no bandwidth to measure");
+}
+
+}  // namespace capy

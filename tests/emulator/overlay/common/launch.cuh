@@ -1,0 +1,14 @@
+#pragma once
+
+#include "common/device.h"
+#include "common/threads.h"
+
+namespace capy {
+
+template <class... Params, class... Args>
+void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream,
+            Args... args) {
+  emulator::run_grid(grid, block, shared_bytes, [&] { kernel(args...); });
+}
+
+}  // namespace capy
