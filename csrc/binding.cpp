@@ -6,6 +6,8 @@
 #include "comm/mailbox.h"
 #include "common/device.h"
 #include "delta_net/delta_net.h"
+#include "experts/experts.h"
+#include "gguf/bind.h"
 #include "linear/linear.h"
 #include "norm/norm.h"
 #include "sampling/sampling.h"
@@ -44,6 +46,8 @@ PYBIND11_MODULE(_C, m) {
   py::class_<Draws>(m, "Draws")
       .def(py::init<Rows<const float>, Rows<const int>, Ptr<const Span>, int, Rows<int>, int,
                     int>());
+  py::class_<Routing>(m, "Routing")
+      .def(py::init<int, int, int, int, int, Ptr<int>, Ptr<float>, Ptr<int>, Ptr<int>>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
 
@@ -61,7 +65,12 @@ PYBIND11_MODULE(_C, m) {
   m.def("quantise_rows", &quantise_rows);
   m.def("embed", &embed);
   m.def("swiglu", &swiglu);
+  bind_gguf(m);
+  m.def("route", &route);
+  m.def("experts_swiglu", &experts_swiglu);
+  m.def("experts_down", &experts_down);
   m.def("add_norm", &add_norm);
+  m.def("sum_parts", &sum_parts);
   m.def("block_convolution", &block_convolution);
   m.def("store_kv", &store_kv);
   m.def("attend", &attend);

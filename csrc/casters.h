@@ -84,9 +84,9 @@ struct type_caster<capy::Parts> {
   bool load(handle source, bool) {
     const capy::TensorFacts facts(source, nullptr, 0);
     const bool is_float = facts.dtype == capy::dtype_name<float>();
-    const int most = is_float ? capy::Parts::kMost : facts.dtype == capy::dtype_name<capy::bf16>();
-    if (facts.shape.size() != 3 || facts.size(0) > most)
-      throw type_error("parts are up to 8 float32 matrices, or one in BF16");
+    const bool is_bf16 = facts.dtype == capy::dtype_name<capy::bf16>();
+    if (facts.shape.size() != 3 || !(is_float || (is_bf16 && facts.size(0) == 1)))
+      throw type_error("parts are float32 matrices, or one in BF16");
     value = {facts.data, is_float, int(facts.size(0)), int(facts.size(1)), int(facts.size(2))};
     return true;
   }

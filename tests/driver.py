@@ -18,12 +18,14 @@ GPU_SETUPS = {
 }
 
 
-def setups(*names):
-    """Parametrises `setup` over the named placements, or over all."""
+def setups(*names, emulated=False):
+    """Parametrises `setup` over the named placements, or over all. The emulator has one rank."""
+    marks = {name: [pytest.mark.gpu] for name in GPU_SETUPS}
+    marks["gpu-tp1"] += [pytest.mark.emulated] * emulated
     return pytest.mark.parametrize(
         "setup",
         [
-            pytest.param(setup, id=name, marks=[pytest.mark.gpu] * (name in GPU_SETUPS))
+            pytest.param(setup, id=name, marks=marks.get(name, ()))
             for name, setup in {**CPU_SETUPS, **GPU_SETUPS}.items()
             if name in names or not names
         ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, Qwen3_5ForCausalLM, Qwen3_5TextConfig
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",
@@ -47,12 +47,17 @@ COMMON = {
 }
 
 
-def write_qwen(folder, *, tied=False):
+def write_qwen(folder, *, tied=False, experts=0):
     """A text-only Qwen3.5: three GDN layers, one attention layer and an MTP layer."""
-    config = Qwen3_5TextConfig(
-        architectures=["Qwen3_5ForCausalLM"],
+    architecture, widths = Qwen3_5ForCausalLM, {"intermediate_size": 256}
+    if experts:
+        architecture = Qwen3_5MoeForCausalLM
+        widths = dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 128)
+        widths |= {"num_experts": experts, "num_experts_per_tok": 3}
+    config = architecture.config_class(
+        architectures=[architecture.__name__],
         hidden_size=128,
-        intermediate_size=256,
+        **widths,
         num_hidden_layers=4,
         layer_types=["linear_attention"] * 3 + ["full_attention"],
         num_attention_heads=4,
@@ -74,7 +79,7 @@ def write_qwen(folder, *, tied=False):
         tie_word_embeddings=tied,
         **COMMON,
     )
-    shapes = _shapes(Qwen3_5ForCausalLM, config)
+    shapes = _shapes(architecture, config)
     shapes |= {
         name.replace("model.layers.3.", "mtp.layers.0."): shape for name, shape in shapes.items()
     }

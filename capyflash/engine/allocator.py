@@ -8,7 +8,7 @@ from capyflash.engine.cache.disk import DiskCache
 from capyflash.engine.cache.files import Files
 from capyflash.engine.cache.marks import LEAST_GAIN, choose_marks
 from capyflash.engine.cache.prefixes import PrefixCache
-from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, as_key
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot
 from capyflash.engine.sequence import Sequence
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.native import ceil_div
@@ -55,7 +55,8 @@ class Allocator:
         if not start and pages > self.pool.available:
             return False
         sequence.slot = self.free_slots.pop()
-        self._run(m.Admit(sequence.slot, sequence.request.sampling))
+        grids = tuple((p.start, p.rows, p.columns) for p in sequence.request.pictures)
+        self._run(m.Admit(sequence.slot, sequence.request.sampling, grids))
         if caching:
             self._resume(sequence, start)
         return self.grow(sequence, length)
@@ -130,12 +131,11 @@ class Allocator:
                 self._run(m.Commit(sequence.slot, sequence.consumed, sequence.fresh))
                 self._keep(sequence, Kind.REPLY)
         if sequence.kept and not sequence.prefilling:
-            chat = self.chats.remember(sequence.chat, as_key(sequence.tokens[: sequence.kept]))
+            chat = self.chats.remember(sequence.chat, sequence.key_of(sequence.kept))
             sequence.outcome.id_slot, sequence.outcome.session_digest = chat.id, chat.digest
 
     def _keep(self, sequence: Sequence, kind: Kind) -> None:
-        key = sequence.key[: TOKEN_BYTES * sequence.consumed]
-        key += as_key(sequence.tokens[sequence.prompt_length : sequence.consumed])
+        key = sequence.key_of(sequence.consumed)
         if snapshot := self.cache.keep(key, kind, sequence.slot, sequence.pages):
             sequence.kept = sequence.consumed
             if self.disk and kind is not Kind.HISTORY:

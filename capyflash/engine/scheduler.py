@@ -113,7 +113,8 @@ class Scheduler:
         last = stop == sequence.prompt_length
         tokens = sequence.tokens[sequence.consumed : stop]
         sample = last and sequence.limit > 0
-        self._ranks.run(m.Prefill(sequence.slot, sequence.consumed, tokens, sample))
+        pictures = sequence.pictures_before(stop)
+        self._ranks.run(m.Prefill(sequence.slot, sequence.consumed, tokens, sample, pictures))
         self._deliver()
         if sequence.ngrams:
             sequence.ngrams.catch_up(stop)

@@ -6,13 +6,16 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from capyflash.engine.cache.chats import Chat
 from capyflash.engine.cache.pages import Page
-from capyflash.engine.cache.snapshot import Kind, as_key
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, as_key
 from capyflash.engine.draft_policy import Acceptance
 from capyflash.engine.ngram import NgramIndex
 from capyflash.engine.request import FinishReason, Outcome, Request
 from capyflash.errors import CapyflashError, RequestError
+from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Logprobs
 from capyflash.runtime.whole_row import WholeRow, needs_whole_rows
 
@@ -51,7 +54,7 @@ class Sequence:
         self.forced: deque[int] = deque()
         self.settled = True
         """Whether `consumed`, `commit` and `fresh` describe what the ranks hold."""
-        self.key = as_key(request.prompt)
+        self.key = as_key(request.prompt, request.pictures)
         self.marks: dict[int, Kind] | None = None
         """Snapshots still to take in the prompt; None if it has nothing to do with the cache."""
         self.kept = 0
@@ -75,6 +78,18 @@ class Sequence:
 
     def page_numbers(self, first: int = 0) -> list[int]:
         return [page.place[1] for page in self.pages[first:]]
+
+    def key_of(self, length: int) -> bytes:
+        return self.key[: TOKEN_BYTES * length] + as_key(self.tokens[self.prompt_length : length])
+
+    def pictures_before(self, stop: int) -> tuple[Picture, ...]:
+        """Those of the next prefill chunk. The ranks still hold one that the last chunk began."""
+        resumed = self.consumed == self.outcome.cached_tokens
+        return tuple(
+            picture if resumed or picture.start >= self.consumed else replace(picture, pixels=b"")
+            for picture in self.request.pictures
+            if picture.start < stop and picture.stop > self.consumed
+        )
 
     def note_prefill(self) -> None:
         self._tell(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)

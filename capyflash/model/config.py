@@ -11,12 +11,14 @@ from torch import Tensor
 from capyflash.errors import ModelError, SettingsError
 from capyflash.ops import attention, delta_net
 from capyflash.ops.block_draft import MAX_SELECTOR_CANDIDATES
+from capyflash.ops.experts import MAX_CHOSEN, MAX_EXPERTS
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=2**24)]
 Count = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 MAX_HIDDEN_SIZE = 8192
+_MODEL_TYPES = ("qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_moe", "llama")
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -31,6 +33,7 @@ class Rope(msgspec.Struct, frozen=True):
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
+    mrope_section: list[int] | None = None
 
     @property
     def is_yarn(self) -> bool:
@@ -42,7 +45,7 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     model_type: str
     hidden_size: Size
-    intermediate_size: Size
+    intermediate_size: Size = 0
     num_hidden_layers: Count
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
@@ -133,9 +136,17 @@ class TextConfig(StackConfig, frozen=True, kw_only=True):
     linear_key_head_dim: int = delta_net.HEAD_DIM
     linear_value_head_dim: int = delta_net.HEAD_DIM
     linear_conv_kernel_dim: int = delta_net.TAPS
+    num_experts: Count = 0
+    num_experts_per_tok: Count = 0
+    moe_intermediate_size: Size = 0
+    shared_expert_intermediate_size: Size = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "moe" in self.model_type or self.num_experts:
+            self._check_experts()
+        else:
+            _need(self.intermediate_size > 0, "an intermediate_size")
         _need(
             set(self.layers) <= {"full_attention", "linear_attention"},
             "layers of full_attention or linear_attention",
@@ -145,6 +156,21 @@ class TextConfig(StackConfig, frozen=True, kw_only=True):
             and self.linear_conv_kernel_dim == delta_net.TAPS
             and self.linear_num_value_heads % self.linear_num_key_heads == 0,
             "whole groups of DeltaNet heads of size 128, with a convolution of 4",
+        )
+
+    def _check_experts(self) -> None:
+        _need(
+            0 < self.num_experts_per_tok <= min(self.num_experts, MAX_CHOSEN)
+            and self.num_experts <= MAX_EXPERTS,
+            f"at most {MAX_EXPERTS} experts, and 1 to {MAX_CHOSEN} of them for a token",
+        )
+        _need(
+            0 < self.moe_intermediate_size == self.shared_expert_intermediate_size,
+            "a shared expert as wide as the others",
+        )
+        _need(
+            self.moe_intermediate_size % 16 == self.hidden_size % 32 == 0,
+            "experts that are a multiple of 16 wide, in a hidden_size that is a multiple of 32",
         )
 
     @property
@@ -173,15 +199,16 @@ class DflashConfig(StackConfig, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _need(self.intermediate_size > 0, "an intermediate_size")
         kinds = {"full_attention", *(["sliding_attention"] if self.sliding_window else [])}
         _need(set(self.layers) <= kinds, "full layers, or sliding ones with a sliding_window")
 
 
 def text_config(raw: dict[str, Any], yarn_factor: float = 1.0) -> TextConfig:
-    if raw.get("model_type") not in ("qwen3_5_text", "qwen3_5", "llama"):
+    if raw.get("model_type") not in _MODEL_TYPES:
         raise ModelError(
             f"the architecture {raw.get('model_type')!r} is not supported; "
-            "use a dense Qwen3.5, Qwen3.6, Qwen3.8 or Llama model"
+            "use a Qwen3.5, Qwen3.6, Qwen3.8 or Llama model"
         )
     config = _convert(raw, TextConfig, "the model")
     if yarn_factor == 1:

@@ -18,7 +18,7 @@ from capyflash.model.heads import Head
 from capyflash.model.layers import Attention, ColumnProjection, Mlp, Sublayer, load_norm
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
-from capyflash.model.text import Features, TextModel
+from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.attention import store_kv
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.block_draft import Selector, block_convolution, select_drafts
@@ -120,7 +120,7 @@ class Dflash(Drafter):
             return
         batch = Batch(inputs.passes[0], inputs.depth + 1)
         block = F.pad(inputs.tokens[:, :1], (0, inputs.depth), value=self.mask_token)
-        pending, residual = self.target.embed(block, group), None
+        pending, residual = self.target.embed(Tokens(block), group), None
         for sublayer, convolution in self.sublayers:
             residual, x = pending(residual, sublayer.norm)
             if convolution:
@@ -144,7 +144,7 @@ class Dflash(Drafter):
     def observe_prefill(
         self,
         span: Span,
-        tokens: Tensor,
+        tokens: Tokens,
         features: Features,
         group: Group,
         batch_of: Callable[[Span], Batch],

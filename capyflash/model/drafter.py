@@ -9,7 +9,7 @@ from torch import Tensor
 from capyflash.comm.group import Group
 from capyflash.model.heads import Head
 from capyflash.model.pools import Pools
-from capyflash.model.text import Features
+from capyflash.model.text import Features, Tokens
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.sampling import Draws, SamplerState
 
@@ -63,7 +63,7 @@ class Drafter(ABC):
     def observe_prefill(
         self,
         span: Span,
-        tokens: Tensor,
+        tokens: Tokens,
         features: Features,
         group: Group,
         batch_of: Callable[[Span], Batch],

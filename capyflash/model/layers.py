@@ -1,5 +1,7 @@
 """The sublayers. Each holds one rank's heads or channels and returns parts of a sum over ranks."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,6 @@ from capyflash.ops.delta_net import HEAD_DIM, RECORD_FLOATS, TAPS, DeltaRule, De
 from capyflash.ops.linear import linear, linear_parts, linear_swiglu
 from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import Norm
-from capyflash.ops.packing import SLAB_COLUMNS
 from capyflash.ops.weight import Weight
 
 
@@ -28,6 +29,21 @@ class Sublayer:
     input: Weight
     output: Weight
 
+    @property
+    def expandable(self) -> tuple[Weight, ...]:
+        """The weights that a long prefill unpacks for the vendor's GEMM."""
+        return self.input, self.output
+
+    @property
+    def read_bytes(self) -> int:
+        """The weights that one token meets."""
+        return self.input.nbytes + self.output.nbytes
+
+    @property
+    def bytes_per_token(self) -> int:
+        """An upper estimate of its temporaries on a GPU."""
+        return 8 * self.input.outputs
+
     def allocate(self, pools: Pools) -> None:
         """Takes the memory in which it remembers sequences."""
 
@@ -41,7 +57,7 @@ class Sublayer:
 class Mlp(Sublayer):
     def __init__(self, loader: Loader, block: str, config: StackConfig):
         hidden, width = config.hidden_size, config.intermediate_size
-        mine = loader.shard.cut(width, SLAB_COLUMNS, "MLP channels")
+        mine = loader.cut_columns(f"{block}/mlp/down", (hidden, width), "MLP channels")
         gate, up = (loader.rows(f"{block}/mlp/{n}", (width, hidden), mine) for n in ("gate", "up"))
         self.norm = load_norm(loader, f"{block}/post_attention_norm", config)
         self.input = loader.swiglu_weight(gate, up)
@@ -73,12 +89,16 @@ class Attention(Sublayer):
         )
         shape = (hidden, config.num_attention_heads * size)
         self.output = loader.weight(loader.rows(f"{name}/output", shape, None, scaled(heads, size)))
-        head_norms = () if config.model_type == "llama" else ("query_norm", "key_norm")
-        norms = (load_norm(loader, f"{name}/{norm}", config, size) for norm in head_norms)
-        self.rotary = Rotary(loader.keep(config.frequencies()), config.rotary_scale, *norms)
+        self.rotary = Rotary(loader.keep(config.frequencies()), config.rotary_scale)
+        if config.model_type != "llama":
+            query, key = (
+                load_norm(loader, f"{name}/{n}_norm", config, size) for n in ("query", "key")
+            )
+            self.rotary = replace(self.rotary, query_norm=query, key_norm=key)
 
     def allocate(self, pools: Pools) -> None:
         self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
+        self.rotary = replace(self.rotary, offsets=pools.position_offsets)
 
     def remember(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """Caches the keys and values of `x`; returns its queries and gate."""
@@ -150,7 +170,7 @@ class ColumnProjection:
     """A projection of an input that every rank has whole; each multiplies its own columns."""
 
     def __init__(self, loader: Loader, name: str, shape: tuple[int, int]):
-        mine = loader.shard.cut(shape[1], SLAB_COLUMNS, "channels")
+        mine = loader.cut_columns(name, shape, "channels")
         self.weight = loader.weight(loader.rows(name, shape, None, mine))
         self._columns = slice(mine.start, mine.stop)
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.model.drafter import Drafter, RoundInputs
+from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
-from capyflash.model.layers import Attention, ColumnProjection, Mlp, load_norm
+from capyflash.model.layers import Attention, ColumnProjection, load_norm
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
-from capyflash.model.text import Features, TextModel
+from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import add_norm
@@ -32,7 +33,7 @@ class Mtp(Drafter):
         self.hidden_norm = load_norm(loader, "mtp/hidden_norm", config)
         self.stem = ColumnProjection(loader, "mtp/input_projection", (hidden, 2 * hidden))
         self.attention = Attention(loader, "mtp/layers/0", config)
-        self.mlp = Mlp(loader, "mtp/layers/0", config)
+        self.mlp = feed_forward(loader, "mtp/layers/0", config)
         self.final_norm = load_norm(loader, "mtp/final_norm", config)
 
     def allocate(self, pools: Pools) -> None:
@@ -50,7 +51,7 @@ class Mtp(Drafter):
         batch = Batch(inputs.passes[0], width)
         hidden = self.waiting[:, :width].index_select(0, batch.spans[:, 0]).flatten(0, 1)
         if inputs.depth == 0:
-            self.attention.remember(self._stem(inputs.fresh, hidden, group)[1], batch)
+            self.attention.remember(self._stem(Tokens(inputs.fresh), hidden, group)[1], batch)
             return
         hidden = self._step(inputs.fresh, hidden, batch, group)
         ends = torch.arange(-1, sequences * width - 1, width, device=hidden.device)
@@ -70,7 +71,7 @@ class Mtp(Drafter):
     def observe_prefill(
         self,
         span: Span,
-        tokens: Tensor,
+        tokens: Tokens,
         features: Features,
         group: Group,
         batch_of: Callable[[Span], Batch],
@@ -81,23 +82,23 @@ class Mtp(Drafter):
         if len(hidden):
             batch = batch_of(Span(span.slot, span.start + first - 1, len(hidden)))
             with expanded((self.stem.weight, self.attention.input), len(hidden)):
-                self.attention.remember(self._stem(tokens[:, first:], hidden, group)[1], batch)
+                self.attention.remember(self._stem(tokens[first:], hidden, group)[1], batch)
 
     def commit(
         self, slot: int, start: int, fresh: Tensor, group: Group, batch_of: Callable[[Span], Batch]
     ) -> None:
         if paired := fresh.shape[1] - 1:
-            _, x = self._stem(fresh[:, :paired], self.waiting[slot, :paired], group)
+            _, x = self._stem(Tokens(fresh[:, :paired]), self.waiting[slot, :paired], group)
             self.attention.remember(x, batch_of(Span(slot, start - paired - 1, paired)))
             self.waiting[slot, 0] = self.waiting[slot, paired]
 
-    def _stem(self, tokens: Tensor, hidden: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    def _stem(self, tokens: Tokens, hidden: Tensor, group: Group) -> tuple[Tensor, Tensor]:
         _, embedded = self.target.embed(tokens, group)(None, self.embedding_norm)
         _, hidden = add_norm(hidden[None], None, self.hidden_norm)
         joined = torch.cat((embedded, hidden), dim=1)
         return group.all_reduce(self.stem(joined))(None, self.attention.norm)
 
     def _step(self, tokens: Tensor, hidden: Tensor, batch: Batch, group: Group) -> Tensor:
-        residual, x = self._stem(tokens, hidden, group)
+        residual, x = self._stem(Tokens(tokens), hidden, group)
         residual, x = group.all_reduce(self.attention(x, batch))(residual, self.mlp.norm)
         return group.all_reduce(self.mlp(x, batch))(residual, self.final_norm)[1]

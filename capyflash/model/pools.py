@@ -50,6 +50,8 @@ class Pools:
     round_width: int
     kv_format: KvFormat
     state_dtype: torch.dtype
+    position_offsets: Tensor | None
+    """With vision, how far pictures move each slot's rotary positions; see `Rotary`."""
 
     @property
     def device(self) -> torch.device:

@@ -1,4 +1,4 @@
-"""The language model: dense Qwen3.5, or Llama."""
+"""The language model: Qwen3.5, dense or with experts, or Llama."""
 
 import logging
 from dataclasses import dataclass, field
@@ -8,8 +8,9 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.model.config import TextConfig
+from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
-from capyflash.model.layers import Attention, DeltaNet, Mlp, Sublayer, load_norm
+from capyflash.model.layers import Attention, DeltaNet, Sublayer, load_norm
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
@@ -18,6 +19,17 @@ from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.weight import expanded
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: Tensor
+    """int32 `[sequences, width]`; a negative id embeds as zeros."""
+    pictures: Tensor | None = None
+    """`[width, hidden]`, added to a prefill's embeddings by the rank that has the vision tower."""
+
+    def __getitem__(self, part: slice) -> "Tokens":
+        return Tokens(self.ids[:, part], None if self.pictures is None else self.pictures[part])
 
 
 @dataclass
@@ -68,26 +80,26 @@ class TextModel:
         for index, kind in enumerate(config.layers):
             block = f"text/layers/{index}"
             mixer = DeltaNet if kind == "linear_attention" else Attention
-            self.sublayers += [mixer(loader, block, config), Mlp(loader, block, config)]
+            self.sublayers += [mixer(loader, block, config), feed_forward(loader, block, config)]
         self.final_norm = load_norm(loader, "text/final_norm", config)
 
     def allocate(self, pools: Pools) -> None:
         for sublayer in self.sublayers:
             sublayer.allocate(pools)
 
-    def embed(self, tokens: Tensor, group: Group) -> Reduction:
-        """`tokens` is int32 `[sequences, width]`; a negative id gives zeros."""
-        return group.all_reduce(embed(tokens, self.embedding, self.vocabulary.start))
+    def embed(self, tokens: Tokens, group: Group) -> Reduction:
+        rows = embed(tokens.ids, self.embedding, self.vocabulary.start)
+        return group.all_reduce(rows if tokens.pictures is None else rows + tokens.pictures)
 
     def __call__(
-        self, inputs: list[tuple[Tensor, Batch]], group: Group, tap_layers: list[int]
+        self, inputs: list[tuple[Tokens, Batch]], group: Group, tap_layers: list[int]
     ) -> Features:
         """Two inputs are halves of a prefill chunk: one computes while the other's sums travel."""
         lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
         prefill_tokens = sum(b.width for _, b in inputs if b.prefill_start is not None)
         tap_points = [2 * layer + 2 for layer in tap_layers]
         for index, sublayer in enumerate(self.sublayers):
-            with expanded((sublayer.input, sublayer.output), prefill_tokens):
+            with expanded(sublayer.expandable, prefill_tokens):
                 for lane in lanes:
                     lane.residual, x = lane.pending(lane.residual, sublayer.norm)
                     lane.pending = group.all_reduce(sublayer(x, lane.batch))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.batch import Batch
+from capyflash.ops.batch import Batch, Span
 from capyflash.ops.kv_formats import KvFormat, round_trip
 from capyflash.ops.native import ceil_div, kernels, sm_count, stream
 from capyflash.ops.norm import Norm
@@ -87,6 +87,8 @@ class Rotary:
     scale: float = 1.0
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    offsets: Tensor | None = None
+    """int32 `[slots, tokens, 3]`: pair `i` turns by its token's index plus offset `i % 3`."""
 
 
 def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache: KvCache) -> Tensor:
@@ -99,7 +101,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         norms = (rotary.query_norm, rotary.key_norm)
         gains = [norm.gain if norm else None for norm in norms]
         eps = rotary.key_norm.eps if rotary.key_norm else 0.0
-        rope = (rotary.frequencies, len(rotary.frequencies), rotary.scale)
+        rope = (rotary.frequencies, len(rotary.frequencies), rotary.scale, rotary.offsets)
         where = (batch.spans, batch.sequences, batch.width, cache.native)
         kernels().store_kv(qkv, query_heads, *gains, eps, *rope, *where, queries, stream())
         return queries
@@ -110,7 +112,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         )
         if rotary.query_norm and rotary.key_norm:
             q, k = rotary.query_norm(q), rotary.key_norm(k)
-        rotated = _rope(torch.cat((q, k), dim=1), span.start, rotary)
+        rotated = _rope(torch.cat((q, k), dim=1), span, rotary)
         queries[rows] = rotated[:, :query_heads]
         k = round_trip(rotated[:, query_heads:], cache.format.key, rotate=True)
         v = round_trip(v, cache.format.value, cache.format.rotate_values)
@@ -118,9 +120,12 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
     return queries
 
 
-def _rope(x: Tensor, start: int, rotary: Rotary) -> Tensor:
-    half = len(rotary.frequencies)
-    angles = torch.arange(start, start + len(x))[:, None, None] * rotary.frequencies
+def _rope(x: Tensor, span: Span, rotary: Rotary) -> Tensor:
+    half, stop = len(rotary.frequencies), span.start + span.count
+    positions = torch.arange(span.start, stop)[:, None]
+    if rotary.offsets is not None:
+        positions = positions + rotary.offsets[span.slot, span.start : stop, torch.arange(half) % 3]
+    angles = positions[:, None] * rotary.frequencies
     cos, sin = rotary.scale * angles.cos(), rotary.scale * angles.sin()
     low, high, rest = x.tensor_split((half, 2 * half), dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1)

@@ -30,7 +30,7 @@ class _Epilogue(IntEnum):
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """`x @ weight.T` in x's dtype."""
     if weight.dense is not None:
-        return _vendor_gemm(x, weight.dense, weight.fp8_scales)
+        return vendor_gemm(x, weight.dense, weight.fp8_scales)
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs), _Epilogue.BF16)
 
 
@@ -63,13 +63,17 @@ def linear_logits(x: Tensor, weight: Weight, out: Tensor | None = None) -> Tenso
 
 def linear_swiglu(x: Tensor, weight: Weight) -> Tensor:
     """`silu(gate) * up` of a weight whose gate and up rows are interleaved."""
-    if not x.is_cuda:
-        gate, up = linear(x, weight).unflatten(1, (-1, 2, GATE_INTERLEAVE)).unbind(2)
+    if weight.dense is not None:
+        return swiglu(linear(x, weight))
+    return _gemm(x, weight, x.new_empty(len(x), weight.outputs // 2), _Epilogue.SWIGLU)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    if not gate_up.is_cuda:
+        gate, up = gate_up.unflatten(1, (-1, 2, GATE_INTERLEAVE)).unbind(2)
         return (F.silu(gate) * up).flatten(1)
-    out = x.new_empty(len(x), weight.outputs // 2)
-    if weight.dense is None:
-        return _gemm(x, weight, out, _Epilogue.SWIGLU)
-    kernels().swiglu(linear(x, weight), out, out.numel(), stream())
+    out = gate_up.new_empty(len(gate_up), gate_up.shape[1] // 2)
+    kernels().swiglu(gate_up, out, out.numel(), stream())
     return out
 
 
@@ -94,14 +98,14 @@ def fp8_products_work(device: torch.device) -> bool:
     x, dense = x.bfloat16(), dense.to(torch.float8_e4m3fn)
     scales = torch.linspace(1, 4, len(dense), device=device)
     try:
-        got = _vendor_gemm(x, dense, scales)
+        got = vendor_gemm(x, dense, scales)
     except RuntimeError:
         return False
     want = F.linear(x, dense.bfloat16()) * scales
     return bool((got - want).norm() < 0.05 * want.norm())
 
 
-def _vendor_gemm(x: Tensor, dense: Tensor, fp8_scales: Tensor | None) -> Tensor:
+def vendor_gemm(x: Tensor, dense: Tensor, fp8_scales: Tensor | None = None) -> Tensor:
     """With scales, each token of `x` is rounded to E4M3 too."""
     if not x.is_cuda and torch.backends.mkldnn.is_available():
         # For float32 torch would call MKL, which is half as fast on AMD processors.

@@ -39,6 +39,15 @@ def add_norm(
     return total, normed
 
 
+def sum_parts(parts: Tensor) -> Tensor:
+    """The parts as one, in the activations' dtype. Torch's order of adding may follow the shape."""
+    if not parts.is_cuda:
+        return parts.sum(0, keepdim=True)
+    out = parts.new_empty((1, *parts.shape[1:]), dtype=torch.bfloat16)
+    kernels().sum_parts(parts, out, stream())
+    return out
+
+
 def norm_outputs(parts: Tensor) -> tuple[Tensor, Tensor]:
     shape = parts.shape[1:]
     return parts.new_empty(shape, dtype=torch.float32), parts.new_empty(shape, dtype=torch.bfloat16)

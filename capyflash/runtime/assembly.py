@@ -15,6 +15,7 @@ from capyflash.model.mtp import Mtp
 from capyflash.model.pools import Arena, Pools
 from capyflash.model.shard import Shard
 from capyflash.model.text import TextModel
+from capyflash.model.vision import VisionTower, vision_config
 from capyflash.ops.attention import MAX_DECODE_SPLITS, PAGE_TOKENS, SPLIT_PREFILL_TOKENS
 from capyflash.ops.kv_formats import KV_FORMATS
 from capyflash.ops.native import ceil_div
@@ -62,7 +63,7 @@ class Assembly:
         self.model = model = TextModel(
             loader, config, token_count, settings.embedding_host, settings.embedding_q4
         )
-        layers = sum(s.input.nbytes + s.output.nbytes for s in model.sublayers)
+        layers = sum(sublayer.read_bytes for sublayer in model.sublayers)
         self._weights_per_token = layers + model.head.weight.nbytes + loader.small_bytes
         self.drafter: Drafter | None = None
         if name := self.speculation.drafter:
@@ -71,6 +72,12 @@ class Assembly:
             self.drafter = (
                 Mtp(loader, model, head) if name == "mtp" else Dflash(loader, model, head, name)
             )
+        self._positions = settings.max_context or config.max_position_embeddings
+        self.tower: VisionTower | None = None
+        if settings.vision:
+            vision = vision_config(checkpoint, config)
+            if rank == settings.vision_rank:
+                self.tower = VisionTower(loader, vision, config.hidden_size)
         self._divide(Arena(0, 0, device), Arena(0, 0, device), Arena(0, 0, device), max_context=0)
 
     def allocate(self, pages: int, max_context: int) -> None:
@@ -87,9 +94,9 @@ class Assembly:
         table = torch.zeros(shape, dtype=torch.int32, device=self.loader.device)
         format = KV_FORMATS[self._settings.kv_dtype]
         state_dtype = torch.float16 if self._settings.gdn_state_fp16 else torch.float32
-        self.pools = Pools(
-            pages, states, scratch, table, self.speculation.round_width, format, state_dtype
-        )
+        offsets = scratch.take((self._positions, 3), torch.int32) if self._settings.vision else None
+        width = self.speculation.round_width
+        self.pools = Pools(pages, states, scratch, table, width, format, state_dtype, offsets)
         self.model.allocate(self.pools)
         if self.drafter:
             self.drafter.allocate(self.pools)
@@ -114,7 +121,7 @@ class Assembly:
             device_name,
             free,
             weights=self.loader.nbytes,
-            workspace=self._workspace_bytes(),
+            workspace=self._workspace_bytes() + self._picture_bytes(),
             per_slot=self.pools.states.used + self.pools.scratch.used,
             per_state=self.pools.states.used,
             per_page=self.pools.pages.used,
@@ -122,13 +129,16 @@ class Assembly:
             state_bytes=sum(matrix.shape[1:].numel() * matrix.itemsize for matrix in recurrent),
         )
 
+    def _picture_bytes(self) -> int:
+        tokens = min(self._settings.max_vision_tokens, self._positions)
+        return self.tower.workspace_bytes(tokens) if self.tower else 0
+
     def _workspace_bytes(self) -> int:
         """An upper estimate of the temporaries of a full prefill chunk and the widest round."""
         model, device = self.model, self.loader.device
         hidden = model.config.hidden_size
         taps = len(self.drafter.tap_layers) if self.drafter else 0
-        widest = max(sublayer.input.outputs for sublayer in model.sublayers)
-        per_token = 8 * widest + (24 + 14 * taps) * hidden
+        per_token = max(s.bytes_per_token for s in model.sublayers) + (24 + 14 * taps) * hidden
         chunk = self._settings.prefill_chunk
         if device.type == "cpu":
             return _LIBRARY_BYTES + 2 * chunk * per_token
@@ -137,7 +147,7 @@ class Assembly:
         round_tokens = self._settings.max_concurrency * self.speculation.round_width
         return (
             _LIBRARY_BYTES
-            + max(2 * (s.input.elements + s.output.elements) for s in model.sublayers)
+            + max(2 * sum(weight.elements for weight in s.expandable) for s in model.sublayers)
             + chunk * per_token
             + max(chunk, SPLIT_PREFILL_TOKENS) * partial
             + round_tokens * (per_token + MAX_DECODE_SPLITS * partial + 8 * len(model.vocabulary))

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Sampling
 
 
@@ -81,6 +82,8 @@ class MeasureMemory(Message, frozen=True):
 class Admit(Message, frozen=True):
     slot: int
     sampling: Sampling
+    grids: tuple[tuple[int, int, int], ...] = ()
+    """Each picture's first token, rows and columns."""
 
 
 class MapPages(Message, frozen=True):
@@ -120,6 +123,8 @@ class Prefill(Message, frozen=True):
     start: int
     tokens: list[int]
     sample: bool
+    pictures: tuple[Picture, ...] = ()
+    """Those that these tokens are part of. One that the last chunk began has no pixels."""
 
 
 class Row(msgspec.Struct, array_like=True, frozen=True):

@@ -8,12 +8,15 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.model.drafter import RoundInputs
+from capyflash.model.text import Tokens
+from capyflash.model.vision import position_offsets
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
 from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import Assembly
 from capyflash.runtime.graphs import Graphs
+from capyflash.runtime.reading import PictureReader
 from capyflash.runtime.storage import Storage
 from capyflash.runtime.whole_row import rule_of
 
@@ -45,6 +48,7 @@ class Runner:
         self._device = device = self._pools.device
         self._graphs = Graphs() if graphs else None
         self._storage = storage
+        self._reader = PictureReader(assembly.tower) if assembly.tower else None
 
         slots, width = len(self._pools.table), self._pools.round_width
         size = sum(_Shape(slots, width, 0, width, width).sections())
@@ -64,10 +68,12 @@ class Runner:
                 self._round(step)
             case m.Prefill():
                 self._prefill(step)
-            case m.Admit(slot, sampling):
+            case m.Admit(slot, sampling, grids):
                 self._pools.states.memory[slot].zero_()
                 self._sampler.counts[slot].zero_()
                 self._sampler.rules[slot] = rule_of(sampling, most=CANDIDATES).pack()
+                if (offsets := self._pools.position_offsets) is not None:
+                    offsets[slot] = position_offsets(grids, offsets.shape[1]) if grids else 0
             case m.MapPages(slot, first, pages):
                 self._pools.table[slot, first : first + len(pages)] = self._upload(pages)
             case m.SwapOut(slot, pages):
@@ -113,11 +119,15 @@ class Runner:
 
     def _prefill(self, step: m.Prefill) -> None:
         span = Span(step.slot, step.start, len(step.tokens))
-        tokens = self._upload(step.tokens)[None]
+        tokens = Tokens(
+            self._upload(step.tokens)[None], self._reader.embeddings(step) if self._reader else None
+        )
+        for picture in step.pictures:
+            tokens.ids[:, max(picture.start - span.start, 0) : picture.stop - span.start] = _UNKNOWN
         half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
         overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
         lanes = [
-            (tokens[:, a:b], self._prefill_batch(Span(span.slot, span.start + a, b - a)))
+            (tokens[a:b], self._prefill_batch(Span(span.slot, span.start + a, b - a)))
             for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
         ]
         features = self._model(lanes, self._group, self._tap_layers)
@@ -181,7 +191,7 @@ class Runner:
         count_outputs(self._sampler, batch, fresh)
         if self._drafter:
             self._drafter.draft(inputs, self._group)
-        features = self._model([(tokens, batch)], self._group, self._tap_layers)
+        features = self._model([(Tokens(tokens), batch)], self._group, self._tap_layers)
         self._sample(features.hidden, inputs.draws(range(shape.width)), sampled)
         if self._drafter:
             self._drafter.observe_round(inputs, features, self._group)

@@ -9,7 +9,7 @@ import torch
 
 from capyflash.comm.gloo import GlooGroup
 from capyflash.comm.group import Group
-from capyflash.comm.mailbox import PATIENCE_SECONDS, HostMemory, MailboxGroup
+from capyflash.comm.mailbox import HostMemory, MailboxGroup
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.errors import EngineError, SettingsError
@@ -20,6 +20,7 @@ from capyflash.ops.native import ceil_div
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import Assembly
 from capyflash.runtime.devices import Device
+from capyflash.runtime.picture import TOKEN_PIXELS, Picture
 from capyflash.runtime.runner import Runner
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
@@ -103,7 +104,7 @@ class Worker:
             self.group = mailbox = MailboxGroup(self._rank, memory)
             mailbox.set_patience(_PROBE_SECONDS)
             probe(mailbox, self._rank, hidden, (1, MAX_ROUND_TOKENS, bulk_tokens))
-            mailbox.set_patience(PATIENCE_SECONDS)
+            mailbox.set_patience(self._settings.stall_timeout_seconds)
 
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
@@ -124,8 +125,8 @@ class Worker:
             )
             return
         for sublayer in self.assembly.model.sublayers:
-            sublayer.input.expand_to_fp8()
-            sublayer.output.expand_to_fp8()
+            for weight in sublayer.expandable:
+                weight.expand_to_fp8()
 
 
 def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> list[m.Step]:
@@ -135,6 +136,10 @@ def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> l
     steps: list[m.Step] = [m.Admit(slot, Sampling()) for slot in range(settings.max_concurrency)]
     steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
     steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in (chunk, 1)]
+    if settings.vision:
+        size = min(chunk, 64)
+        picture = Picture(0, size, 1, bytes(3 * size * TOKEN_PIXELS**2))
+        steps.append(m.Prefill(0, 0, [0] * size, sample=False, pictures=(picture,)))
     deepest = speculation.depths[-1]
     shapes = [(settings.max_concurrency, speculation.round_width, deepest)]
     shapes += [(1, depth + 1, depth) for depth in speculation.depths]

@@ -22,8 +22,8 @@ struct KvCache {
 // Queries leave in the attention kernel's own order and type: FP16 if the cache is packed.
 void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
-              int frequency_count, float rope_scale, Ptr<const Span> spans, int sequences,
-              int width, const KvCache& cache, Ptr<bf16> queries, Stream stream);
+              int frequency_count, float rope_scale, Rows<const int> offsets, Ptr<const Span> spans,
+              int sequences, int width, const KvCache& cache, Ptr<bf16> queries, Stream stream);
 
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Ptr<const Span> spans,
             int sequences, int width, const KvCache& cache, int window, bool causal, bool prefill,

@@ -15,13 +15,14 @@ struct Store {
   const float* frequencies;
   int frequency_count;
   float rope_scale;
+  Rows<const int> offsets;
   const Span* spans;
   KvCache cache;
   bf16* queries;
 };
 
 __device__ Eight rope(const HeadLanes& lanes, const Eight& x, const Eight& frequencies,
-                      int half_lanes, int position) {
+                      int half_lanes, const Eight& positions) {
   const bool low = lanes.index < half_lanes, rotates = lanes.index < 2 * half_lanes;
   const int partner = lanes.first + (!rotates ? lanes.index
                                      : low    ? lanes.index + half_lanes
@@ -29,7 +30,7 @@ __device__ Eight rope(const HeadLanes& lanes, const Eight& x, const Eight& frequ
   return Eight::of([&](int i) {
     const float other = __shfl_sync(lanes.mask, x[i], partner);
     // The hardware's sine is accurate only near zero, so whole turns go first, in two pieces.
-    const float angle = __fmul_rn(position, frequencies[i]), turns = rintf(angle * 0.15915494f);
+    const float angle = __fmul_rn(positions[i], frequencies[i]), turns = rintf(angle * 0.15915494f);
     const float rest = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
     return rotates ? x[i] * __cosf(rest) + (low ? -other : other) * __sinf(rest) : x[i];
   });
@@ -50,13 +51,17 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   const Eight gains = gain ? Eight::load(gain + 8 * lanes.index) : Eight{};
   const int half_lanes = op.frequency_count / 8;
   const Eight frequencies = Eight::load(op.frequencies + 8 * (lanes.index % half_lanes));
+  const int* offsets = wanted && op.offsets.data ? op.offsets[span.slot] + 3 * position : nullptr;
+  const Eight positions = Eight::of([&](int i) {
+    return position + (offsets ? offsets[(8 * (lanes.index % half_lanes) + i) % 3] : 0);
+  });
   await_previous_kernel();
   if (!wanted) return;
 
   Eight x = Eight::load(op.qkv[token] + head * size + 8 * lanes.index);
   if (!is_value) {
     if (gain) x = x * rsqrtf(lanes.sum(x.dot(x), size) / size + op.eps) * gains;
-    x = rope(lanes, x, frequencies, half_lanes, position) *
+    x = rope(lanes, x, frequencies, half_lanes, positions) *
         (lanes.index < 2 * half_lanes ? op.rope_scale : 1);
   }
   if (is_value ? cache.rotate_values : cache.packed()) x = lanes.hadamard(x);
@@ -78,15 +83,15 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
 
 void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
-              int frequency_count, float rope_scale, Ptr<const Span> spans, int sequences,
-              int width, const KvCache& cache, Ptr<bf16> queries, Stream stream) {
+              int frequency_count, float rope_scale, Rows<const int> offsets, Ptr<const Span> spans,
+              int sequences, int width, const KvCache& cache, Ptr<bf16> queries, Stream stream) {
   require(frequency_count > 0 && frequency_count % 8 == 0,
           "store_kv: frequencies must come in eights");
   const dim3 block(cache.head_dim / 8, kThreads * 8 / cache.head_dim);
   const dim3 grid(width, sequences, ceil_div(query_heads + 2 * cache.heads, block.y));
   launch(store_kernel, grid, block, 0, stream,
          Store{qkv, query_heads, query_gain, key_gain, eps, frequencies, frequency_count,
-               rope_scale, spans, cache, queries});
+               rope_scale, offsets, spans, cache, queries});
 }
 
 }  // namespace capy

@@ -126,7 +126,7 @@ __device__ inline float sum_one(const Parts& parts, int token, int column) {
   if (!parts.is_float) return __bfloat162float(static_cast<const bf16*>(parts.data)[first]);
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < Parts::kMost; ++i) {
+  for (int i = 0; i < Parts::kFew; ++i) {
     sum += i < parts.count ? static_cast<const float*>(parts.data)[first + i * step] : 0.f;
   }
   return sum;

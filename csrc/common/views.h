@@ -40,10 +40,13 @@ struct Rows {
 
 // [count, tokens, width] in float32 or BF16, to be added over the first axis.
 struct Parts {
-  static constexpr int kMost = 8;
+  static constexpr int kFew = 8;
   const void* data;
   bool is_float;
   int count, tokens, width;
+
+  // `sum_one` takes no more.
+  bool few() const { return count <= kFew; }
 };
 
 // One sequence's part in a pass; see `ops/batch.py`.

@@ -16,6 +16,12 @@ __global__ void __launch_bounds__(1024) add_norm_kernel(AddNorm op, const bf16* 
   op.finish(token, residual + sum, gains);
 }
 
+__global__ void __launch_bounds__(1024) sum_parts_kernel(Parts parts, bf16* out) {
+  release_and_await();
+  const int token = blockIdx.x, column = 8 * threadIdx.x;
+  sum_eight(parts, token, column).store(out + size_t(token) * parts.width + column);
+}
+
 __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* base, int lags,
                                          int side, int width, bf16* out) {
   release_and_await();
@@ -40,8 +46,14 @@ void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<
   launch(add_norm_kernel, parts.tokens, op.threads(), 0, stream, op, peer);
 }
 
+void sum_parts(Parts parts, Ptr<bf16> out, Stream stream) {
+  require(parts.width % 8 == 0, "sum_parts: the width must be a multiple of 8");
+  launch(sum_parts_kernel, parts.tokens, parts.width / 8, 0, stream, parts, out);
+}
+
 void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, int side, int width,
                        Ptr<bf16> out, Stream stream) {
+  require(z.few() && offsets.few(), "block_convolution: too many parts");
   launch(block_convolution_kernel, dim3(ceil_div(z.width, 256), z.tokens), 256, 0, stream, z,
          offsets, base, lags, side, width, out);
 }

@@ -112,7 +112,7 @@ void pick(Ptr<const i64> candidates, int ranks, const Draws& draws, Rows<int> ou
 
 void select_drafts(Ptr<const i64> candidates, int ranks, Parts hidden, Ptr<const bf16> predecessor,
                    Ptr<const bf16> successor, int top_k, const Draws& draws, Stream stream) {
-  require(ranks <= 2 && top_k <= 32 && hidden.width <= kMostSelectorRank,
+  require(ranks <= 2 && top_k <= 32 && hidden.few() && hidden.width <= kMostSelectorRank,
           "select_drafts: the selector is too large");
   launch(select_kernel, draws.sequences, kSelectThreads, 0, stream, candidates, ranks, hidden,
          predecessor, successor, top_k, draws);

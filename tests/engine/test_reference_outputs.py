@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests import tiny_models
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
 
-DENSE_FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
+FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8", "moe-groupwise")
 CPU_TOLERANCE = 1e-3
 GPU_TOLERANCE = 0.2
 """Largest error in log-probabilities whose standard deviation is near 2.6."""
@@ -35,7 +35,7 @@ def test_capy_tiny(fixtures, setup):
 
 
 @setups()
-@pytest.mark.parametrize("name", DENSE_FILES)
+@pytest.mark.parametrize("name", FILES)
 def test_ninfer_files(fixtures, name, setup):
     expected = json.loads((fixtures / f"ninfer/{name}.expected.json").read_text())
     logits = load_file(fixtures / f"ninfer/{name}.expected.safetensors")
@@ -79,15 +79,17 @@ def test_smollm2(smollm2):
             assert generate(core, prompt, 24).tokens == expected
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
-@pytest.mark.parametrize("kind", ["qwen", "tied", "llama"])
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=True)
+@pytest.mark.parametrize("kind", ["qwen", "tied", "llama", "experts"])
 def test_generated_models(tmp_path, kind, setup):
     from transformers import AutoModelForCausalLM
 
     if kind == "llama":
         folder = tiny_models.write_llama(tmp_path)
     else:
-        folder = tiny_models.write_qwen(tmp_path, tied=kind == "tied")
+        folder = tiny_models.write_qwen(
+            tmp_path, tied=kind == "tied", experts=7 * (kind == "experts")
+        )
     prompt = torch.randint(200, (300,), generator=torch.Generator().manual_seed(0)).tolist()
     with start(folder, prefill_chunk=256, **setup) as core:
         reply = generate(core, prompt, 8, top_logprobs=core.token_count)

@@ -1,13 +1,16 @@
 """A sequence's whole memory at one length. Recurrent state cannot be rewound to any other."""
 
-from array import array
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+import numpy as np
+
 from capyflash.engine.cache.pages import Page
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.runtime import messages as m
+from capyflash.runtime.picture import Picture
 
 TOKEN_BYTES = 4
 
@@ -25,8 +28,17 @@ class Kind(IntEnum):
     """Further back."""
 
 
-def as_key(tokens: Sequence[int]) -> bytes:
-    return array("I", tokens).tobytes()
+def as_key(tokens: Sequence[int], pictures: Sequence[Picture] = ()) -> bytes:
+    """A picture's tokens give way to a digest of it, in words that are too large to be ids."""
+    words = np.array(tokens, np.uint32)
+    for picture in pictures:
+        digest = hashlib.sha256(b"%d %d " % (picture.rows, picture.columns))
+        digest.update(picture.pixels)
+        noise = hashlib.shake_128(digest.digest()).digest(
+            TOKEN_BYTES * (picture.stop - picture.start)
+        )
+        words[picture.start : picture.stop] = np.frombuffer(noise, np.uint32) | 1 << 31
+    return words.tobytes()
 
 
 def shared_pages(length: int) -> int:

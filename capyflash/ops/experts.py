@@ -1,0 +1,65 @@
+"""A mixture of SwiGLU experts. The last expert of a bank is the shared one."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from capyflash.ops.linear import swiglu, vendor_gemm
+from capyflash.ops.native import ceil_div, kernels, stream
+from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.weight import Weight
+
+MAX_EXPERTS = 512
+MAX_CHOSEN = 15
+
+_SMALL_GROUP, _LARGE_GROUP = 8, 32
+
+
+def mix_experts(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: Weight) -> Tensor:
+    """float32 `[chosen + 1, tokens, hidden]`: each token's experts' outputs, times their gates.
+
+    `scores` is `[parts, tokens, experts + 1]`. A token visits its `chosen` best experts, best
+    first, gated by the softmax of their scores, and then the shared one, gated by a sigmoid. On
+    the GPU nothing goes through the host, and a token's bits do not depend on the other tokens.
+    """
+    tokens, experts = len(x), scores.shape[2] - 1
+    if not x.is_cuda:
+        return _mix_by_torch(x, scores.sum(0), chosen, gate_up, down)
+    visits = (chosen + 1) * tokens
+    hidden = down.outputs // (experts + 1)
+    crowded = chosen * tokens > _SMALL_GROUP * experts
+    paired = hidden % (2 * TILE_ROWS) == down.inputs % TILE_ROWS == 0
+    size = _LARGE_GROUP if crowded and paired else _SMALL_GROUP
+    groups = _most_groups(chosen * tokens, experts, size) + ceil_div(tokens, size)
+    integers = x.new_empty(visits + groups + groups * size, dtype=torch.int32)
+    visit_experts, *by_group = integers.split((visits, groups, groups * size))
+    gates = x.new_empty(visits, dtype=torch.float32)
+    counts = (tokens, experts, chosen, groups, size)
+    routing = kernels().Routing(*counts, visit_experts, gates, *by_group)
+    inner = x.new_empty(visits, down.inputs)
+    out = x.new_empty((chosen + 1, tokens, hidden), dtype=torch.float32)
+    kernels().route(scores, routing, stream())
+    kernels().experts_swiglu(gate_up.native, routing, x, inner, stream())
+    kernels().experts_down(down.native, routing, inner, out, stream())
+    return out
+
+
+def _most_groups(visits: int, experts: int, size: int) -> int:
+    """One visit opens an expert's first group, and it takes `size` more to open another."""
+    used = min(visits, experts)
+    return used + (visits - used) // size
+
+
+def _mix_by_torch(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: Weight) -> Tensor:
+    assert gate_up.dense is not None and down.dense is not None
+    shared = scores.shape[1] - 1
+    best, experts = (t[:, :chosen] for t in scores[:, :-1].sort(descending=True, stable=True))
+    experts = F.pad(experts, (0, 1), value=shared)
+    gates = torch.cat((best.softmax(1), scores[:, -1:].sigmoid()), dim=1)
+    firsts, seconds = (bank.unflatten(0, (shared + 1, -1)) for bank in (gate_up.dense, down.dense))
+    out = x.new_empty(chosen + 1, *x.shape)
+    for expert in experts.unique().tolist():
+        token, place = (experts == expert).nonzero(as_tuple=True)
+        inner = swiglu(vendor_gemm(x[token], firsts[expert]))
+        out[place, token] = vendor_gemm(inner, seconds[expert]) * gates[token, place, None]
+    return out

@@ -1,0 +1,122 @@
+// A group of visits times its expert's packed weights, in rounds and in prefill alike.
+//
+// An expert's rows are short, so a warp takes its own tiles along all of K. A block's warps read
+// the same activations, which then come from L1. A visit's bits do not depend on its group.
+#include "common/launch.cuh"
+#include "experts/experts.h"
+#include "linear/gemm.cuh"
+
+namespace capy {
+namespace {
+
+constexpr int kWarps = 4;
+
+struct Products {
+  Weight bank;
+  Routing routing;
+  Rows<const bf16> x;
+  bf16* swiglu;  // x has a row for each token
+  float* down;   // or for each visit
+  int tiles, ring_bytes;
+};
+
+template <int kTiles, int kOctets>
+__device__ __forceinline__ void write(const Products& op, const int* visits, int tile,
+                                      int bank_tile, const float (&sums)[kTiles][2][kOctets][4]) {
+  const int lane = thread_index() % 32;
+  float factors[kTiles][2][2];
+#pragma unroll
+  for (int i = 0; i < 4 * kTiles; ++i) {
+    factors[i / 4][i / 2 % 2][i % 2] = op.bank.factors[bank_tile * kTileRows + 8 * i + lane / 4];
+  }
+#pragma unroll
+  for (int column = 0; column < 2 * kOctets; ++column) {
+    const int visit = visits[column / 2 * 8 + lane % 4 * 2 + column % 2];
+    if (visit < 0) continue;
+    const float gate = op.down ? op.routing.visit_gates[visit] : 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kTiles; ++i) {
+      const int t = i / 2, r = i % 2, row = 8 * r + lane / 4;
+      const float low = sums[t][0][column / 2][2 * r + column % 2] * factors[t][0][r],
+                  high = sums[t][1][column / 2][2 * r + column % 2] * factors[t][1][r];
+      const size_t out_tile = size_t(visit) * op.tiles + tile + t;
+      if (op.down) {
+        op.down[kTileRows * out_tile + row] = gate * low;
+        op.down[kTileRows * out_tile + row + 16] = gate * high;
+      } else {
+        op.swiglu[16 * out_tile + row] = silu(low) * high;
+      }
+    }
+  }
+}
+
+// Grid: runs of an expert's tiles, groups.
+template <int kTiles, int kOctets, int kSlabsAhead, int kDepth>
+__global__ void __launch_bounds__(kWarps * 32, 2)
+    experts_kernel(const __grid_constant__ Products op) {
+  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>;
+  extern __shared__ __align__(128) u8 rings[];
+  __shared__ CopyBarrier barriers[kWarps][kDepth];
+  // The routing is just before the first product, and old enough to read early in the second.
+  if (op.swiglu) await_previous_kernel();
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int expert = op.routing.group_experts[blockIdx.y];
+  const int tile = (blockIdx.x * kWarps + warp) * kTiles, bank_tile = expert * op.tiles + tile;
+  if (expert < 0 || tile >= op.tiles) return;
+
+  const int* visits = op.routing.group_visits + blockIdx.y * 8 * kOctets;
+  int rows[kOctets];
+#pragma unroll
+  for (int o = 0; o < kOctets; ++o) {
+    const int visit = max(visits[8 * o + lane / 4], 0);
+    rows[o] = (op.swiglu ? visit % op.routing.tokens : visit) * int(op.x.stride);
+  }
+  typename Product::Sums sums = {};
+  const Segment& segment = segment_of(op.bank, bank_tile);
+  with_format(segment.format, [&]<Format F>() {
+    const int stages = op.bank.slabs() / stage_slabs(F);
+    const u8* weights =
+        segment.data + size_t(bank_tile - segment.first_tile) * stages * stage_bytes(F);
+    Product::template multiply<F, 1>(
+        weights, stages, 0, stages, op.x.data, op.bank.inputs, [&](int o) { return rows[o]; }, lane,
+        rings + warp * op.ring_bytes, barriers[warp], sums);
+  });
+  write(op, visits, tile, bank_tile, sums);
+}
+
+template <int kTiles, int kOctets, int kSlabsAhead, int kDepth>
+void launch_shape(Products op, Stream stream) {
+  require(op.routing.group_size == 8 * kOctets, "experts: no kernel for this group size");
+  for (int i = 0; i < op.bank.segment_count; ++i) {
+    require(op.bank.segments[i].tiles % kTiles == 0 && op.tiles % kTiles == 0,
+            "experts: large groups need pairs of tiles");
+  }
+  op.ring_bytes = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>::ring_bytes(op.bank);
+  const dim3 grid(ceil_div(op.tiles, kWarps * kTiles), op.routing.groups);
+  launch(experts_kernel<kTiles, kOctets, kSlabsAhead, kDepth>, grid, kWarps * 32,
+         kWarps * op.ring_bytes, stream, op);
+}
+
+void launch_products(Products op, Stream stream) {
+  op.tiles = op.bank.tiles() / (op.routing.experts + 1);
+  require(op.tiles * kTileRows * (op.routing.experts + 1) == op.bank.outputs &&
+              op.bank.inputs % 8 == 0 && op.x.stride % 8 == 0,
+          "experts: each needs whole tiles, and rows of x must be multiples of 8");
+  // A round has few warps at work, so each keeps more of its weights in flight.
+  if (op.routing.group_size == 8) return launch_shape<1, 1, 2, 4>(op, stream);
+  launch_shape<2, 4, 1, 2>(op, stream);
+}
+
+}  // namespace
+
+void experts_swiglu(const Weight& bank, const Routing& routing, Rows<const bf16> x, Ptr<bf16> out,
+                    Stream stream) {
+  launch_products({bank, routing, x, out, nullptr}, stream);
+}
+
+void experts_down(const Weight& bank, const Routing& routing, Rows<const bf16> x, Ptr<float> out,
+                  Stream stream) {
+  launch_products({bank, routing, x, nullptr, out}, stream);
+}
+
+}  // namespace capy

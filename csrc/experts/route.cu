@@ -1,0 +1,107 @@
+// Chooses each token's experts, and sorts the visits into groups by counting. One block does both.
+#include <algorithm>
+
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
+#include "experts/experts.h"
+
+namespace capy {
+namespace {
+
+constexpr int kThreads = 1024;
+static_assert(kMostExperts < kThreads && kMostChosen < 32);
+
+// Ordered as the scores are, and never 0, so that even a padding token's NaNs name real experts.
+__device__ inline u32 key_of(float score) {
+  const u32 bits = __float_as_uint(score);
+  return max(bits >> 31 ? ~bits : bits | 1u << 31, 1u);
+}
+
+__device__ inline float score_of(u32 key) {
+  return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key);
+}
+
+// One warp; lane `place` ends up with that place's expert. Ties go to the lower number.
+template <int kPerLane>
+__device__ void choose(const Parts& scores, const Routing& routing, int token, int* counts) {
+  const int lane = threadIdx.x % 32;
+  u32 keys[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int expert = 32 * i + lane;
+    keys[i] = expert < routing.experts ? key_of(sum_one(scores, token, expert)) : 0;
+  }
+  const float shared_score = sum_one(scores, token, routing.experts);
+
+  int own = routing.experts;
+  float score = -INFINITY;
+  for (int place = 0; place < routing.chosen; ++place) {
+    u32 key = 0, expert = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (keys[i] > key) key = keys[i], expert = 32 * i + lane;
+    }
+    const u32 best = __reduce_max_sync(kAllLanes, key);
+    expert = __reduce_min_sync(kAllLanes, key == best ? expert : ~0u);
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = 32 * i + lane == expert ? 0 : keys[i];
+    if (lane == place) own = expert, score = score_of(best);
+  }
+  const float weight = __expf(score - __shfl_sync(kAllLanes, score, 0)), total = lane_sum(weight);
+  if (lane > routing.chosen) return;
+  const int visit = lane * routing.tokens + token;
+  routing.visit_experts[visit] = own;
+  routing.visit_gates[visit] = lane < routing.chosen ? weight / total : sigmoid(shared_score);
+  atomicAdd(&counts[own], 1);
+}
+
+// The sum of `value` over the threads before this one.
+__device__ int sum_before(int value) {
+  __shared__ int warp_sums[kThreads / 32];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  int through = value;
+  for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, through, step);
+    if (lane >= step) through += earlier;
+  }
+  if (lane == 31) warp_sums[warp] = through;
+  __syncthreads();
+  return __reduce_add_sync(kAllLanes, lane < warp ? warp_sums[lane] : 0) + through - value;
+}
+
+template <int kPerLane>
+__global__ void __launch_bounds__(kThreads) route_kernel(Parts scores, Routing routing) {
+  __shared__ int counts[kThreads];
+  const int thread = threadIdx.x, size = routing.group_size;
+  counts[thread] = 0;
+  await_previous_kernel();
+  release_next_kernel();
+  for (int i = thread; i < routing.groups; i += kThreads) routing.group_experts[i] = -1;
+  for (int i = thread; i < routing.groups * size; i += kThreads) routing.group_visits[i] = -1;
+  __syncthreads();
+  for (int token = thread / 32; token < routing.tokens; token += kThreads / 32) {
+    choose<kPerLane>(scores, routing, token, counts);
+  }
+  __syncthreads();
+
+  const int groups = ceil_div(counts[thread], size), first = sum_before(groups);
+  for (int group = first; group < first + groups; ++group) routing.group_experts[group] = thread;
+  counts[thread] = first * size;
+  __syncthreads();
+  // The order within an expert varies from run to run, and no result depends on it.
+  for (int visit = thread; visit < (routing.chosen + 1) * routing.tokens; visit += kThreads) {
+    routing.group_visits[atomicAdd(&counts[routing.visit_experts[visit]], 1)] = visit;
+  }
+}
+
+}  // namespace
+
+void route(Parts scores, const Routing& routing, Stream stream) {
+  require(routing.experts <= kMostExperts && scores.few() &&
+              routing.chosen <= std::min(kMostChosen, routing.experts),
+          "route: too many experts or parts");
+  const auto kernel = routing.experts <= 256 ? route_kernel<8> : route_kernel<kMostExperts / 32>;
+  launch(kernel, 1, kThreads, 0, stream, scores, routing);
+}
+
+}  // namespace capy
