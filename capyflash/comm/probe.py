@@ -4,16 +4,24 @@ import torch
 
 from capyflash.comm.group import Group
 from capyflash.errors import EngineError
+from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import Norm
 
 
-def probe(group: Group, rank: int, width: int, token_counts: tuple[int, ...]) -> None:
+def probe(
+    group: Group,
+    rank: int,
+    width: int,
+    token_counts: tuple[int, ...],
+    device: torch.device | str = "cuda",
+) -> None:
     """Raises `EngineError` unless sums of these sizes come out right. Both ranks call it."""
-    norm = Norm(torch.ones(width, device="cuda"), 1e-6)
+    norm = Norm(torch.ones(width, device=device), 1e-6)
+    dtype = activation_dtype(torch.device(device))
     for tokens in token_counts:
         # Small integers, so that every sum is exact in BF16.
-        values = (torch.arange(tokens * width, device="cuda") % 61).view(1, tokens, width)
-        total, _ = group.all_reduce((values * (rank + 1)).bfloat16())(None, norm)
+        values = (torch.arange(tokens * width, device=device) % 61).view(1, tokens, width)
+        total, _ = group.all_reduce((values * (rank + 1)).to(dtype))(None, norm)
         right = torch.equal(total, 3.0 * values[0])
         group.check()
         if not right:

@@ -36,7 +36,7 @@ from capyflash.server.workers import Workers
 log = logging.getLogger(__name__)
 
 _DEAD_PEER_SECONDS = 20
-_DRAIN_SECONDS = 1
+_DRAIN_SECONDS = 2
 # Grammars compile recursively. One that a worker's stack has survived must fit here with room over.
 _STACK_BYTES = 128 * 2**20
 # The engine's thread wants the lock back after each wait for the GPU; by default that takes 5 ms.
@@ -172,7 +172,6 @@ def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
         proxy_headers=False,
         server_header=False,
         timeout_keep_alive=120,
-        timeout_graceful_shutdown=_DRAIN_SECONDS,
     )
     ours, theirs = logging.getLogger("capyflash"), logging.getLogger("uvicorn")
     theirs.handlers, theirs.propagate = ours.handlers, False
@@ -184,4 +183,4 @@ def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
         yield
     finally:
         server.should_exit = True
-        thread.join(2 * _DRAIN_SECONDS)
+        thread.join(_DRAIN_SECONDS)  # A client that is not reading is cut off by the exit.

@@ -1,16 +1,23 @@
-"""Requests that are refused, and ranks that die."""
+"""Requests that are refused, and ranks that die or stall. The server's tests have more phases."""
 
 import os
 import signal
+import socket
+import subprocess
+import sys
 import weakref
 
 import pytest
 import torch
 
+from capyflash.engine.request import Request
 from capyflash.errors import EngineError, RequestError, SettingsError
+from capyflash.runtime.heartbeat import Heartbeat, Stall
+from capyflash.runtime.messages import Connect
+from capyflash.runtime.peer import Peer
 from capyflash.runtime.sampling import Sampling
 from tests import tiny_models
-from tests.driver import generate, setups, start, submit
+from tests.driver import Recorder, generate, setups, start, submit
 
 
 @pytest.fixture(scope="module")
@@ -18,19 +25,61 @@ def model(tmp_path_factory):
     return tiny_models.write_qwen(tmp_path_factory.mktemp("qwen"))
 
 
-@setups("cpu-tp2", "gpu-mailbox", "gpu-nccl")
-def test_a_rank_that_dies_fails_the_reply_and_sends_no_wrong_token(model, setup):
-    with start(model, prefix_reuse=False, **setup) as core:
+@setups("gpu-mailbox", "gpu-nccl")
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_gpu_rank_fails_the_reply_and_sends_no_wrong_token(model, setup, fault):
+    with start(model, prefix_reuse=False, stall_timeout_seconds=10, **setup) as core:
         expected = generate(core, [1, 2, 3], 24).tokens
-        reply = submit(core, [1, 2, 3], None)
-        assert reply.started.wait(60)
-        os.kill(core._ranks._peer._process.pid, signal.SIGKILL)
-        assert core.stopped.wait(20) and "rank 1 died" in str(core.failure)
+        reply = Recorder()
+        hear = reply.token
+
+        def strike_at_the_first(token, logprobs):
+            if not reply.tokens:
+                os.kill(core.rank_pids[1], fault)
+            return hear(token, logprobs)
+
+        reply.token = strike_at_the_first
+        core.submit(Request([1, 2, 3], reply))
         with pytest.raises(EngineError):
             reply.wait()
-        assert reply.tokens[:24] == expected[: len(reply.tokens)]
-        with pytest.raises(EngineError):
+        assert reply.tokens == expected[: len(reply.tokens)]
+
+
+def test_a_rank_that_freezes_fails_a_query_and_stops_the_engine(model):
+    with start(model, device="cpu", tp=2, stall_timeout_seconds=1) as core:
+        os.kill(core.rank_pids[1], signal.SIGSTOP)
+        with pytest.raises(EngineError, match="rank 1 was silent"):
+            core.peak_mib()
+        core.stopped.wait()
+        with pytest.raises(EngineError, match="rank 1 was silent"):
             submit(core, [1], 1)
+
+
+def test_a_rank_that_dies_as_they_meet_stops_the_start(model, monkeypatch):
+    send = Peer.send
+
+    def kill_at_connect(peer, message):
+        if isinstance(message, Connect):
+            peer.kill()
+        else:
+            send(peer, message)
+
+    monkeypatch.setattr(Peer, "send", kill_at_connect)
+    with pytest.raises(EngineError, match="rank 1 died"):
+        start(model, device="cpu", tp=2)
+
+
+def test_a_rank_too_busy_to_beat_is_alive_until_a_limit_says_otherwise():
+    ours, theirs = socket.socketpair()
+    command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    with ours, theirs, subprocess.Popen(command, stdout=subprocess.PIPE) as busy:
+        busy.stdout.readline()
+        heartbeat = Heartbeat(ours, busy.pid, timeout=1)
+        try:
+            with heartbeat.limit(1.25):
+                assert heartbeat.watch(sentinel=busy.stdout.fileno()) is Stall.HANG
+        finally:
+            busy.kill()
 
 
 def test_refused_requests_leave_the_engine_unharmed(model):

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 
 from tests.frontend.loading import load_frontend
@@ -23,6 +26,15 @@ TEMPLATE = """\
 @pytest.fixture(scope="package")
 def byte_model(tmp_path_factory):
     return write_qwen(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="package")
+def long_model(byte_model, tmp_path_factory):
+    """Its context takes so long to fill that no test can be too late to interrupt it."""
+    folder = shutil.copytree(byte_model, tmp_path_factory.mktemp("long") / "qwen")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 65536}))
+    return folder
 
 
 @pytest.fixture(scope="package")

@@ -1,15 +1,13 @@
 """Loopback servers for tests: the real command, and the HTTP layer on a scripted engine."""
 
 import json
+import os
 import re
 import socket
-import subprocess
-import sys
+import textwrap
 import threading
-import time
 from collections import deque
 from contextlib import closing, contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import anthropic
@@ -17,6 +15,8 @@ import httpx
 import openai
 import uvicorn
 
+from bench.server import launched
+from bench.server import wait_for as wait_for
 from capyflash.engine.request import FinishReason, Outcome
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
@@ -27,23 +27,15 @@ from capyflash.server.settings import ServerSettings
 from capyflash.server.store import ResponseStore
 from capyflash.server.workers import Workers
 
-ROOT = Path(__file__).parents[2]
 MODEL = "test/model"
-
-
-def wait_for(condition):
-    """pytest's timeout ends the wait if the condition never comes."""
-    while not (result := condition()):
-        time.sleep(0.02)
-    return result
 
 
 class Clients:
     def __init__(self, port, key=None):
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
-        common = {"api_key": key or "unused", "max_retries": 0, "timeout": 120}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=240, trust_env=False)
+        common = {"api_key": key or "unused", "max_retries": 0, "timeout": 240}
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", **common)
         self.anthropic = anthropic.Anthropic(base_url=self.url, **common)
 
@@ -60,12 +52,19 @@ class Clients:
         lines = re.findall(r"^\w+:(\w+) (\S+)$", self.http.get("/metrics").text, re.M)
         return {name: float(value) for name, value in lines}
 
-    def open_request(self, path, **body):
+    def wait_for_load(self, running, waiting):
+        def load(metrics):
+            return metrics["requests_processing"], metrics["requests_deferred"]
+
+        wait_for(lambda: load(self.metrics()) == (running, waiting))
+
+    def open_request(self, path, tiny_window=False, **body):
         """A socket with a request on it, to be read slowly or dropped."""
-        data, connection = (
-            json.dumps(body).encode(),
-            socket.create_connection(("127.0.0.1", self.port)),
-        )
+        data, connection = json.dumps(body).encode(), socket.socket()
+        if tiny_window:  # Otherwise the kernel would hold megabytes for a client that never reads.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 256)
+        connection.connect(("127.0.0.1", self.port))
         key = self.http.headers.get("Authorization", "none")
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: {key}\r\n"
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
@@ -74,21 +73,18 @@ class Clients:
 
 @contextmanager
 def real_server(model, folder, *flags, key=None, ready="Serving", env=None):
-    log = folder / "server.log"
-    command = [sys.executable, "-m", "capyflash", model, "--device", "cpu", "--port", "0"]
-    command += ["--model-id", MODEL, *flags]
-    with (
-        log.open("w") as stderr,
-        subprocess.Popen(command, stderr=stderr, cwd=ROOT, env=env) as process,
-    ):
-        try:
-            wait_for(lambda: ready in log.read_text() or process.poll() is not None)
-            assert process.poll() is None, log.read_text()
-            server = Clients(int(re.search(r"127\.0\.0\.1:(\d+)", log.read_text())[1]), key)
-            server.process, server.log, server.folder = process, log, folder
-            yield server
-        finally:
-            process.terminate()
+    with launched(model, folder, "--device", "cpu", "--model-id", MODEL, *flags, env=env) as real:
+        real.wait_for_log(ready)
+        server = Clients(real.port, key)
+        server.real, server.folder = real, folder
+        server.process, server.log = real.process, real.log
+        yield server
+
+
+def running_first(code, folder):
+    """An environment in which every Python process starts by running `code`."""
+    (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
+    return os.environ | {"PYTHONPATH": str(folder)}
 
 
 class ScriptedCore:
@@ -142,7 +138,7 @@ def scripted_server(frontend, port=0, **settings):
         residence = Residence(lambda _: core, None, lambda: None)
         parts = (residence, frontend, Receiver(settings), workers, store, ledger)
         app.state.service = Service(settings, MODEL, 0, *parts)
-        http = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        http = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=3600))
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         thread.start()
         server = Clients(listener.getsockname()[1])

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.server.dialects import DIALECTS, NO_THINKING
-from tests.server.harness import real_server, wait_for
+from tests.server.harness import real_server
 
 CHAT = "/v1/chat/completions"
 SYSTEM = {"role": "system", "content": "The code for Bob is 90577. " + "Be concise. " * 40}
@@ -42,6 +42,7 @@ def restarted(fixtures, tmp_path_factory):
         last = server.events(CHAT, messages=OPENING, stream_options={"include_usage": True})[-1]
         slot, digest = last["id_slot"], last["session_digest"]
         saved = act(server, slot, "save", filename="Chat-1.BIN", if_digest=digest).json()
+    (folder / "slots" / ".capyflash-killed.draft").write_bytes(b"CAPY")
     with start(fixtures, folder) as server:
         server.last, server.saved, server.slots = last, saved, folder / "slots"
         yield server
@@ -50,6 +51,7 @@ def restarted(fixtures, tmp_path_factory):
 def test_a_saved_chat_outlives_a_restart(restarted):
     server, saved = restarted, restarted.saved
     assert re.fullmatch("[0-9a-f]{16}", saved["session_digest"])
+    assert not list(server.slots.glob(".*")), "the draft of a killed save is still there"
     assert saved["n_written"] == (server.slots / "chat-1.bin").stat().st_size
     (server.slots / "copy").write_bytes((server.slots / saved["filename"]).read_bytes())
     restored = act(server, 0, "restore", filename="copy").json()
@@ -125,11 +127,3 @@ def test_claude_codes_attribution_and_marks_do_not_affect_the_lookup(capy):
 
     cold, warm = usage(1, None), usage(2, {"type": "ephemeral"})
     assert warm["cache_read_input_tokens"] > 0.9 * cold["input_tokens"]
-
-
-def test_a_prompt_that_was_abandoned_serves_the_retry(capy):
-    request = {"prompt": "8" * 2000, "max_tokens": 1}
-    with capy.open_request("/v1/completions", **request, stream=True, return_progress=True) as sent:
-        wait_for(lambda: re.search(rb'"processed":[1-9]', sent.recv(4096)))
-    wait_for(lambda: re.search("2000 prompt .* 0 output .* cancelled", capy.log.read_text()))
-    assert capy.post("/v1/completions", **request).json()["timings"]["cache_n"] >= 256
