@@ -81,25 +81,17 @@ def test_a_config_alone_runs_on_random_weights(qwen, tmp_path):
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGPIPE])
 def test_ctrl_c_and_a_closed_pipe_end_it_quietly(qwen, ending):
-    flags = [
-        "--prompt-ids",
-        "1",
-        "--max-new",
-        "4000",
-        "--ignore-eos",
-        "--device",
-        "cpu",
-        "--tp",
-        "2",
-    ]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, qwen, *flags], cwd=ROOT, process_group=0, **pipes) as process:
+    # The answer is longer than the pipe, so the command cannot finish before it is ended.
+    flags = ["--prompt-ids", "1", "--max-new", "16000", "--rope-yarn-factor", "4", "--ignore-eos"]
+    command = [*COMMAND, qwen, *flags, "--device", "cpu", "--tp", "2"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "pipesize": 4096, "bufsize": 0}
+    with subprocess.Popen(command, cwd=ROOT, process_group=0, **pipes) as process:
         process.stdout.read(1)
         if ending == signal.SIGINT:
             os.killpg(process.pid, signal.SIGINT)
         else:
             process.stdout.close()
-        err = process.stderr.read().decode()  # Ends only once the other rank has gone too.
+        err = process.communicate()[1].decode()  # Ends only once the other rank has gone too.
     assert process.returncode == 128 + ending
     assert "Traceback" not in err and "rror" not in err
 
