@@ -34,7 +34,8 @@ def read_profile(path: str) -> Given:
 
 def _check_version(version: object) -> None:
     if type(version) is not int or version < 1:
-        raise SettingsError(f"the version is missing; start the file with `version = {VERSION}`")
+        problem = "is missing" if version is None else f"must be a number, not {version!r}"
+        raise SettingsError(f"the version {problem}; start the file with `version = {VERSION}`")
     if version > VERSION:
         raise SettingsError(f"version {version} is newer than {VERSION}; upgrade capyflash")
 

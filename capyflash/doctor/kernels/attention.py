@@ -1,0 +1,77 @@
+"""Storing keys and values in each format, and attending to them."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from capyflash.doctor.kernels.deviation import Deviation, near
+from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
+from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, store_kv
+from capyflash.ops.kv_formats import KV_FORMATS
+from capyflash.ops.norm import Norm
+
+Heads = tuple[int, int, int]
+"""Query heads, KV heads and the size of one."""
+
+_SLOTS, _PAGES = 3, 40
+
+
+class Layer:
+    """The same parameters and page table on any device."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        shape: Heads,
+        format: str = "bf16",
+        window: int | None = None,
+        causal: bool = True,
+    ):
+        self.heads, kv_heads, size = shape
+        self.device, self.options = device, (window, causal)
+        self.columns = 2 * (self.heads + kv_heads) * size
+        generator = torch.Generator().manual_seed(1)
+        page = KvCache.page_bytes(kv_heads, size, KV_FORMATS[format], device)
+        rows = _SLOTS if window else _SLOTS * _PAGES
+        width = page * (window // PAGE_TOKENS + 2) if window else page
+        order = torch.randperm(_SLOTS * _PAGES, generator=generator)
+        table = None if window else order.view(_SLOTS, -1).int().to(device)
+        memory = torch.zeros(rows, width + 256, dtype=torch.uint8, device=device)[:, 256:]
+        self.cache = KvCache(memory, table, kv_heads, size, KV_FORMATS[format])
+        pairs = 32 if size == 256 else size // 2
+        gains = (1 + torch.rand(2, size, generator=generator)).to(device)
+        query_norm, key_norm = (Norm(gain, 1e-6) if size > 64 else None for gain in gains)
+        frequencies = (1e7 ** (-torch.arange(pairs) / pairs)).to(device)
+        # As pictures give. They follow the token's place, so they keep rounds batch-invariant.
+        shifts = torch.randint(-9, 9, (_SLOTS, _PAGES * PAGE_TOKENS, 3), generator=generator)
+        offsets = shifts.int().to(device) if size == 256 else None
+        self.rotary = Rotary(frequencies, 1.1, query_norm, key_norm, offsets)
+
+    def __call__(self, qkv: Tensor, spans: Spans, prefill: bool = False) -> Tensor:
+        qkv = activations(qkv, self.device)
+        batch = batch_of(spans, len(qkv) // len(spans), self.device, prefill)
+        queries = store_kv(qkv, self.heads, self.rotary, batch, self.cache)
+        gate = qkv[:, -queries[0].numel() :] if self.cache.head_dim == 256 else None
+        return attend(queries, gate, batch, self.cache, *self.options)
+
+
+def prefill_then_rounds(shape: Heads, format: str, long: int = 300) -> Iterator[Deviation]:
+    ours, torchs = (Layer(device, shape, format) for device in (GPU, CPU))
+    chunks = ((0, 0, 129), (0, 129, long), (2, 0, 1), (0, 129 + long, 37))
+    steps: list[tuple[Spans, int, bool]] = [([span], span[2], True) for span in chunks]
+    steps.append(([(0, 166 + long, 1)], 1, False))
+    for width in (4, 8, 20):
+        steps.append(([(2, 1, width), (0, 167 + long, width - 2), (1, 0, 0)], width, False))
+    for spans, width, prefill in steps:
+        qkv = normal(len(spans) * width, ours.columns)
+        got, want = ours(qkv, spans, prefill), torchs(qkv, spans, prefill)
+        case = f"{'prefill' if prefill else 'round'} of {width}"
+        yield near(case, got, want, 0.015 if format == "bf16" else 0.008)
+
+
+def window_in_a_ring(causal: bool) -> Iterator[Deviation]:
+    ours, torchs = (Layer(device, (8, 2, 128), "bf16", 100, causal) for device in (GPU, CPU))
+    for start in range(0, 480, 16):
+        qkv, spans = normal(16, ours.columns), [(1, start, 16)]
+        yield near(f"block at {start}", ours(qkv, spans), torchs(qkv, spans), 0.015)

@@ -1,0 +1,82 @@
+"""The doctor's comparisons. The first of each family is small, and uses all its kernels."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from capyflash.doctor.finding import Verdict
+from capyflash.doctor.kernels import attention, delta_net, experts, linear, norm, sampling
+from capyflash.doctor.kernels.deviation import Deviation, failures
+from capyflash.ops.kv_formats import KV_FORMATS
+from capyflash.ops.linear import fp8_products_work
+from capyflash.ops.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
+from capyflash.runtime.devices import Device
+
+Comparison = Callable[[], Iterator[Deviation]]
+
+
+def _for_each(
+    formats: tuple[Format, ...], compare: Callable[..., Iterator[Deviation]], *shape: object
+) -> dict[str, Comparison]:
+    return {format.name.lower(): partial(compare, format, *shape) for format in formats}
+
+
+FAMILIES: dict[str, dict[str, Comparison]] = {
+    "products": {
+        **_for_each(PLAIN_FORMATS, linear.products, 41, 288),
+        "nvfp4, at the 27B's size": partial(linear.products, Format.NVFP4, 5120, 3072, (1, 8, 32)),
+    },
+    "SwiGLU, embedding": _for_each(PLAIN_FORMATS, linear.swiglu_and_embedding, 96, 288),
+    "gguf products": _for_each(GGUF_FORMATS, linear.products, 41, 512),
+    "gguf SwiGLU, embedding": _for_each(GGUF_FORMATS, linear.swiglu_and_embedding, 96, 512),
+    "FP8 prefill": _for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), linear.fp8_prefill, 96, 512),
+    "experts": {
+        **_for_each(PLAIN_FORMATS, experts.mixture, 3, 2, 64, 64),
+        "nvfp4, 256 experts": partial(experts.mixture, Format.NVFP4, 256, 8, 256, 64),
+    },
+    "norms": {str(width): partial(norm.norms, width) for width in (576, 5120)},
+    "attention": {
+        f"{format}, heads of {shape[2]}": partial(attention.prefill_then_rounds, shape, format)
+        for shape in ((2, 1, 64), (4, 1, 128), (6, 1, 256))
+        for format in KV_FORMATS
+    },
+    "windowed attention": {
+        "causal": partial(attention.window_in_a_ring, True),
+        "both ways": partial(attention.window_in_a_ring, False),
+    },
+    "Gated DeltaNet": {
+        f"{dtype}, {shape[1]} heads": partial(delta_net.prefill_then_rounds, shape, dtype)
+        for shape in ((1, 1, 208), (8, 24, 5120))
+        for dtype in (torch.float32, torch.float16)
+    },
+    "draft convolution": {str(width): partial(norm.convolution, width) for width in (208, 5120)},
+    "sampling": {f"{size} tokens": partial(sampling.tokens, size) for size in (90, 248320)},
+    "mailbox kernels": {
+        str(width): partial(norm.looped_back_mailbox, width) for width in (256, 5120)
+    },
+}
+_VENDOR_PRODUCTS = {"FP8 prefill": fp8_products_work}
+"""Families that need a GEMM which a card or a build of torch may lack."""
+
+
+def judge_family(name: str, device: torch.device) -> Verdict:
+    with Device(device, 1, "spin").bound():
+        if name in _VENDOR_PRODUCTS and not _VENDOR_PRODUCTS[name](device):
+            cure = "none is needed: the engine sees this too, and prefills at a higher precision"
+            return Verdict("warning", "torch has no working product of this kind here", cure)
+        return judge(FAMILIES[name])
+
+
+def judge(comparisons: dict[str, Comparison]) -> Verdict:
+    found: list[Deviation] = []
+    for variant, compare in comparisons.items():
+        torch.manual_seed(0)
+        found += [one._replace(case=f"{variant}: {one.case}") for one in compare()]
+    if wrong := failures(found):
+        case, error, limit = wrong[0]
+        first = f"the first is {case}, off by {error:.2g} (limit {limit:.2g})"
+        return Verdict(
+            "failed", f"{len(wrong)} of {len(found)} results differ from torch's; {first}"
+        )
+    return Verdict("ok", f"{len(found)} results agree with torch's")

@@ -1,0 +1,75 @@
+"""What can be said of the driver, the cards and their links without running anything on them."""
+
+import os
+import shutil
+
+import torch
+
+from capyflash.doctor import smi
+from capyflash.doctor.cards import Card
+from capyflash.doctor.finding import Verdict
+
+_LEAST_DRIVER = 580
+"""The first for CUDA 13."""
+_MUCH_IN_USE_MIB = 1536
+_LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.97, 5: 3.94, 6: 7.56}
+_SLOW_LINK_GB_S = 10
+"""The 27B's prefill moves 1.3 MB a token each way, so this caps it near 7,500 tok/s."""
+
+
+def driver(cards: list[Card]) -> Verdict:
+    if not shutil.which("nvidia-smi"):
+        if cards:
+            return Verdict("warning", "nvidia-smi is missing", "install the driver's utilities")
+        cure = f"for a GPU, install NVIDIA's open driver, {_LEAST_DRIVER} or later"
+        return Verdict("warning", "no GPU: there is no NVIDIA driver", cure)
+    version = next((board.driver for board in smi.boards()), None)
+    if version is None:
+        return Verdict("failed", "the driver sees no GPU")
+    if int(version.partition(".")[0]) < _LEAST_DRIVER:
+        return Verdict("failed", f"{version} is older than {_LEAST_DRIVER}, which CUDA 13 needs")
+    if cards:
+        return Verdict("ok", f"{version}, torch {torch.__version__}")
+    blind = f"{version} sees a GPU, and torch {torch.__version__} sees none"
+    if torch.version.cuda is None:
+        return Verdict("failed", blind, "install a build of torch that has CUDA")
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return Verdict("failed", blind, "unset CUDA_VISIBLE_DEVICES")
+    return Verdict("failed", blind)
+
+
+def card(card: Card) -> Verdict:
+    major, minor = card.capability
+    free = "" if card.free_mib is None else f"{card.free_mib} free of "
+    detail = f"{card.name}, compute capability {major}.{minor}, {free}{card.total_mib} MiB"
+    if card.refusal:
+        cause, _, cure = card.refusal.rpartition("; ")
+        return Verdict("failed", f"{detail}: {cause}", cure)
+    if card.free_mib is not None and card.total_mib - card.free_mib > _MUCH_IN_USE_MIB:
+        cure = "other programs hold memory that the context could use; nvidia-smi lists them"
+        return Verdict("warning", detail, cure)
+    return Verdict("ok", detail)
+
+
+def link(card: Card) -> Verdict:
+    board = card.board
+    if not (board and board.link_lanes and board.link_generation in _LANE_GB_S):
+        return Verdict("skipped", "nvidia-smi does not describe it")
+    speed = board.link_lanes * _LANE_GB_S[board.link_generation]
+    detail = f"PCIe {board.link_generation} x{board.link_lanes}, at most {speed:.1f} GB/s"
+    if board.card_generation and board.card_lanes:
+        detail += f"; the card can do {board.card_generation} x{board.card_lanes}"
+    if speed < _SLOW_LINK_GB_S:
+        cure = "this slows prefill at --tp 2; use a slot wired to the CPU, with no riser"
+        return Verdict("warning", detail, cure)
+    return Verdict("ok", detail)
+
+
+def peer_access(first: int, second: int) -> Verdict:
+    """No answer is a fault: the mailbox does without, and NCCL is tried both ways."""
+    if first == second:
+        return Verdict("skipped", "one card")
+    ways = [torch.cuda.can_device_access_peer(*ends) for ends in ((first, second), (second, first))]
+    if all(ways):
+        return Verdict("ok", "advertised; the NCCL check shows whether it works")
+    return Verdict("ok", "absent, as is usual on GeForce cards; the mailbox does not need it")

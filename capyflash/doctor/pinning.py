@@ -1,0 +1,26 @@
+"""Whether host memory can be locked for a GPU, as the mailbox and the host cache need."""
+
+import resource
+
+import torch
+
+from capyflash.doctor.finding import Verdict
+from capyflash.errors import SettingsError
+from capyflash.ops.native import host_bytes
+from capyflash.runtime.devices import Device
+
+_TRIAL_MIB = 1024
+
+
+def locked_memory(device: torch.device) -> Verdict:
+    """By trial, since the limit binds some drivers and containers and not others."""
+    most = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    limit = "no limit" if most == resource.RLIM_INFINITY else f"a limit of {most >> 10} KiB"
+    if device.type == "cpu":
+        return Verdict("skipped", f"{limit}; only a GPU needs it")
+    with Device(device, 1, "spin").bound():
+        try:
+            host_bytes(_TRIAL_MIB << 20, device)
+        except SettingsError as error:
+            return Verdict("failed", f"{str(error).rpartition('; ')[0]}, with {limit}")
+    return Verdict("ok", f"pinned {_TRIAL_MIB} MiB, with {limit}")

@@ -1,0 +1,123 @@
+"""Checks and times one transport between two processes, with the 27B's width."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from capyflash.comm.gloo import GlooGroup
+from capyflash.comm.group import Group
+from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.comm.nccl import NcclGroup
+from capyflash.comm.probe import probe
+from capyflash.doctor.finding import Verdict
+from capyflash.errors import EngineError
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.native import activation_dtype
+from capyflash.ops.norm import Norm
+from capyflash.runtime.devices import Device
+from capyflash.runtime.graphs import Graphs
+from capyflash.runtime.spawn import spawn
+
+_WIDTH = 5120
+_CHUNK_TOKENS = 512
+_EXCHANGES_A_STEP = 128
+_CHUNKS = 8
+
+
+def transport(kind: str, devices: list[torch.device], peer_access: bool = True) -> Verdict:
+    """This process is rank 0. `kind` is mailbox, nccl or gloo."""
+    ours, theirs = multiprocessing.Pipe()
+    with (
+        tempfile.TemporaryDirectory(prefix="capyflash-") as folder,
+        open(os.memfd_create("capyflash-mailbox"), "rb") as file,
+    ):
+        address = f"/proc/{os.getpid()}/fd/{file.fileno()}" if kind == "mailbox" else folder
+        route = (kind, address, devices, peer_access)
+        peer = spawn(_second_rank, theirs, *route, name="capyflash-check")
+        theirs.close()
+        try:
+            step, chunk = _measure(0, ours, *route)
+        except (EOFError, ConnectionError):
+            raise EngineError("rank 1 died") from None
+        finally:
+            peer.kill()
+            peer.join()
+    speed = _CHUNK_TOKENS * _WIDTH * activation_dtype(devices[0]).itemsize / chunk / 1e9
+    detail = f"right sums; {step * 1e6:.1f} µs for one token, {speed:.1f} GB/s in bulk"
+    shared = devices[0].type == "cuda" and devices[0] == devices[1]
+    return Verdict("ok", detail + shared * "; slow, as both ranks take turns on one card")
+
+
+def _second_rank(
+    first: Connection, kind: str, address: str, devices: list[torch.device], peer_access: bool
+) -> None:
+    try:
+        _measure(1, first, kind, address, devices, peer_access)
+    except Exception as error:
+        first.send(f"rank 1: {error}")
+
+
+def _measure(
+    rank: int,
+    other: Connection,
+    kind: str,
+    address: str,
+    devices: list[torch.device],
+    peer_access: bool,
+) -> tuple[float, float]:
+    """Seconds an exchange, of one token and of a chunk."""
+
+    def meet() -> None:
+        other.send(None)
+        if (failure := other.recv()) is not None:
+            raise EngineError(failure)
+
+    device = Device(devices[rank], len(devices), "spin")
+    with device.bound():
+        meet()
+        group: Group
+        if kind == "mailbox":
+            group = MailboxGroup(rank, HostMemory(address, _WIDTH, 2 * _CHUNK_TOKENS * _WIDTH))
+        elif kind == "nccl":
+            group = NcclGroup(rank, Path(address, "nccl"), devices[0] == devices[1], peer_access)
+        else:
+            group = GlooGroup(rank, Path(address))
+        meet()
+        sizes = (1, MAX_ROUND_TOKENS, _CHUNK_TOKENS)
+        probe(group, rank, _WIDTH, sizes, device.torch)
+        step = _exchanges(group, device, 1, _EXCHANGES_A_STEP)
+        graphs = Graphs() if device.is_cuda else None
+        replay = (lambda: graphs.run("step", step)) if graphs else step
+        seconds = (
+            _time(replay, device) / _EXCHANGES_A_STEP,
+            _time(_exchanges(group, device, _CHUNK_TOKENS, _CHUNKS), device) / _CHUNKS,
+        )
+        probe(group, rank, _WIDTH, sizes, device.torch)  # also reports a wait that timed out
+        meet()
+    return seconds
+
+
+def _exchanges(group: Group, device: Device, tokens: int, count: int) -> Callable[[], None]:
+    norm = Norm(torch.ones(_WIDTH, device=device.torch), 1e-6)
+    share = torch.ones(1, tokens, _WIDTH, dtype=activation_dtype(device.torch), device=device.torch)
+
+    def run() -> None:
+        for _ in range(count):
+            group.all_reduce(share)(None, norm)
+
+    return run
+
+
+def _time(work: Callable[[], None], device: Device) -> float:
+    """The second run's seconds; the first captures, and brings the ranks into step."""
+    for _ in range(2):
+        started = time.perf_counter()
+        work()
+        device.synchronize()
+    return time.perf_counter() - started

@@ -1,0 +1,84 @@
+"""The doctor's comparisons: they pass, they can fail, and they leave no kernel out."""
+
+import pytest
+import torch
+
+from capyflash.doctor.agreement import agreement
+from capyflash.doctor.kernels.deviation import near
+from capyflash.doctor.kernels.suite import FAMILIES, judge, judge_family
+from capyflash.doctor.pinning import locked_memory
+from capyflash.ops.native import kernels
+
+GPU = torch.device("cuda", 0)
+WITHOUT_A_TORCH_VERSION = {
+    *("bind_device", "set_device_flags", "allocate_pinned", "free_pinned"),  # no kernels
+    "read_all",  # only reads, to time the memory
+}
+
+
+@pytest.fixture
+def streams(request, monkeypatch):
+    """The emulator runs each launch to its end, so it has no events."""
+    if "emulator" in request.fixturenames:
+        stream = torch.cuda.current_stream()
+        for name in ("record_event", "wait_event"):
+            monkeypatch.setattr(stream, name, lambda *_: None, raising=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_every_bound_kernel_is_compared(streams, monkeypatch):
+    unused = {name for name, value in vars(kernels()).items() if callable(value)}
+
+    def watch(name, bound):
+        monkeypatch.setattr(kernels(), name, lambda *args: unused.discard(name) or bound(*args))
+
+    for name in [*unused]:
+        watch(name, getattr(kernels(), name))
+    for name, family in FAMILIES.items():
+        verdict = judge(dict([next(iter(family.items()))]))
+        assert verdict.status == "ok", (name, verdict.detail)
+    assert unused == WITHOUT_A_TORCH_VERSION
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_comparison_passes(streams, family):
+    verdict = judge_family(family, GPU)
+    assert verdict.status == "ok", verdict.detail
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_a_wrong_kernel_is_named(monkeypatch):
+    right = kernels().add_norm
+
+    def without_residual(parts, peer, residual, *rest):
+        right(parts, peer, None, *rest)
+
+    monkeypatch.setattr(kernels(), "add_norm", without_residual)
+    verdict = judge_family("norms", GPU)
+    assert verdict.status == "failed" and "576: sum of 1 parts, off by 0.7" in verdict.detail
+
+
+def test_nan_fails():
+    assert not near("", torch.tensor([torch.nan]), torch.ones(1), 1.0).passes
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_pinning_is_tried(monkeypatch):
+    assert locked_memory(GPU).status == "ok"
+
+    def refuse(size):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr(kernels(), "allocate_pinned", refuse)
+    status, detail, _ = locked_memory(GPU)
+    assert status == "failed" and "cannot pin 1024 MiB" in detail and "limit" in detail
+
+
+@pytest.mark.gpu
+def test_the_small_model_agrees_with_the_cpu():
+    verdict = agreement({"device": 0}, {"device": "cpu"})
+    assert verdict.status == "ok", verdict.detail
