@@ -37,6 +37,7 @@ class Rows:
     span: range
     inputs: int
     read: Callable[[range], Matrix]
+    activation_bits: int = 16
 
 
 class Loader:
@@ -90,8 +91,9 @@ class Loader:
         def read(part: range) -> Matrix:
             return self.checkpoint.matrix(name, shape, part, inputs, self.device)
 
+        bits = self.checkpoint.activation_bits(name, shape)
         runs = [
-            Rows(name, format, span, len(inputs), read)
+            Rows(name, format, span, len(inputs), read, bits)
             for run, format in self.checkpoint.formats(name, shape)
             if (span := range(max(run.start, wanted.start), min(run.stop, wanted.stop)))
         ]
@@ -111,17 +113,18 @@ class Loader:
         ]
         if len(segments) > MAX_SEGMENTS or any(len(run.span) % TILE_ROWS for run in runs[:-1]):
             return self.weight([_as_dense(runs)], on_host)
-        weight = Weight(segments, runs[0].inputs, self.device)
-        self._pending.append((weight, runs, on_host))
-        return weight
+        return self._enlist(Weight(segments, runs[0].inputs, self.device), runs, on_host)
 
     def swiglu_weight(self, gate_runs: list[Rows], up_runs: list[Rows]) -> Weight:
         runs = gate_runs + up_runs
         if len(runs) > 2 or not _can_be_woven(*runs):
             return self.weight(swiglu_rows(gate_runs, up_runs))
         segments = [(run.format, len(run.span)) for run in runs]
-        weight = Weight(segments, runs[0].inputs, self.device, woven=True)
-        self._pending.append((weight, runs, False))
+        return self._enlist(Weight(segments, runs[0].inputs, self.device, woven=True), runs)
+
+    def _enlist(self, weight: Weight, runs: list[Rows], on_host: bool = False) -> Weight:
+        weight.activation_bits = max(run.activation_bits for run in runs)
+        self._pending.append((weight, runs, on_host))
         return weight
 
     def load(self, progress: Callable[[float], None] = lambda done: None) -> None:
@@ -156,7 +159,8 @@ def swiglu_rows(gate_runs: list[Rows], up_runs: list[Rows]) -> list[Rows]:
         half = slice(part.start // 2, part.stop // 2)
         return _interleave(gate.read(gate.span[half]), up.read(up.span[half]))
 
-    return [dataclasses.replace(gate, span=range(2 * len(gate.span)), read=read)]
+    span, bits = range(2 * len(gate.span)), max(gate.activation_bits, up.activation_bits)
+    return [dataclasses.replace(gate, span=span, read=read, activation_bits=bits)]
 
 
 def in_four_bits(run: Rows) -> Rows:
@@ -201,15 +205,12 @@ def _interleave(gate: Matrix, up: Matrix) -> Matrix:
         gate.format,
         weave(gate.codes, up.codes),
         optional(gate.group_scales, up.group_scales),
-        weave(_row_scales(gate), _row_scales(up)),
+        weave(gate.row_scales_or_ones(), up.row_scales_or_ones()),
         optional(gate.group_zeros, up.group_zeros),
     )
 
 
-def _row_scales(matrix: Matrix) -> Tensor:
-    if matrix.row_scales is None:
-        return torch.ones(len(matrix.codes), device=matrix.codes.device)
-    return matrix.row_scales
+_row_scales = Matrix.row_scales_or_ones
 
 
 def _as_dense(runs: list[Rows]) -> Rows:

@@ -115,5 +115,10 @@ class Matrix:
         rows = self.row_scales[:, None]
         return values / rows if self.format is Format.NVFP4 else values * rows
 
+    def row_scales_or_ones(self) -> Tensor:
+        if self.row_scales is None:
+            return torch.ones(len(self.codes), device=self.codes.device)
+        return self.row_scales
+
     def _by_column(self, groups: Tensor) -> Tensor:
         return groups.float().repeat_interleave(self.format.group, dim=1)[:, : self.codes.shape[1]]

@@ -52,6 +52,8 @@ class Weight:
     ):
         self.inputs = inputs
         self.woven = woven
+        self.activation_bits = 16
+        """The fewest bits to which the model's makers allow its input to be rounded."""
         self.is_gguf = any(format.is_gguf for format, _ in runs)
         self._packed = device.type != "cpu"
         self.outputs = 0

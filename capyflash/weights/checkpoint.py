@@ -50,6 +50,10 @@ class Checkpoint(ABC):
         Column `j` multiplies input `j`, in whatever order the source keeps them.
         """
 
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        """The fewest bits, of 16, 8 and 4, to which a projection's input may be rounded."""
+        return 16
+
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         """The calibrated divisor for quantising an NVFP4 matrix's input, if one is stored."""
         return None

@@ -36,6 +36,9 @@ class DraftedCheckpoint(Checkpoint):
     ) -> Matrix:
         return self._owner(name).matrix(name, shape, rows, columns, device)
 
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        return self._owner(name).activation_bits(name, shape)
+
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         return self._owner(name).input_divisor(name, shape)
 

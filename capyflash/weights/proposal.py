@@ -50,6 +50,9 @@ class ShortlistedCheckpoint(Checkpoint):
             return Matrix(Format.DENSE, self._head_rows(shape[1], rows, columns, device))
         return self._source.matrix(name, shape, rows, columns, device)
 
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        return 16 if name == HEAD else self._source.activation_bits(name, shape)
+
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         return None if name == HEAD else self._source.input_divisor(name, shape)
 

@@ -7,7 +7,7 @@ from capyflash.errors import ModelError
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.weights.blocks import in_runs, keep_columns, stack
 from capyflash.weights.checkpoint import CPU, Checkpoint
-from capyflash.weights.recipes import Recipe
+from capyflash.weights.recipes import Recipe, usual_activation_bits
 from capyflash.weights.rounding import quantise
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -19,7 +19,7 @@ class QuantisedCheckpoint(Checkpoint):
 
     def __init__(self, source: Checkpoint, recipe: Recipe):
         self._source = source
-        self._recipe = recipe
+        self._recipe = recipe.for_model(source.configs)
         self.name = source.name
         self.configs = source.configs
         self.proposal_rows = source.proposal_rows
@@ -55,6 +55,14 @@ class QuantisedCheckpoint(Checkpoint):
             for run in in_runs(rows, max(1, _ELEMENTS_AT_ONCE // shape[1]))
         ]
         return stack(blocks)
+
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        return max(
+            usual_activation_bits(self._recipe.format_of(name))
+            if stored is Format.DENSE
+            else self._source.activation_bits(name, shape)
+            for _, stored in self._source.formats(name, shape)
+        )
 
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         return self._source.input_divisor(name, shape)

@@ -19,7 +19,7 @@ from capyflash.ops.matrix import E2M1_VALUES, Format, Matrix
 from capyflash.weights.blocks import columns_of_blocks, groups_of
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.proposal import MAX_ROWS
-from capyflash.weights.recipes import Recipe
+from capyflash.weights.recipes import Recipe, usual_activation_bits
 
 MOMENTS = {  # (mean, deviation) of what is not a projection; the first match wins
     ".*/a_log": (1.0, 0.5),
@@ -44,7 +44,7 @@ class RandomCheckpoint(Checkpoint):
         self.name = name
         self.configs = configs
         self._resource = resource
-        self._recipe = recipe
+        self._recipe = recipe.for_model(configs)
         self._text = configs.get("text", {})
         if isinstance(vocabulary := self._text.get("vocab_size"), int):
             self.proposal_rows = MAX_ROWS if vocabulary > MAX_ROWS else vocabulary // 2
@@ -91,6 +91,9 @@ class RandomCheckpoint(Checkpoint):
             return _nvfp4(noise, scale_noise, deviation)
         return _integers(format, noise, scale_noise, deviation)
 
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        return usual_activation_bits(self._recipe.format_of(self._stored_name(name)))
+
     def _stored_name(self, name: str) -> str:
         if name.split("/")[0] not in {*self.configs, "proposal"}:
             raise ModelError(f"{self.name} has no tensor {name}; use a config that describes it")
@@ -108,11 +111,15 @@ class RandomCheckpoint(Checkpoint):
 def _noise(name: str, rows: range, columns: range, device: torch.device) -> Tensor:
     """Uniform int8, hashed four columns at a time."""
     first, skipped = divmod(columns.start, 4)
-    row_ids = torch.arange(rows.start, rows.stop, dtype=torch.int32, device=device)
-    word_ids = torch.arange(first, -(-columns.stop // 4), dtype=torch.int32, device=device)
-    row_keys = _mix(_mix(row_ids) ^ (zlib.crc32(name.encode()) >> 1))
-    words = _mix(row_keys[:, None] ^ _mix(word_ids))
+    row_keys = _mix(_mixed(rows, device) ^ (zlib.crc32(name.encode()) >> 1))
+    words = _mix(row_keys[:, None] ^ _mixed(range(first, -(-columns.stop // 4)), device))
     return words.view(torch.int8)[:, skipped : skipped + len(columns)].contiguous()
+
+
+@functools.lru_cache(16)
+def _mixed(numbers: range, device: torch.device) -> Tensor:
+    """Remembered, since thousands of small experts have the same shape."""
+    return _mix(torch.arange(numbers.start, numbers.stop, dtype=torch.int32, device=device))
 
 
 def _mix(words: Tensor) -> Tensor:
@@ -170,7 +177,7 @@ def _blocks(
 
 @functools.cache
 def _block_rms(format: Format) -> float:
-    """Under a factor of 1. Summed in float64, so that every machine makes the same model."""
+    """Under a factor of 1."""
     values = format.blocks.decode(_blocks(format, "", range(64), range(4), 1.0, CPU))
     return math.sqrt(values.double().square().mean())
 

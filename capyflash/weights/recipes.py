@@ -3,8 +3,9 @@
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -19,6 +20,13 @@ class Recipe:
     rules: dict[str, Format]
     base: "Recipe | None" = None
     """What a user's rules leave undecided."""
+    with_experts: "Recipe | None" = None
+    """What takes its place for a mixture of experts."""
+
+    def for_model(self, configs: dict[str, dict[str, Any]]) -> "Recipe":
+        if self.with_experts and configs.get("text", {}).get("num_experts"):
+            return self.with_experts
+        return replace(self, base=self.base.for_model(configs)) if self.base else self
 
     def format_of(self, name: str) -> Format:
         if not re.fullmatch(_QUANTISABLE, name):
@@ -99,7 +107,18 @@ RECIPES = {
             rf"text/layers/\d+/((attention|gdn)/(query|key)|{_FFN}/(gate|up))": Format.Q4,
             f"text/{_PROJECTION}": Format.Q5,
             **_OTHER_COMPONENTS,
-        }
+        },
+        with_experts=Recipe(
+            {
+                "text/token_embedding": Format.Q8,
+                "text/output_head": Format.Q6,
+                r"text/layers/\d+/moe/experts/\d+/(gate|up)": Format.Q4,
+                r"text/layers/3[489]/moe/experts/\d+/down": Format.Q6,
+                r"text/layers/\d+/moe/experts/\d+/down": Format.Q5,
+                f"text/{_PROJECTION}": Format.Q8,
+                **_OTHER_COMPONENTS,
+            }
+        ),
     ),
 }
 
@@ -128,6 +147,11 @@ _ALL_FORMATS, _ALL_RECIPES = FORMATS | TIMING_FORMATS, RECIPES | TIMING_RECIPES
 class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     formats: dict[str, str]
     base: str = "bf16"
+
+
+def usual_activation_bits(format: Format) -> int:
+    """What published files allow the inputs of a projection in this format."""
+    return 8 if format.is_gguf else {Format.NVFP4: 4, Format.FP8: 8}.get(format, 16)
 
 
 def find_recipe(name: str) -> Recipe:

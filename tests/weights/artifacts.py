@@ -108,14 +108,14 @@ class Artifact:
         }
         self.values = {}
         rng = np.random.default_rng(0)
-        self._add("bf16", "bf16", "contiguous_le_v1", *bf16(rng.normal(size=(3, 200))))
-        self._add("scalar", *words("fp32", np.array(2.5, "<f4")))
-        self._add("int32", *words("int32", np.arange(-3, 4, dtype="<i4")))
+        self.add("bf16", "bf16", "contiguous_le_v1", *bf16(rng.normal(size=(3, 200))))
+        self.add("scalar", *words("fp32", np.array(2.5, "<f4")))
+        self.add("int32", *words("int32", np.arange(-3, 4, dtype="<i4")))
         for bits in (4, 5, 6, 8):
-            self._add(f"q{bits}", *integers(rng, bits, 5, 200))
-        self._add("fp8", *fp8(rng, 4, 200))
-        self._add("nvfp4", *nvfp4(rng, 256, 128, [3.7]))
-        self._add("bank", *nvfp4(rng, 128, 64, [1.1, 7.0]))
+            self.add(f"q{bits}", *integers(rng, bits, 5, 200))
+        self.add("fp8", *fp8(rng, 4, 200))
+        self.add("nvfp4", *nvfp4(rng, 256, 128, [3.7]))
+        self.add("bank", *nvfp4(rng, 128, 64, [1.1, 7.0]))
         self.object("bank")["divisors"] = 2
         self._bind("fused", (100, 128), [("nvfp4", 90 * 128, 190 * 128)])
         mixed = [("q5", 600, 1000), ("q5", 0, 200), ("fp8", 200, 600), ("bf16", 7, 207)]
@@ -150,7 +150,7 @@ class Artifact:
             offset += size
         return str(folder / "sampler.ninfer")
 
-    def _add(self, name, format, layout, values, data):
+    def add(self, name, format, layout, values, data):
         offset = up(len(self.payload), 256)
         self.payload = self.payload.ljust(offset, b"\0") + data
         self.directory["objects"].append(

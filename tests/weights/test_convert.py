@@ -169,6 +169,13 @@ def test_the_real_27b_has_the_published_sizes(fixtures, tmp_path):
     assert planned(root / "Qwen3.8-27B", "nvfp4-fp8") == 23_706_400_256 - 4 * 3 * 56
 
 
+def test_the_real_35b_has_the_published_sizes(fixtures):
+    folders = (str(fixtures / "qwen" / f"Qwen3.6-35B-A3B{end}") for end in ("", "-DFlash"))
+    directory = Conversion(open_outline(*folders), RECIPES["groupwise-int"]).plan.directory
+    assert (len(directory.bindings), len(directory.uses)) == (32713, 32184)
+    assert tensor_bytes(directory) == 22_770_245_536
+
+
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
 def test_converted_capy_tiny_answers_its_cases(fixtures, out, setup):
     root = fixtures / "capy-tiny"

@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from capyflash.model.loader import Loader
+from capyflash.model.shard import Shard
 from capyflash.ops.matrix import Format
 from capyflash.weights.open import open_checkpoint
 from tests.weights.checks import DEVICES, assert_blocks_match_the_whole, assert_same_bits
@@ -73,6 +75,23 @@ def test_neighbouring_parts_of_one_format_make_one_run(artifact, tmp_path):
         (range(3, 5), Format.FP8),
         (range(5, 6), Format.DENSE),
     ]
+
+
+def test_a_weight_takes_the_strictest_policy_of_its_uses(artifact, tmp_path):
+    artifact.directory["uses"] += [
+        {"parameter": "fp8", "input": "x", "activation_policy": "AllowA4"},
+        {"parameter": "fp8", "input": "y", "activation_policy": "AllowA8"},
+        {"parameter": "q4", "input": "x"},
+        {"parameter": "fused", "input": "x", "activation_policy": "AllowA8"},
+    ]
+    loader = Loader(open_checkpoint(artifact.write(tmp_path)), Shard(), torch.device("meta"))
+
+    def bits(*names):
+        runs = [run for name in names for run in loader.rows(name, artifact.values[name].shape)]
+        return loader.weight(runs).activation_bits
+
+    assert [bits(name) for name in ("nvfp4", "fp8", "q4", "q5")] == [4, 8, 16, 16]
+    assert bits("nvfp4", "fused") == 8
 
 
 def test_only_the_rows_asked_for_are_read(artifact, tmp_path, monkeypatch):

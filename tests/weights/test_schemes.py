@@ -164,6 +164,31 @@ def test_modelopt_fp8(one_module, device):
     assert_reads_as(checkpoint, Format.FP8, codes.float() * scale, device)
 
 
+def fp8_group(**activations):
+    weights = {"num_bits": 8, "type": "float"}
+    return {"config_groups": {"0": {"weights": weights, "input_activations": activations or None}}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "calibrated", "config", "bits"),
+    [
+        ("nvfp4", True, {}, 4),
+        ("nvfp4", False, {}, 16),
+        ("fp8", True, {}, 8),
+        ("fp8", False, fp8_group(dynamic=True), 8),
+        ("fp8", False, {"activation_scheme": "dynamic"}, 8),
+        ("fp8", False, fp8_group(dynamic=False), 16),
+        ("fp8", False, fp8_group(), 16),
+    ],
+)
+def test_inputs_may_be_rounded_only_as_the_release_says(one_module, kind, calibrated, config, bits):
+    fp8 = {"weight": e4m3(*SHAPE), "weight_scale": torch.ones(1), "input_scale": torch.ones(1)}
+    tensors = fp8 if kind == "fp8" else modelopt_nvfp4()
+    if not calibrated:
+        del tensors["input_scale"]
+    assert one_module(tensors, **config).activation_bits(NAME, SHAPE) == bits
+
+
 def test_modelopt_nvfp4_scales_multiply(one_module, caplog):
     tensors = modelopt_nvfp4()
     expected = unpack_fp4_from_uint8(tensors["weight"], *SHAPE, dtype=torch.float32)

@@ -16,8 +16,13 @@ class _Weights(msgspec.Struct):
     block_structure: tuple[Size, Size] | None = None
 
 
+class _Activations(msgspec.Struct):
+    dynamic: Any = False
+
+
 class _Group(msgspec.Struct):
     weights: _Weights | None = None
+    input_activations: _Activations | None = None
 
 
 class QuantizationConfig(msgspec.Struct):
@@ -26,6 +31,7 @@ class QuantizationConfig(msgspec.Struct):
     config_groups: dict[str, _Group] | None = None
     transform_config: dict[str, Any] | None = None
     weight_block_size: tuple[Size, Size] | None = None
+    activation_scheme: Any = None
     # AWQ and GPTQ
     bits: int = 4
     group_size: int | None = None
@@ -46,6 +52,15 @@ class QuantizationConfig(msgspec.Struct):
         for weights in self._weights():
             sizes += [weights.group_size, *(weights.block_structure or ())]
         return [size for size in sizes if size and size > 0]
+
+    @property
+    def rounds_fp8_inputs(self) -> bool:
+        """Whether every FP8 module's input is meant to be rounded, under dynamic scales."""
+        groups = (self.config_groups or {}).values()
+        inputs = [g.input_activations for g in groups if g.weights and g.weights.num_bits == 8]
+        if not inputs:
+            return self.activation_scheme == "dynamic"
+        return all(activations and activations.dynamic for activations in inputs)
 
     def obstacle(self) -> str | None:
         """What rules the model out before any weights are fetched."""

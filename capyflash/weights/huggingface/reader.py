@@ -69,6 +69,10 @@ class HuggingFaceCheckpoint(Checkpoint):
         matrix = scheme.block(span, columns, device)
         return matrix if len(span) == len(rows) else keep_rows(matrix, stored_rows - span.start)
 
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        _, scheme = self._locate(name, shape)
+        return scheme.activation_bits() if scheme else 16
+
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         _, scheme = self._locate(name, shape)
         return scheme.input_divisor() if scheme else None

@@ -48,6 +48,9 @@ class Scheme(ABC):
     @abstractmethod
     def block(self, rows: range, columns: range, device: torch.device) -> Matrix: ...
 
+    def activation_bits(self) -> int:
+        return 16
+
     def input_divisor(self) -> float | None:
         return None
 
@@ -127,6 +130,9 @@ class Fp8(Scheme):
         halves, factors = self._as_halves(self._scale, scales)
         return Matrix(self.format, codes, self._spread(halves, self._columns, columns), factors)
 
+    def activation_bits(self) -> int:
+        return 8 if "input_scale" in self._roles or self._config.rounds_fp8_inputs else 16
+
 
 class Nvfp4(Scheme):
     """As compressed-tensors stores it: the global scales divide."""
@@ -146,6 +152,9 @@ class Nvfp4(Scheme):
         self._require(scales < E4M3_NAN, "weight_scale")
         divisors = torch.full((len(rows),), self._divisor(self._GLOBAL), device=device)
         return Matrix(self.format, codes, scales.view(torch.float8_e4m3fn), divisors)
+
+    def activation_bits(self) -> int:
+        return 4 if self._INPUT in self._roles else 16
 
     def input_divisor(self) -> float | None:
         if self._INPUT not in self._roles:

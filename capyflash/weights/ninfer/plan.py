@@ -59,7 +59,7 @@ class Plan:
     """`directory` lacks only its `files`. Each object is in either `constants` or `weights`."""
 
     def __init__(self, source: Checkpoint, components: list[str], recipe: Recipe):
-        self._source, self._recipe = source, recipe
+        self._source, self._recipe = source, recipe.for_model(source.configs)
         self._objects: list[TensorObject | ResourceObject] = []
         self._parts: dict[str, list[tuple[TensorObject, range]]] = defaultdict(list)
         self.constants: list[tuple[TensorObject | ResourceObject, bytes | float]] = []

@@ -28,6 +28,8 @@ from capyflash.weights.ninfer.layouts import LAYOUTS, Contiguous, Layout, Read
 
 log = logging.getLogger(__name__)
 
+_POLICY_BITS = {"AllowA8": 8, "AllowA4": 4}
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -144,6 +146,10 @@ class NinferCheckpoint(Checkpoint):
                     local = range(begin - span.start, end - span.start)
                     blocks.append(piece.block(shape[1], local, columns, device))
         return stack(blocks)
+
+    def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
+        policies = (use.activation_policy for use in self._uses.get(name, ()))
+        return max((_POLICY_BITS.get(str(policy), 16) for policy in policies), default=16)
 
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         with naming_the_file(self._path):
