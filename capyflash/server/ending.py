@@ -1,5 +1,6 @@
 """The server's exit, which comes on time even if one of its threads is stuck."""
 
+import logging
 import os
 import signal
 import socket
@@ -9,6 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
+
+log = logging.getLogger(__name__)
 
 ENGINE_DIED = 2
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -56,4 +59,6 @@ class Ending:
         time.sleep(_GRACE_SECONDS)
         self.on_overdue()
         time.sleep(_LAST_ANSWERS_SECONDS)
+        if self._failed:
+            log.error("A rank has died or stalled; exiting without waiting for the engine")
         self.exit()

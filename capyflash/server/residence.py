@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 60
-_STOPPING = "the server is stopping"
 
 
 @dataclass(eq=False)
@@ -44,6 +43,7 @@ class Residence:
         """Loads the model. `start` is given what its engine must call if it fails."""
         self._start, self._idle_seconds, self._on_failure = start, idle_seconds, on_failure
         self._queue: SimpleQueue[_Change | None] = SimpleQueue()
+        self._failed = False
         self.core = start(self._engine_failed)
         """The latest engine. While unloaded it is closed, but still describes the model."""
         self.loaded = True
@@ -54,6 +54,10 @@ class Residence:
         self._changes: list[_Change] = []
         self._users: list[Callable[[EngineError], None]] = []
         self._last_use = time.monotonic()
+
+    @property
+    def healthy(self) -> bool:
+        return not (self._failed or self.error)
 
     @asynccontextmanager
     async def using(
@@ -99,7 +103,8 @@ class Residence:
     def end(self, error: EngineError | None = None) -> None:
         """Fails all who wait, without the engine's help: its thread may be deep in a step."""
         with self._lock:
-            self.error = self.error or error or self.core.failure or EngineError(_STOPPING)
+            cause = "a rank has died or stalled" if self._failed else "the server is stopping"
+            self.error = self.error or error or self.core.failure or EngineError(cause)
             for change in [*self._changes]:
                 self._settle(change, self.error)
             for on_end in self._users:
@@ -110,6 +115,7 @@ class Residence:
         self.core.close()
 
     def _engine_failed(self) -> None:
+        self._failed = True
         self._on_failure()
         self._queue.put(None)
 

@@ -134,7 +134,7 @@ async def get_model(request: Request, model_id: str) -> Response:
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     service: Service | None = request.app.state.service
-    if service is None or service.residence.error:
+    if service is None or not service.residence.healthy:
         return JSONResponse({"status": "unavailable"}, 503, {"Retry-After": "2"})
     # An unloaded server is healthy: it answers any request, only later.
     state = {} if service.residence.loaded else {"engine": "unloaded"}

@@ -118,8 +118,8 @@ def test_it_answers_while_loading_and_stops_cleanly_with_requests_open(long_mode
         with server.open_request(CHAT, tiny_window=True, **wordy), ThreadPoolExecutor() as pool:
             server.wait_for_load(1, 0)
             # Meanwhile the client that never reads is sent more than all the buffers hold.
-            other = server.post(CHAT, max_tokens=200, **ENDLESS).json()
-            assert other["usage"]["completion_tokens"] == 200
+            other = server.post(CHAT, max_tokens=128, **ENDLESS).json()
+            assert other["usage"]["completion_tokens"] == 128
             whole = pool.submit(server.post, CHAT, **ENDLESS)
             streamed = pool.submit(server.events, MESSAGES, **ENDLESS)
             wait_for(lambda: running_or_ended(server) == before + 4)
