@@ -10,12 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import graph_ms, repeated_ms
+from capyflash.doctor.kernels.samples import GPU, batch_of, random_matrix, weight_of
 from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.delta_net import delta_net
 from capyflash.ops.linear import linear, linear_parts, linear_swiglu
 from capyflash.ops.matrix import Format
 from tests.ops import test_attention, test_delta_net
-from tests.ops.common import GPU, batch_of, random_matrix, weight_of
 
 SHAPES = [(16384, 5120), (5120, 6144), (34816, 5120), (5120, 17408)]
 LAYERS = 4  # several times L2

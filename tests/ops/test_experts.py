@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from capyflash.doctor.kernels.deviation import error
+from capyflash.doctor.kernels.samples import CPU, GPU, activations, normal, random_matrix, weight_of
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.matrix import Format
 from capyflash.ops.norm import sum_parts
-from tests.ops.common import CPU, GPU, activations, error, normal, random_matrix, weight_of
 
 small = [pytest.mark.gpu, pytest.mark.emulated]
 INT4, NVFP4 = (Format.Q4, Format.Q5, Format.Q8), (Format.NVFP4, Format.NVFP4, Format.DENSE)

@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from capyflash.doctor.kernels.deviation import error
+from capyflash.doctor.kernels.samples import CPU, GPU, random_matrix, weight_of
+from capyflash.ops.fp8 import Fp8Prefill
 from capyflash.ops.linear import embed, linear, linear_logits, linear_parts, linear_swiglu
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.packing import tile_bytes
 from capyflash.ops.weight import Weight
 from tests.gguf_blocks import GGUF_TYPES, random_blocks
-from tests.ops.common import CPU, GPU, error, random_matrix, weight_of
 
 gpu, emulated = pytest.mark.gpu, pytest.mark.emulated
 types = pytest.mark.parametrize("name", GGUF_TYPES)
@@ -37,9 +39,9 @@ def assert_products(weight, values, counts):
 
 def assert_expansions(weight, values):
     assert torch.equal(weight.expand(), values.bfloat16())
-    weight.expand_to_fp8()
-    scaled = values / weight.fp8_scales[:, None]
-    assert torch.allclose(weight.expand().float(), scaled, rtol=2**-4 + 1e-6, atol=2**-10 + 1e-6)
+    fp8 = Fp8Prefill(weight)
+    scaled = values / fp8.scales[:, None]
+    assert torch.allclose(fp8.codes().float(), scaled, rtol=2**-4 + 1e-6, atol=2**-10 + 1e-6)
 
 
 @types

@@ -1,20 +1,15 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
+from capyflash.doctor.kernels.deviation import error, failures
+from capyflash.doctor.kernels.linear import products, swiglu_and_embedding
+from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
 from capyflash.ops.linear import (
     count_parts,
-    embed,
-    fp8_products_work,
-    linear,
     linear_logits,
-    linear_parts,
-    linear_swiglu,
 )
 from capyflash.ops.matrix import PLAIN_FORMATS, Format
 from capyflash.ops.native import kernels, stream
-from capyflash.ops.weight import expanded
-from tests.ops.common import GPU, error, random_matrix, weight_of
 
 gpu = pytest.mark.gpu
 formats = pytest.mark.parametrize("format", PLAIN_FORMATS, ids=lambda format: format.name)
@@ -33,53 +28,13 @@ def inputs(tokens, width):
 def test_products(format, shapes):
     for rows, columns in shapes:
         columns += columns % 32 * (format is Format.Q4_ZEROS)
-        matrix = random_matrix(format, rows, columns, GPU)
-        weight, values = weight_of([matrix], GPU), matrix.decode()
-        x = inputs(75, columns)
-        want = x.double() @ values.double().T
-        alone = linear_logits(x[:1], weight), linear_parts(x[:1], weight)
-        for tokens in (1, 5, 8, 13, 32, 75):
-            logits, parts = linear_logits(x[:tokens], weight), linear_parts(x[:tokens], weight)
-            assert error(logits, want[:tokens]) < 2e-5
-            assert error(parts.sum(0), want[:tokens]) < 2e-5
-            assert error(linear(x[:tokens], weight), want[:tokens]) < 4e-3
-            assert torch.equal(logits[:1], alone[0]) and torch.equal(parts[:, :1], alone[1])
-        assert torch.equal(linear_logits(x[70:71], weight), logits[70:71])
-        assert torch.allclose(weight.expand().float(), values, rtol=2**-8 + 1e-6, atol=0)
+        assert not failures(products(format, rows, columns))
 
 
 @gpu
 @formats
 def test_ragged_swiglu_and_embedding(format):
-    matrix = random_matrix(format, 352, 608, GPU)
-    weight, values = weight_of([matrix], GPU), matrix.decode()
-    for tokens in (3, 20, 200):
-        x = inputs(tokens, 608) / 16
-        gate, up = (x.float() @ values.T).view(tokens, -1, 2, 16).unbind(2)
-        with expanded((weight,), tokens):
-            assert error(linear_swiglu(x, weight), (F.silu(gate) * up).flatten(1)) < 1e-2
-
-    tokens = torch.arange(-1, 479, dtype=torch.int32, device=GPU).view(4, 120)[:, :117]
-    rows = F.pad(weight.expand(), (0, 0, 101, 100))[tokens.flatten() + 1]
-    assert torch.equal(embed(tokens, weight, first_id=100)[0], rows)
-
-
-@gpu
-@pytest.mark.parametrize("format", [Format.FP8, Format.NVFP4, Format.Q5], ids=lambda f: f.name)
-def test_ragged_fp8_prefill_equals_its_emulation(format):
-    def rounded(values, scales):
-        return (values / scales).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scales
-
-    assert fp8_products_work(GPU)
-    matrix, x = random_matrix(format, 352, 2320, GPU), inputs(201, 2320)
-    weight, values = weight_of([matrix], GPU), matrix.decode()
-    weight.expand_to_fp8()
-    with expanded((weight,), len(x)):
-        got, held = linear(x, weight), weight.dense.float() * weight.fp8_scales[:, None]
-    assert error(held, values) < (1e-6 if format is Format.FP8 else 0.03)
-    assert (
-        error(got, rounded(x.float(), x.float().abs().amax(1, keepdim=True) / 448) @ held.T) < 0.01
-    )
+    assert not failures(swiglu_and_embedding(format, 352, 608))
 
 
 @gpu

@@ -1,64 +1,20 @@
 import pytest
 import torch
 
-from capyflash.ops.block_draft import Selector, select_drafts
-from capyflash.ops.sampling import Draws, Rule, SamplerState, count_outputs, pick, top_candidates
-from tests.ops.common import CPU, GPU, activations, batch_of, normal
+from capyflash.doctor.kernels.deviation import failures
+from capyflash.doctor.kernels.samples import CPU, GPU
+from capyflash.doctor.kernels.sampling import candidates_of, draws_on, tokens
+from capyflash.ops.sampling import Rule, pick
 
-RULES = [
-    Rule(0.0, 1.0, 0.0, 1.5, 0.25, 1, 0),
-    Rule(0.7, 0.8, 0.0, 1.5, 0.0, 20, 2**64 - 3),
-    Rule(1.3, 1.0, 0.05, 0.0, -0.5, 64, 12345),
-    Rule(1.0, 0.95, 0.0, 0.0, 0.0, 7, 2**40),
-]
 devices = pytest.mark.parametrize(
     "device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str
 )
 
 
-def draws_on(device, rules, spans, tokens, vocabulary, columns):
-    counts = torch.zeros(len(rules), vocabulary, dtype=torch.int32, device=device)
-    state = SamplerState(torch.stack([rule.pack() for rule in rules]).to(device), counts)
-    batch = batch_of(spans, tokens.shape[1], device)
-    return Draws(state, batch, tokens.to(device, torch.int32, copy=True), columns)
-
-
-def candidates_of(logits, draws, token_count, raw_top_k=0):
-    """As two ranks with uneven shares would find them."""
-    logits = logits.to(draws.tokens.device)
-    ids = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-    cut = (logits.shape[1] // 3,)
-    halves = zip(logits.tensor_split(cut, 1), ids.tensor_split(cut), strict=True)
-    return torch.stack([top_candidates(*half, token_count, draws, raw_top_k) for half in halves])
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("vocabulary", [248320, 90], ids=["whole", "ragged"])
 def test_kernels_equal_torch(vocabulary):
-    logits = normal(16, vocabulary, scale=2)  # full of ties
-    favourites = logits.topk(4).indices.view(4, 16)
-    logits[:, -3:] = 100
-    tokens, spans = favourites[:, ::4].clone(), [(slot, 1000 * slot, 4) for slot in (2, 0, 3, 1)]
-    tokens[:, 1:] = favourites[:, 4::4]
-    books, hidden = normal(2, vocabulary, 64, scale=0.5), normal(2, 12, 64, scale=0.5)
-    results = []
-    for device in (CPU, GPU):
-        draws = draws_on(device, RULES, spans, tokens, vocabulary, range(4))
-        fresh = favourites[:, 1::2].int().masked_fill(torch.eye(4, 8).bool(), -1)
-        count_outputs(draws.state, draws.batch, fresh.to(device))
-        candidates = candidates_of(logits, draws, vocabulary - 3)
-        out = torch.full((4, 4), -1, dtype=torch.int32, device=device)
-        out[1, 2] = 5
-        pick(candidates, draws, out)
-
-        block = draws_on(device, RULES, spans, tokens, vocabulary, range(3))
-        block.tokens[1:, 1:] = -1
-        raw = candidates_of(logits[:12], block, vocabulary - 3, raw_top_k=16)
-        selector = Selector(*activations(books, device), top_k=16)
-        select_drafts(raw, hidden.to(device), selector, block)
-        results.append([t.cpu() for t in (draws.state.counts, candidates, out, raw, block.tokens)])
-    for want, got in zip(*results, strict=True):
-        assert torch.equal(got, want)
+    assert not failures(tokens(vocabulary))
 
 
 @devices
