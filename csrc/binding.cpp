@@ -10,6 +10,7 @@
 #include "gguf/bind.h"
 #include "linear/linear.h"
 #include "norm/norm.h"
+#include "rounding/rounding.h"
 #include "sampling/sampling.h"
 
 namespace capy {
@@ -48,6 +49,7 @@ PYBIND11_MODULE(_C, m) {
                     int>());
   py::class_<Routing>(m, "Routing")
       .def(py::init<int, int, int, int, int, Ptr<int>, Ptr<float>, Ptr<int>, Ptr<int>>());
+  py::class_<Fp4Rows>(m, "Fp4Rows").def(py::init<Ptr<u8>, Ptr<u8>, Ptr<float>, int, int>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
 
@@ -63,6 +65,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("expand", &expand);
   m.def("expand_fp8", &expand_fp8);
   m.def("quantise_rows", &quantise_rows);
+  m.def("quantise_fp4", &quantise_fp4);
+  m.def("repack_fp4", &repack_fp4);
+  m.def("apply_factors", &apply_factors);
   m.def("embed", &embed);
   m.def("swiglu", &swiglu);
   bind_gguf(m);
@@ -72,6 +77,9 @@ PYBIND11_MODULE(_C, m) {
   m.def("add_norm", &add_norm);
   m.def("sum_parts", &sum_parts);
   m.def("block_convolution", &block_convolution);
+  m.def("join_normed", &join_normed);
+  m.def("last_rows", &last_rows);
+  m.def("to_slots", &to_slots);
   m.def("store_kv", &store_kv);
   m.def("attend", &attend);
   m.def("delta_round", &delta_round);
@@ -82,6 +90,8 @@ PYBIND11_MODULE(_C, m) {
   m.def("pick", &pick);
   m.def("select_drafts", &select_drafts);
 
+  m.def("pack_payload", &pack_payload);
+  m.def("add_payloads", &add_payloads);
   m.def("mailbox_bytes", &mailbox_bytes);
   m.def("exchange_add_norm", &exchange_add_norm);
   m.def("gather_candidates", &gather_candidates);

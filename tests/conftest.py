@@ -11,10 +11,6 @@ def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="with no GPU, emulate every gpu test")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "emulated: a gpu test that is small enough to emulate")
-
-
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

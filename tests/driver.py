@@ -37,7 +37,9 @@ def on_gpu(setup):
 
 
 def start(model, **settings):
-    return Core(Settings(model=str(model), **{"max_context": 1024, **settings}))
+    return Core(
+        Settings(model=str(model), **{"max_context": 1024, "prefill_precision": "bf16", **settings})
+    )
 
 
 class Recorder:

@@ -1,6 +1,7 @@
 """Two ranks on the CPU."""
 
 import functools
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,10 @@ class GlooGroup(Group):
         return functools.partial(add_norm, self.gather(parts).flatten(0, 1))
 
     def gather(self, x: Tensor) -> Tensor:
+        other = self.swap(x)()
+        return torch.stack((other, x) if self._rank else (x, other))
+
+    def swap(self, x: Tensor) -> Callable[[], Tensor]:
         # One message each way, on this thread: a collective costs several and a thread hop.
         x, peer = x.contiguous(), 1 - self._rank
         other = torch.empty_like(x)
@@ -43,7 +48,7 @@ class GlooGroup(Group):
                 work.wait()
         except RuntimeError as error:
             raise EngineError(f"rank {peer} stopped answering") from error
-        return torch.stack((other, x) if self._rank else (x, other))
+        return lambda: other
 
     def close(self) -> None:
         del self._group

@@ -26,6 +26,10 @@ class Group:
         """Every rank's `x`, stacked in rank order."""
         return x[None]
 
+    def swap(self, x: Tensor) -> Callable[[], Tensor]:
+        """Starts sending `x` to the other of two ranks; the result gives what that rank sent."""
+        raise NotImplementedError
+
     def check(self) -> None:
         """Raises `EngineError` if an exchange that has finished gave up on the other rank."""
 

@@ -71,7 +71,7 @@ class MailboxGroup(Group):
     def all_reduce(self, parts: Tensor) -> Reduction:
         if parts.shape[1] <= MAX_ROUND_TOKENS:
             return functools.partial(self._fused, parts)
-        receive = self._exchange_bulk(parts)
+        receive = self.swap(parts)
         return lambda residual, norm: add_norm(parts, residual, norm, peer=receive())
 
     def gather(self, x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class MailboxGroup(Group):
             kernels().gather_candidates(self._native, x, len(x), out, stream())
             return out
         pieces = x.flatten().split(self._memory.bulk_bytes // x.itemsize)
-        other = torch.cat([self._exchange_bulk(piece)() for piece in pieces]).view_as(x)
+        other = torch.cat([self.swap(piece)() for piece in pieces]).view_as(x)
         return torch.stack((other, x) if self._rank else (x, other))
 
     def check(self) -> None:
@@ -100,8 +100,7 @@ class MailboxGroup(Group):
         )
         return total, normed
 
-    def _exchange_bulk(self, x: Tensor) -> Callable[[], Tensor]:
-        """Starts swapping `x` with the other rank; the result makes this stream wait for it."""
+    def swap(self, x: Tensor) -> Callable[[], Tensor]:
         self._bulk_exchanges += 1
         number = self._bulk_exchanges % 2**32
         buffer = (number % _BULK_BUFFERS, slice(x.nbytes))

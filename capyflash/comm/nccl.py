@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from capyflash.comm.group import Group, Reduction
 from capyflash.errors import EngineError
 from capyflash.ops.native import stream
-from capyflash.ops.norm import Norm, add_norm
+from capyflash.ops.norm import Norm, add_norm, sum_parts
 
 _UINT8, _BFLOAT16, _SUM = 1, 9, 0
 _RENDEZVOUS_SECONDS = 60
@@ -40,6 +41,7 @@ class NcclGroup(Group):
         except OSError as error:
             raise EngineError("NCCL is not installed; install nvidia-nccl-cu13") from error
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
+        self._rank = rank
         self._comm = ctypes.c_void_p()
         # NCCL releases its kernels at once, but then waits until no graph holds the communicator.
         abort = functools.partial(self._library.ncclCommAbort, self._comm)
@@ -55,8 +57,7 @@ class NcclGroup(Group):
         self, parts: Tensor, residual: Tensor | None, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         if parts.dtype != torch.bfloat16:
-            # Our kernel adds the parts in a fixed order; torch's order may follow the shape.
-            parts = add_norm(parts, None, norm)[0].bfloat16()[None]
+            parts = sum_parts(parts)
         total = torch.empty_like(parts)
         self._collective("ncclAllReduce", parts, total, parts.numel(), _BFLOAT16, _SUM)
         return add_norm(total, residual, norm)
@@ -65,6 +66,9 @@ class NcclGroup(Group):
         out = x.new_empty(2, *x.shape)
         self._collective("ncclAllGather", x.contiguous(), out, x.nbytes, _UINT8)
         return out
+
+    def swap(self, x: Tensor) -> Callable[[], Tensor]:
+        return lambda: self.gather(x)[1 - self._rank]
 
     def check(self) -> None:
         if self._aborted.locked():

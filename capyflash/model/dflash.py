@@ -27,7 +27,7 @@ from capyflash.ops.linear import linear, linear_parts
 from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import add_norm
 from capyflash.ops.sampling import pick
-from capyflash.ops.weight import expanded
+from capyflash.ops.vendor import expanded
 
 
 class BlockAttention(Attention):

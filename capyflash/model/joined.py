@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from capyflash.model.loader import Rows, _row_scales
+from capyflash.model.loader import Rows
 from capyflash.ops.matrix import Matrix
 
 
@@ -27,7 +27,8 @@ def _one_run(runs: list[Rows]) -> Rows:
         spans = {i: slice(max(part.start - starts[i], 0), part.stop - starts[i]) for i in touched}
         return _stack([runs[i].read(runs[i].span[span]) for i, span in spans.items()])
 
-    return dataclasses.replace(runs[0], span=range(starts[-1]), read=read)
+    bits = max(run.activation_bits for run in runs)
+    return dataclasses.replace(runs[0], span=range(starts[-1]), read=read, activation_bits=bits)
 
 
 def _stack(matrices: list[Matrix]) -> Matrix:
@@ -36,7 +37,7 @@ def _stack(matrices: list[Matrix]) -> Matrix:
         return first
     row_scales = None
     if any(matrix.row_scales is not None for matrix in matrices):
-        row_scales = torch.cat([_row_scales(matrix) for matrix in matrices])
+        row_scales = torch.cat([matrix.row_scales_or_ones() for matrix in matrices])
     return Matrix(
         first.format,
         torch.cat([matrix.codes for matrix in matrices]),

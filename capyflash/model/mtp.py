@@ -17,10 +17,10 @@ from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.batch import Batch, Span
+from capyflash.ops.mtp_rows import join_normed, last_rows, to_slots
 from capyflash.ops.native import activation_dtype
-from capyflash.ops.norm import add_norm
 from capyflash.ops.sampling import pick
-from capyflash.ops.weight import expanded
+from capyflash.ops.vendor import expanded
 
 
 class Mtp(Drafter):
@@ -47,26 +47,21 @@ class Mtp(Drafter):
         return [Span(verify.slot, verify.start - fresh, fresh), *chain]
 
     def draft(self, inputs: RoundInputs, group: Group) -> None:
-        sequences, width = inputs.fresh.shape
-        batch = Batch(inputs.passes[0], width)
-        hidden = self.waiting[:, :width].index_select(0, batch.spans[:, 0]).flatten(0, 1)
+        batch = Batch(inputs.passes[0], inputs.fresh.shape[1])
+        stem = self._stem(Tokens(inputs.fresh), self.waiting, group, batch)
         if inputs.depth == 0:
-            self.attention.remember(self._stem(Tokens(inputs.fresh), hidden, group)[1], batch)
+            self.attention.remember(stem[1], batch)
             return
-        hidden = self._step(inputs.fresh, hidden, batch, group)
-        ends = torch.arange(-1, sequences * width - 1, width, device=hidden.device)
-        hidden = hidden.index_select(0, ends + batch.spans[:, 2])
+        hidden = last_rows(self._layer(*stem, batch, group), batch)
         for j in range(inputs.depth):
             if j:
-                previous = inputs.tokens[:, j : j + 1]
-                hidden = self._step(previous, hidden, Batch(inputs.passes[j], 1), group)
+                stem = self._stem(Tokens(inputs.tokens[:, j : j + 1]), hidden, group)
+                hidden = self._layer(*stem, Batch(inputs.passes[j], 1), group)
             draws = inputs.draws(range(j, j + 1))
             pick(self.head.candidates(hidden, draws, group), draws, inputs.tokens[:, j + 1 : j + 2])
 
     def observe_round(self, inputs: RoundInputs, features: Features, group: Group) -> None:
-        batch = inputs.batch
-        hidden = features.hidden.unflatten(0, (batch.sequences, batch.width))
-        self.waiting[batch.spans[:, 0], : batch.width] = hidden
+        to_slots(features.hidden, inputs.batch, self.waiting)
 
     def observe_prefill(
         self,
@@ -92,13 +87,13 @@ class Mtp(Drafter):
             self.attention.remember(x, batch_of(Span(slot, start - paired - 1, paired)))
             self.waiting[slot, 0] = self.waiting[slot, paired]
 
-    def _stem(self, tokens: Tokens, hidden: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    def _stem(
+        self, tokens: Tokens, hidden: Tensor, group: Group, slots: Batch | None = None
+    ) -> tuple[Tensor, Tensor]:
         _, embedded = self.target.embed(tokens, group)(None, self.embedding_norm)
-        _, hidden = add_norm(hidden[None], None, self.hidden_norm)
-        joined = torch.cat((embedded, hidden), dim=1)
+        joined = join_normed(embedded, hidden, self.hidden_norm, slots)
         return group.all_reduce(self.stem(joined))(None, self.attention.norm)
 
-    def _step(self, tokens: Tensor, hidden: Tensor, batch: Batch, group: Group) -> Tensor:
-        residual, x = self._stem(Tokens(tokens), hidden, group)
+    def _layer(self, residual: Tensor, x: Tensor, batch: Batch, group: Group) -> Tensor:
         residual, x = group.all_reduce(self.attention(x, batch))(residual, self.mlp.norm)
         return group.all_reduce(self.mlp(x, batch))(residual, self.final_norm)[1]

@@ -16,7 +16,7 @@ from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.packing import TILE_ROWS
-from capyflash.ops.weight import expanded
+from capyflash.ops.vendor import expanded
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from capyflash.model.joined import joined
 from capyflash.model.loader import Loader
 from capyflash.ops.linear import linear
 from capyflash.ops.native import activation_dtype
-from capyflash.ops.weight import expanded
+from capyflash.ops.vendor import expanded
 from capyflash.weights.architecture import Architecture, Vision
 from capyflash.weights.checkpoint import Checkpoint
 

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.linear import swiglu, vendor_gemm
+from capyflash.ops.linear import swiglu
 from capyflash.ops.native import ceil_div, kernels, stream
 from capyflash.ops.packing import TILE_ROWS
+from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Weight
 
 MAX_EXPERTS = 512

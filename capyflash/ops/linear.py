@@ -11,6 +11,7 @@ from torch import Tensor
 
 from capyflash.ops.native import activation_dtype, ceil_div, kernels, sm_count, stream
 from capyflash.ops.packing import COLUMN_UNIT
+from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Weight
 
 GATE_INTERLEAVE = 16
@@ -29,8 +30,10 @@ class _Epilogue(IntEnum):
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
     """`x @ weight.T` in x's dtype."""
+    if weight.product:
+        return weight.product(x)
     if weight.dense is not None:
-        return vendor_gemm(x, weight.dense, weight.fp8_scales)
+        return vendor_gemm(x, weight.dense)
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs), _Epilogue.BF16)
 
 
@@ -40,7 +43,7 @@ def linear_parts(x: Tensor, weight: Weight) -> Tensor:
     A matrix with few rows cannot fill the GPU, so its columns are cut too, and whichever kernel
     reads the result adds the parts on its way.
     """
-    if weight.dense is not None:
+    if _by_vendor(weight):
         return linear(x, weight)[None]
     parts = count_parts(weight.tiles, weight.inputs, sm_count(x.device))
     out = x.new_empty((parts, len(x), weight.outputs), dtype=torch.float32)
@@ -56,14 +59,14 @@ def linear_logits(x: Tensor, weight: Weight, out: Tensor | None = None) -> Tenso
     """`x @ weight.T` in float32. The rows of `out` may be strided."""
     if out is None:
         out = x.new_empty((len(x), weight.outputs), dtype=torch.float32)
-    if weight.dense is not None:
+    if _by_vendor(weight):
         return out.copy_(linear(x, weight))
     return _gemm(x, weight, out, _Epilogue.FLOAT)
 
 
 def linear_swiglu(x: Tensor, weight: Weight) -> Tensor:
     """`silu(gate) * up` of a weight whose gate and up rows are interleaved."""
-    if weight.dense is not None:
+    if _by_vendor(weight):
         return swiglu(linear(x, weight))
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs // 2), _Epilogue.SWIGLU)
 
@@ -89,33 +92,8 @@ def embed(tokens: Tensor, weight: Weight, first_id: int) -> Tensor:
     return out
 
 
-def fp8_products_work(device: torch.device) -> bool:
-    """Whether the vendor's FP8 GEMM exists on this GPU, and agrees with BF16's."""
-    x, dense = (
-        torch.randn(256, 512, device=device, generator=torch.Generator(device).manual_seed(n))
-        for n in (0, 1)
-    )
-    x, dense = x.bfloat16(), dense.to(torch.float8_e4m3fn)
-    scales = torch.linspace(1, 4, len(dense), device=device)
-    try:
-        got = vendor_gemm(x, dense, scales)
-    except RuntimeError:
-        return False
-    want = F.linear(x, dense.bfloat16()) * scales
-    return bool((got - want).norm() < 0.05 * want.norm())
-
-
-def vendor_gemm(x: Tensor, dense: Tensor, fp8_scales: Tensor | None = None) -> Tensor:
-    """With scales, each token of `x` is rounded to E4M3 too."""
-    if not x.is_cuda and torch.backends.mkldnn.is_available():
-        # For float32 torch would call MKL, which is half as fast on AMD processors.
-        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, None, "none", [], "")
-    if fp8_scales is None:
-        return F.linear(x, dense)
-    codes, scales = x.new_empty(x.shape, dtype=torch.uint8), fp8_scales.new_empty(len(x), 1)
-    kernels().quantise_rows(x, *x.shape, codes, scales, stream())
-    operands = (codes.view(torch.float8_e4m3fn), dense.T, scales, fp8_scales[None])
-    return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
+def _by_vendor(weight: Weight) -> bool:
+    return weight.product is not None or weight.dense is not None
 
 
 def _gemm(x: Tensor, weight: Weight, out: Tensor, epilogue: _Epilogue, parts: int = 1) -> Tensor:

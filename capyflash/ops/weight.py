@@ -1,8 +1,7 @@
 """A projection's weights as the ops hold them: packed on a GPU, float32 on the CPU."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +16,8 @@ from capyflash.ops.packing import TILE_ROWS, pack, tile_bytes
 
 MAX_SEGMENTS = 4
 
-EXPAND_ABOVE_TOKENS = 128
-"""Up to here the decode kernel beats writing a BF16 copy for the vendor's GEMM to read."""
+Product = Callable[[Tensor], Tensor]
+"""Takes `x` to `x @ weight.T`."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,11 @@ class Weight:
         self.outputs = 0
         self.segments: list[Segment] = []
         self.dense: Tensor | None = None
-        """Present on the CPU, and on a GPU inside `expanded`."""
-        self.fp8_scales: Tensor | None = None
-        """Once set, by `expand_to_fp8`, expansions are E4M3 that these row scales multiply."""
+        """Its values, on the CPU."""
+        self.lossy: Callable[[], Product] | None = None
+        """Makes a long prefill's product, if that may round the activations."""
+        self.product: Product | None = None
+        """Present inside `expanded`."""
         offset = 0
         for format, rows in runs:
             offset += LAYOUTS[format.blocks.name].table_bytes if format.is_gguf else 0
@@ -78,7 +79,7 @@ class Weight:
         """Takes `nbytes` of uint8, aligned to 16: on its device, or pinned."""
         self._memory = memory
         if self._packed:
-            self._factors = memory[self._factors_at :].view(torch.float32)
+            self.factors = memory[self._factors_at :].view(torch.float32)
         else:
             self.dense = memory.view(torch.float32).view(self.outputs, self.inputs)
 
@@ -92,7 +93,7 @@ class Weight:
         start = segment.offset + tiles_before * tile_bytes(segment.format, self.inputs)
         tiles, factors = pack_blocks(matrix) if matrix.format.is_gguf else pack(matrix)
         self._memory[start : start + len(tiles)] = tiles
-        self._put_rows(self._factors, first_row, factors)
+        self._put_rows(self.factors, first_row, factors)
         if matrix.format.is_gguf and not tiles_before:
             table = lookup_table(matrix.format.blocks, tiles.device)
             self._memory[start - len(table) : start] = table
@@ -110,39 +111,11 @@ class Weight:
             (s.kind, ceil_div(len(s.rows), TILE_ROWS), self._memory[s.offset :])
             for s in self.segments
         ]
-        weight = kernels().Weight(segments, self._factors, self.outputs, self.inputs)
+        weight = kernels().Weight(segments, self.factors, self.outputs, self.inputs)
         return kernels().GgufWeight(weight, self.woven) if self.is_gguf else weight
 
     def expand(self) -> Tensor:
-        """A GPU weight's values, rounded to BF16 or E4M3."""
-        shape = (self.outputs, self.inputs)
-        if self.fp8_scales is None:
-            dense = self._factors.new_empty(shape, dtype=torch.bfloat16)
-            kernels().expand(self.native, dense, stream())
-            return dense
-        dense = self._factors.new_empty(shape, dtype=torch.uint8)
-        kernels().expand_fp8(self.native, self.fp8_scales, dense, stream())
-        return dense.view(torch.float8_e4m3fn)
-
-    def expand_to_fp8(self) -> None:
-        """Rows stored as FP8 keep their exact values; others are rounded once more."""
-        peaks = torch.linalg.vector_norm(self.expand(), torch.inf, dim=1).float()
-        scales = peaks / torch.finfo(torch.float8_e4m3fn).max
-        for segment in self.segments:
-            if segment.format is Format.FP8:
-                rows = slice(segment.rows.start, segment.rows.stop)
-                scales[rows] = self._factors[rows]
-        self.fp8_scales = scales.clamp(min=2**-60)
-
-
-@contextmanager
-def expanded(weights: tuple[Weight, ...], prefill_tokens: int) -> Iterator[None]:
-    """Holds plain copies meanwhile, if the prefill is long enough to repay making them."""
-    packed = [w for w in weights if w.dense is None and prefill_tokens > EXPAND_ABOVE_TOKENS]
-    try:
-        for weight in packed:
-            weight.dense = weight.expand()
-        yield
-    finally:
-        for weight in packed:
-            weight.dense = None
+        """A GPU weight's values, rounded to BF16."""
+        dense = self.factors.new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
+        kernels().expand(self.native, dense, stream())
+        return dense

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group
+from capyflash.comm.int8 import Int8Sums
 from capyflash.model.drafter import RoundInputs
 from capyflash.model.text import Tokens
 from capyflash.model.vision import position_offsets
@@ -38,13 +39,16 @@ class _Shape(NamedTuple):
 
 
 class Runner:
-    def __init__(self, assembly: Assembly, storage: Storage, group: Group, graphs: bool):
+    def __init__(
+        self, assembly: Assembly, storage: Storage, group: Group, graphs: bool, int8_sums: bool
+    ):
         self._model, self._drafter = assembly.model, assembly.drafter
         self._pools, self._sampler = assembly.pools, assembly.sampler
         self._speculation = assembly.speculation
         self._vocabularies = assembly.vocabularies
         self._tap_layers = self._drafter.tap_layers if self._drafter else []
         self._group = group
+        self._prefill_group = Int8Sums(group) if int8_sums else group
         self._device = device = self._pools.device
         self._graphs = Graphs() if graphs else None
         self._storage = storage
@@ -130,7 +134,7 @@ class Runner:
             (tokens[a:b], self._prefill_batch(Span(span.slot, span.start + a, b - a)))
             for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
         ]
-        features = self._model(lanes, self._group, self._tap_layers)
+        features = self._model(lanes, self._prefill_group, self._tap_layers)
         if self._drafter:
             self._drafter.observe_prefill(span, tokens, features, self._group, self._prefill_batch)
         self._chunk_hidden = features.hidden

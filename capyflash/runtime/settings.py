@@ -8,7 +8,8 @@ from capyflash.errors import SettingsError
 
 Spec = Literal["off", "auto", "mtp", "dflash", "dflash2"]
 KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4", "rk8v4", "rk4v4"]
-PrefillPrecision = Literal["bf16", "fp8"]
+PrefillPrecision = Literal["auto", "bf16", "fp8", "nvfp4"]
+Payload = Literal["bf16", "int8"]
 CudaSync = Literal["spin", "blocking", "yield", "auto"]
 
 MAX_CONCURRENCY = 16
@@ -31,6 +32,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[int, ...] | None = None
     tp_split: tuple[float, ...] | None = None
     tp_mailbox: bool = True
+    tp_ar_payload: Payload = "bf16"
     cuda_graph: bool = True
     cuda_sync: CudaSync = "spin"
 
@@ -40,7 +42,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     vram_headroom_mib: int | None = None
     kv_dtype: KvDtype = "bf16"
     prefill_chunk: int = 1024
-    prefill_precision: PrefillPrecision = "bf16"
+    prefill_precision: PrefillPrecision = "auto"
     max_concurrency: int = 1
     max_pending_requests: int = 16
     pending_timeout_ms: int = 600_000
@@ -80,6 +82,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             ("kv_dtype", KvDtype),
             ("cuda_sync", CudaSync),
             ("prefill_precision", PrefillPrecision),
+            ("tp_ar_payload", Payload),
         ):
             _require(
                 getattr(self, name) in get_args(choices),
@@ -113,6 +116,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 self.device in (None, 0, "cpu"),
                 "--tp 2 alone means devices 0,1; name others with --devices A,B",
             )
+        _require(self.tp == 2 or self.tp_ar_payload == "bf16", "--tp-ar-payload int8 needs --tp 2")
         if self.tp_split is not None:
             _require(self.tp == 2, "--tp-split needs --tp 2")
             _require(

@@ -1,6 +1,5 @@
 """What every rank does with rank 0's messages."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import assert_never
@@ -15,19 +14,17 @@ from capyflash.comm.probe import probe
 from capyflash.errors import EngineError, SettingsError
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.linear import fp8_products_work
 from capyflash.ops.native import ceil_div
 from capyflash.runtime import messages as m
 from capyflash.runtime.assembly import Assembly
 from capyflash.runtime.devices import Device
 from capyflash.runtime.picture import TOKEN_PIXELS, Picture
+from capyflash.runtime.precision import set_prefill_precision
 from capyflash.runtime.runner import Runner
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.storage import Storage
 from capyflash.weights.checkpoint import Checkpoint
-
-log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 5.0
 
@@ -108,25 +105,16 @@ class Worker:
 
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
-        if self._settings.prefill_precision == "fp8":
-            self._prefill_in_fp8()
+        weights = [w for sublayer in self.assembly.model.sublayers for w in sublayer.expandable]
+        set_prefill_precision(weights, self._settings.prefill_precision, self.device.torch)
         if self.device.is_cuda:
             torch.cuda.empty_cache()
         self.assembly.allocate(plan.pages, plan.max_context)
         self._storage = Storage(self.assembly.pools, plan, self._rank)
         graphs = self.device.is_cuda and self._settings.cuda_graph
-        self.runner = Runner(self.assembly, self._storage, self.group, graphs)
+        int8_sums = self._settings.tp_ar_payload == "int8"
+        self.runner = Runner(self.assembly, self._storage, self.group, graphs, int8_sums)
         return m.Loaded(self.assembly.fingerprint())
-
-    def _prefill_in_fp8(self) -> None:
-        if not (self.device.is_cuda and fp8_products_work(self.device.torch)):
-            log.warning(
-                "%s has no working FP8 products; prefill stays in full precision", self.device.torch
-            )
-            return
-        for sublayer in self.assembly.model.sublayers:
-            for weight in sublayer.expandable:
-                weight.expand_to_fp8()
 
 
 def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> list[m.Step]:

@@ -25,13 +25,20 @@ __device__ inline float score_of(u32 key) {
 template <int kPerLane>
 __device__ void choose(const Parts& scores, const Routing& routing, int token, int* counts) {
   const int lane = threadIdx.x % 32;
+  float sums[kPerLane] = {}, shared_score = 0;
+#pragma unroll 1
+  for (int part = 0; part < scores.count; ++part) {
+    const float* row =
+        static_cast<const float*>(scores.data) + (part * scores.tokens + token) * scores.width;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i)
+      sums[i] += 32 * i + lane < routing.experts ? row[32 * i + lane] : 0;
+    shared_score += row[routing.experts];
+  }
   u32 keys[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = 32 * i + lane;
-    keys[i] = expert < routing.experts ? key_of(sum_one(scores, token, expert)) : 0;
-  }
-  const float shared_score = sum_one(scores, token, routing.experts);
+  for (int i = 0; i < kPerLane; ++i)
+    keys[i] = 32 * i + lane < routing.experts ? key_of(sums[i]) : 0;
 
   int own = routing.experts;
   float score = -INFINITY;
@@ -97,9 +104,9 @@ __global__ void __launch_bounds__(kThreads) route_kernel(Parts scores, Routing r
 }  // namespace
 
 void route(Parts scores, const Routing& routing, Stream stream) {
-  require(routing.experts <= kMostExperts && scores.few() &&
+  require(routing.experts <= kMostExperts && scores.is_float &&
               routing.chosen <= std::min(kMostChosen, routing.experts),
-          "route: too many experts or parts");
+          "route: too many experts, or scores that are not float32");
   const auto kernel = routing.experts <= 256 ? route_kernel<8> : route_kernel<kMostExperts / 32>;
   launch(kernel, 1, kThreads, 0, stream, scores, routing);
 }

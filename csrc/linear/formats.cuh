@@ -100,6 +100,27 @@ class Slab {
     return __half22float2(bits_as<__half2>(half(scales_[8 * group], m)));
   }
 
+  // NVFP4 as it was stored, for row 16m + 8r + g in half h of the slab: this lane's eight codes,
+  // and their scale. With these, a row's factor must be multiplied by kE2m1Correction.
+  static constexpr float kE2m1Correction = 0x1p-7f;
+
+  __device__ __forceinline__ u32 e2m1_codes(int m, int r, int h) const {
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      u32 a[4];
+      spread_e2m1(word(m, 2 * h + i / 2), a);
+      const u32 pair = a[i % 2 * 2 + r];
+      const u32 both = (pair >> 6 & 7 * kBothHalves) | (pair >> 12 & 8 * kBothHalves);
+      codes |= ((both | both >> 12) & 255) << 8 * i;
+    }
+    return codes;
+  }
+
+  __device__ float e2m1_scale(int m, int r, int h) const {
+    return __uint_as_float(((half(*scales_, m) >> 8 * (2 * h + r) & 255) + (118 << 3)) << 20);
+  }
+
  private:
   static constexpr int kBits = code_bits(F);
   using Pair = __nv_bfloat162;
@@ -128,13 +149,18 @@ class Slab {
     }
   }
 
-  // Codes become value * 2^-126 and scales value * 2^119; the row's factor restores the 2^7.
-  __device__ __forceinline__ static void decode_nvfp4(u32 w, u32 scale_bytes, int h, u32 (&a)[4]) {
-    constexpr u32 kSignAndMagnitude = 0x81c081c0;
+  // Puts each code's sign in BF16's place, and its size at the low end of the exponent.
+  __device__ __forceinline__ static void spread_e2m1(u32 w, u32 (&a)[4]) {
     a[0] = w;
     a[1] = __funnelshift_r(w, w, 3);
     a[2] = __funnelshift_r(w, w, 6);
     a[3] = (w & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
+  }
+
+  // Codes become value * 2^-126 and scales value * 2^119; the row's factor restores the 2^7.
+  __device__ __forceinline__ static void decode_nvfp4(u32 w, u32 scale_bytes, int h, u32 (&a)[4]) {
+    constexpr u32 kSignAndMagnitude = 0x81c081c0;
+    spread_e2m1(w, a);
     const Pair scales =
         bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
 #pragma unroll

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from capyflash.ops import native
 from capyflash.runtime.graphs import Graphs
 from tests.emulator.build import extension
+from tests.emulator.cublas import STAND_INS
 
 SMS = 4
 GPU = torch.device("cuda", 0)
@@ -64,16 +65,14 @@ class Placement(TorchFunctionMode):
                 if name == "to"
                 else function(*args, **kwargs)
             )
-        pins = kwargs.pop("pin_memory", name in ("pin_memory", "frombuffer"))
+        pins = kwargs.pop("pin_memory", name == "pin_memory")
         if "device" in kwargs:
             kwargs["device"] = "cpu"
         if name in ("cuda", "cpu", "pin_memory"):
             function, args, kwargs = torch.Tensor.to, (args[0], "cpu"), {}
         if name in MIXES_DEVICES or name in ("cuda", "cpu"):
             on_gpu = isinstance(args[0], OnGpu)
-        if name == "mm" and "out_dtype" in kwargs:  # the CPU has no such overload
-            dtype = kwargs.pop("out_dtype")
-            args = [operand.to(dtype) for operand in args]
+        function = STAND_INS.get(name, function)
         result = function(*args, **kwargs)
         if target is not None and on_gpu != (on_gpu := torch.device(target).type == "cuda"):
             result = result.clone()
@@ -95,6 +94,15 @@ def on_stream(stream=None):
         if not torch._C._is_torch_function_mode_enabled():
             stack.enter_context(Placement())
         yield
+
+
+def pinning(make):
+    def pinned_tensor(*args, **kwargs):
+        tensor = make(*args, **kwargs)
+        pinned.add(tensor.untyped_storage())
+        return tensor
+
+    return pinned_tensor
 
 
 def replay(self, shape, enqueue):
@@ -128,6 +136,7 @@ def emulated_gpu():
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(torch, "Generator", lambda device="cpu": generator()),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
+        mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
         mock.patch.object(Graphs, "run", replay),
         on_stream(),
     ):

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
+from capyflash.doctor.kernels.deviation import error
+from capyflash.doctor.kernels.samples import CPU, GPU
 from capyflash.errors import RequestError, SettingsError
 from capyflash.model.config import text_config
 from capyflash.model.loader import Loader
@@ -15,7 +17,6 @@ from capyflash.runtime.picture import Picture
 from capyflash.weights.open import open_checkpoint
 from tests import tiny_models
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
-from tests.ops.common import CPU, GPU, error
 
 START, END, IMAGE, VIDEO = 1909, 1910, 1912, 1913
 devices = pytest.mark.parametrize(

@@ -17,10 +17,9 @@ from capyflash.ops.linear import (
     linear_swiglu,
 )
 from capyflash.ops.matrix import Format
-from capyflash.ops.weight import EXPAND_ABOVE_TOKENS, expanded
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
 _PREFILL_TOKENS = EXPAND_ABOVE_TOKENS + 9
-_E4M3_MAX = 448
 
 
 def products(
@@ -57,19 +56,6 @@ def swiglu_and_embedding(format: Format, rows: int, columns: int) -> Iterator[De
     ids = torch.arange(-1, rows + 127, dtype=torch.int32, device=GPU).view(4, -1)[:, :-3]
     want = F.pad(weight.expand(), (0, 0, 101, 100))[ids.flatten() + 1]
     yield same("embedding", embed(ids, weight, first_id=100)[0], want)
-
-
-def fp8_prefill(format: Format, rows: int, columns: int) -> Iterator[Deviation]:
-    matrix, x = random_matrix(format, rows, columns, GPU), _inputs(_PREFILL_TOKENS, columns)
-    weight = weight_of([matrix], GPU)
-    weight.expand_to_fp8()
-    with expanded((weight,), len(x)):
-        assert weight.dense is not None and weight.fp8_scales is not None
-        got, held = linear(x, weight), weight.dense.float() * weight.fp8_scales[:, None]
-    yield near("rounded weights", held, matrix.decode(), 1e-6 if format is Format.FP8 else 0.03)
-    scales = x.float().abs().amax(1, keepdim=True) / _E4M3_MAX
-    codes = (x.float() / scales).clamp(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn)
-    yield near("product", got, (codes.float() * scales) @ held.T, 0.01)
 
 
 def _inputs(tokens: int, width: int) -> Tensor:

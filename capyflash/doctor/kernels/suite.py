@@ -6,14 +6,24 @@ from functools import partial
 import torch
 
 from capyflash.doctor.finding import Verdict
-from capyflash.doctor.kernels import attention, delta_net, experts, linear, norm, sampling
+from capyflash.doctor.kernels import (
+    attention,
+    delta_net,
+    experts,
+    linear,
+    mtp_rows,
+    norm,
+    rounding,
+    sampling,
+)
 from capyflash.doctor.kernels.deviation import Deviation, failures
 from capyflash.ops.kv_formats import KV_FORMATS
-from capyflash.ops.linear import fp8_products_work
 from capyflash.ops.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
 from capyflash.runtime.devices import Device
+from capyflash.runtime.precision import products_work
 
 Comparison = Callable[[], Iterator[Deviation]]
+_FP4_SHAPES = ((160, 576), (5120, 8704))
 
 
 def _for_each(
@@ -30,7 +40,13 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "SwiGLU, embedding": _for_each(PLAIN_FORMATS, linear.swiglu_and_embedding, 96, 288),
     "gguf products": _for_each(GGUF_FORMATS, linear.products, 41, 512),
     "gguf SwiGLU, embedding": _for_each(GGUF_FORMATS, linear.swiglu_and_embedding, 96, 512),
-    "FP8 prefill": _for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), linear.fp8_prefill, 96, 512),
+    "FP8 prefill": _for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), rounding.fp8_prefill, 96, 512),
+    "NVFP4 operands": {
+        str(shape): partial(rounding.nvfp4_operands, *shape) for shape in _FP4_SHAPES
+    },
+    "NVFP4 prefill": {str(shape): partial(rounding.nvfp4_prefill, *shape) for shape in _FP4_SHAPES},
+    "int8 payload": {str(width): partial(rounding.payloads, width) for width in (208, 5120)},
+    "MTP's rows": {str(width): partial(mtp_rows.moves, width) for width in (208, 5120)},
     "experts": {
         **_for_each(PLAIN_FORMATS, experts.mixture, 3, 2, 64, 64),
         "nvfp4, 256 experts": partial(experts.mixture, Format.NVFP4, 256, 8, 256, 64),
@@ -56,13 +72,13 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
         str(width): partial(norm.looped_back_mailbox, width) for width in (256, 5120)
     },
 }
-_VENDOR_PRODUCTS = {"FP8 prefill": fp8_products_work}
+_VENDOR_PRODUCTS = {"FP8 prefill": "fp8", "NVFP4 prefill": "nvfp4"}
 """Families that need a GEMM which a card or a build of torch may lack."""
 
 
 def judge_family(name: str, device: torch.device) -> Verdict:
     with Device(device, 1, "spin").bound():
-        if name in _VENDOR_PRODUCTS and not _VENDOR_PRODUCTS[name](device):
+        if name in _VENDOR_PRODUCTS and not products_work(_VENDOR_PRODUCTS[name], device):
             cure = "none is needed: the engine sees this too, and prefills at a higher precision"
             return Verdict("warning", "torch has no working product of this kind here", cure)
         return judge(FAMILIES[name])

@@ -1,0 +1,45 @@
+"""How MTP moves hidden states between a batch's rows and its sequences' slots."""
+
+import torch
+from torch import Tensor
+
+from capyflash.ops.batch import Batch
+from capyflash.ops.native import kernels, stream
+from capyflash.ops.norm import Norm
+
+
+def join_normed(left: Tensor, hidden: Tensor, norm: Norm, batch: Batch | None = None) -> Tensor:
+    """`left` and `norm(hidden)` side by side. With a batch, `hidden` is `[slots, tokens, size]`."""
+    tokens, size = left.shape
+    if not left.is_cuda:
+        if batch:
+            hidden = hidden[batch.spans[:, 0], : batch.width].flatten(0, 1)
+        return torch.cat((left, norm(hidden)), dim=1)
+    where = (
+        (hidden, batch.spans, batch.sequences, batch.width)
+        if batch
+        else (hidden[None], None, 1, tokens)
+    )
+    scratch, out = left.new_empty(left.shape, dtype=torch.float32), left.new_empty(tokens, 2 * size)
+    kernels().join_normed(left, *where, size, norm.gain, norm.eps, scratch, out, stream())
+    return out
+
+
+def last_rows(x: Tensor, batch: Batch) -> Tensor:
+    """The row of each span's last token."""
+    if not x.is_cuda:
+        firsts = torch.arange(0, len(x), batch.width)
+        return x[firsts + (batch.spans[:, 2] - 1).clamp(min=0)]
+    out = x.new_empty(batch.sequences, x.shape[1])
+    kernels().last_rows(x, batch.spans, batch.sequences, batch.width, x.shape[1], out, stream())
+    return out
+
+
+def to_slots(x: Tensor, batch: Batch, slots: Tensor) -> None:
+    """Writes each sequence's rows, padding too, to the start of its row of `slots`."""
+    if x.is_cuda:
+        kernels().to_slots(
+            x, batch.spans, batch.sequences, batch.width, x.shape[1], slots, stream()
+        )
+    else:
+        slots[batch.spans[:, 0], : batch.width] = x.unflatten(0, (batch.sequences, batch.width))
