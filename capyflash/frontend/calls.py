@@ -11,6 +11,7 @@
 The outer tags are control tokens. They arrive here as `OPEN` and `CLOSE`, which no text can hold.
 """
 
+import io
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -74,7 +75,7 @@ class CallParser:
         self._buffer = ""
         self._events: list[Event] = []
         self._previous = "\n"
-        self._space = ""
+        self._space: list[str] = []
         """White space at the end of the text. It is markup if a call follows."""
         self._opening = ""
         self._has_text = False
@@ -104,8 +105,8 @@ class CallParser:
         elif self._state == self._in_head and (turn_ended or not self._opening):
             self._write(self._opening + self._buffer)
             self._state = self._in_text
-        if self._space and self._state == self._in_text:
-            self._events.append(Text(self._space))
+        if any(self._space) and self._state == self._in_text:
+            self._events.append(Text("".join(self._space)))
         return self._take_events()
 
     def _take_events(self) -> list[Event]:
@@ -187,7 +188,7 @@ class CallParser:
         self._state = self._after_call
         self.calls += 1
         if not self._has_text:
-            self._space = ""
+            self._space = []
 
     def _consume(self, length: int) -> str:
         taken, self._buffer = self._buffer[:length], self._buffer[length:]
@@ -197,10 +198,10 @@ class CallParser:
     def _write(self, text: str) -> None:
         body = text.rstrip()
         if body:
-            self._events.append(Text(self._space + spelled_out(body)))
-            self._space = ""
+            self._events.append(Text("".join(self._space) + spelled_out(body)))
+            self._space = []
             self._has_text = True
-        self._space += text[len(body) :]
+        self._space.append(text[len(body) :])
 
 
 class _Value:
@@ -208,23 +209,23 @@ class _Value:
 
     def __init__(self, types: frozenset[str]) -> None:
         self._types = types
-        self._held = ""
+        self._held = io.StringIO()
         self._streaming = False
 
     def extend(self, text: str) -> str:
-        self._held += spelled_out(text)
+        self._held.write(spelled_out(text))
         if not (self._streaming or self._is_string()):
             return ""
         quote = "" if self._streaming else '"'
         self._streaming = True
-        held, self._held = self._held, ""
+        held, self._held = self._held.getvalue(), io.StringIO()
         return quote + json.dumps(held, ensure_ascii=False)[1:-1]
 
     def close(self, text: str) -> str:
         piece = self.extend(text)
-        return piece + '"' if self._streaming else typed_json(self._held, self._types)
+        return piece + '"' if self._streaming else typed_json(self._held.getvalue(), self._types)
 
     def _is_string(self) -> bool:
         if self._types == {"string", "null"}:
-            return len(self._held) > len("null")
+            return self._held.tell() > len("null")
         return self._types == {"string"}

@@ -130,8 +130,8 @@ class _Reasoning:
         self.stops = StopStrings(rules.reasoning_stop)
         self._tools = rules.tools if rules.repair_calls else None
         self._calls: CallParser | None = None
-        self._held = ""
-        self._newlines = ""
+        self._held: list[str] = []
+        self._newlines = 0
         self._begun = self._closed = False
 
     def write(self, text: str) -> list[Event]:
@@ -142,7 +142,7 @@ class _Reasoning:
             return self._emit(self.stops.feed(spelled_out(text)))
         if any(isinstance(event, Text) for event in self._calls.feed(text)):
             return self.release() + self.write(text)
-        self._held += text
+        self._held.append(text)
         return []
 
     def close(self) -> list[Event]:
@@ -156,21 +156,23 @@ class _Reasoning:
         text = any(isinstance(event, Text) for event in self._calls.finish(turn_ended=True))
         if text or self._calls.in_call:
             return ""
-        held, self._held, self._calls = self._held, "", None
+        held, self._held, self._calls = "".join(self._held), [], None
         return held
 
     def release(self) -> list[Event]:
         if not self._held:
             return []
-        held, self._held, self._calls = spelled_out(self._held), "", None
+        held, self._held, self._calls = spelled_out("".join(self._held)), [], None
         return self._emit(held if self._closed else self.stops.feed(held))
 
     def _emit(self, text: str) -> list[Event]:
-        text = self._newlines + text if self._begun else text.lstrip("\n")
         body = text.rstrip("\n")
-        self._newlines = text[len(body) :]
-        self._begun |= bool(body)
-        return [Reasoning(body)] if body else []
+        if not body:
+            self._newlines += len(text)
+            return []
+        shown = "\n" * self._newlines + body if self._begun else body.lstrip("\n")
+        self._newlines, self._begun = len(text) - len(body), True
+        return [Reasoning(shown)]
 
 
 class _Answer:

@@ -121,7 +121,7 @@ def _listed(item: Fields) -> Json:
 
 def _read_history(items: list[Fields]) -> list[Message]:
     messages: list[Message] = []
-    called: set[str] = set()
+    callers: dict[str, Message] = {}
 
     def assistant_turn() -> Message:
         if not messages or messages[-1].role != "assistant":
@@ -145,13 +145,13 @@ def _read_history(items: list[Fields]) -> list[Message]:
             assistant_turn().reasoning += _read_reasoning(item)
         elif kind in ("function_call", "custom_tool_call"):
             call_id = item.required_text("call_id")
-            if any(call.id == call_id for call in assistant_turn().tool_calls):
+            if callers.get(call_id) is assistant_turn():
                 raise item.invalid("call_id", "is used twice", "invalid_assistant_history")
             assistant_turn().tool_calls.append(_read_call(item, call_id))
-            called.add(call_id)
+            callers[call_id] = assistant_turn()
         elif kind in ("function_call_output", "custom_tool_call_output"):
             call_id = item.required_text("call_id")
-            if call_id not in called:
+            if call_id not in callers:
                 raise item.invalid("call_id", "answers no earlier call", "invalid_tool_history")
             parts = separated(read_parts(item, "output"))
             messages.append(Message("tool", parts, tool_call_id=call_id))
