@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -67,6 +68,19 @@ def test_a_schema(engine):
     assert json.loads(reply.text) in ([1], [2])
 
 
+@pytest.fixture
+def slow_replies(monkeypatch):
+    """No reply of 1,000 tokens can end by itself before pytest's timeout."""
+    hear = capyflash.Stream._hear
+
+    def hear_slowly(stream, news):
+        hear(stream, news)
+        time.sleep(0.3)
+
+    monkeypatch.setattr(capyflash.Stream, "_hear", hear_slowly)
+
+
+@pytest.mark.usefixtures("slow_replies")
 def test_leaving_the_loop_cancels_the_reply(engine):
     stream = engine.stream("Tell me a story about a fox.", thinking=False, ignore_eos=True)
     for _ in stream:
@@ -81,6 +95,7 @@ def test_refusals_leave_the_engine_working(engine):
     assert engine.generate("Hello", max_new=1).finish_reason == "output-limit"
 
 
+@pytest.mark.usefixtures("slow_replies")
 def test_closing_fails_what_is_open(tmp_path):
     with capyflash.Engine(write_qwen(tmp_path), device="cpu") as engine:
         stream = engine.stream([1], ignore_eos=True)

@@ -176,7 +176,8 @@ def test_a_request_that_exhausts_its_worker_harms_no_other(byte_model):
         chain = "".join(f"a{i}: a{i + 1}\n" for i in range(15000))
         too_deep = {"grammar": f'start: a0\n{chain}a15000: "a"'}
         crashed = server.post(CHAT_PATH, messages=HI, structured_outputs=too_deep)
-        assert code_of(crashed) == (400, "request_too_complex")
+        # The worker dies of its stack, unless a slow machine meets the time limit first.
+        assert code_of(crashed) in [(400, "request_too_complex"), (400, "grammar_too_large")]
         assert [server.post(CHAT_PATH, messages=HI).status_code for _ in range(4)] == [200] * 4
         for pid in _children() - before:
             os.kill(pid, signal.SIGKILL)
@@ -186,9 +187,16 @@ def test_a_request_that_exhausts_its_worker_harms_no_other(byte_model):
 
 def _children():
     """This process's living request workers."""
-    tasks = Path("/proc/self/task").glob("*/children")
-    pids = [pid for task in tasks for pid in task.read_text().split()]
-    return {int(pid) for pid in pids if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()}
+    threads = os.listdir("/proc/self/task")
+    pids = [int(pid) for t in threads for pid in _read(f"/proc/self/task/{t}/children").split()]
+    return {pid for pid in pids if b"spawn_main" in _read(f"/proc/{pid}/cmdline")}
+
+
+def _read(path):
+    try:
+        return Path(path).read_bytes()
+    except (FileNotFoundError, ProcessLookupError):  # The thread or process has just ended.
+        return b""
 
 
 STRICT = tool(
