@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from tests.server.harness import wait_for
 
@@ -18,6 +18,10 @@ _FLAGS = [
 ]
 
 
+class DevToolsError(Exception):
+    pass
+
+
 class Tab:
     def __init__(self, process):
         self._process, self._unread, self._session, self._calls = process, b"", {}, 0
@@ -30,6 +34,8 @@ class Tab:
         os.write(self._process.stdin.fileno(), json.dumps(message).encode() + b"\0")
         while (reply := self._read()).get("id") != self._calls:
             pass
+        if "error" in reply:
+            raise DevToolsError(reply["error"])
         return reply["result"]
 
     def _read(self):
@@ -47,8 +53,19 @@ class Tab:
         return self.value(f"[...document.querySelectorAll({selector!r})].at(-1)?.{member}")
 
     def open(self, url):
+        def loaded():
+            with suppress(DevToolsError):  # Between the two documents there is none to ask.
+                return self.value("!window.left && document.readyState == 'complete'")
+
+        self.value("window.left = true")
         self.call("Page.navigate", url=url)
-        wait_for(lambda: self.value("document.title && document.readyState") == "complete")
+        wait_for(loaded)
+
+    def choose_file(self, selector, path):
+        element = self.call("Runtime.evaluate", expression=f"document.querySelector({selector!r})")
+        self.call(
+            "DOM.setFileInputFiles", files=[str(path)], objectId=element["result"]["objectId"]
+        )
 
     def enter(self, selector, text):
         self.last(selector, "focus()")
