@@ -28,6 +28,7 @@ TEMPLATE = """\
     {%- endfor %}
     {{- '<|im_end|>\\n' }}
 {%- endfor %}"""
+_PIXEL_FORMATS = {"ffv1": "bgr0", "png": "rgb24", "prores": "yuv422p10le", "mjpeg": "yuvj420p"}
 COLOURS = [(200, 30, 30), (30, 200, 30), (30, 30, 200), (255, 255, 255)]
 
 
@@ -54,7 +55,7 @@ def video_file(frames, rate=4, format="mp4", codec="libx264", stamps=None, prepa
     with av.open(file, "w", format, container_options=options) as container:
         stream = container.add_stream(codec, rate=Fraction(rate))
         stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = {"ffv1": "bgr0", "gif": "rgb8", "png": "rgb24"}.get(codec, "yuv420p")
+        stream.pix_fmt = _PIXEL_FORMATS.get(codec, "yuv420p")
         if prepare:
             prepare(container, stream)
         for index, pixels in enumerate(frames):

@@ -97,13 +97,17 @@ def assert_same(clip, clean, tolerance=3):
     [
         ("mov", "libx264"),
         ("mp4", "mpeg4"),
+        ("mp4", "libsvtav1"),
+        ("mov", "prores"),
         ("matroska", "libx264"),
         ("matroska", "ffv1"),
         ("webm", "libvpx"),
         ("webm", "libvpx-vp9"),
         ("avi", "libx264"),
         ("avi", "mpeg4"),
+        ("avi", "mjpeg"),
         ("mpegts", "libx264"),
+        ("mpegts", "mpeg2video"),
     ],
 )
 def test_every_container_gives_the_same_frames(format, codec):

@@ -138,8 +138,8 @@ def _turn(frame: VideoFrame) -> Turn | None:
 
 def _resized(frame: VideoFrame, turn: Turn | None, grid: Grid) -> bytes:
     transparent = any(component.is_alpha for component in frame.format.components)
-    stored = Image.fromarray(frame.to_ndarray(format="rgba" if transparent else "rgb24"))
-    image = upright_rgb(stored, turn)
+    stored = frame.to_ndarray(format="rgba" if transparent else "rgb24", threads=1)
+    image = upright_rgb(Image.fromarray(stored), turn)
     # Width first, as torch does it for `transformers`. Pillow would pick the cheaper order.
     for size in ((grid.size[0], image.height), grid.size):
         image = image.resize(size, Image.Resampling.BICUBIC)
