@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from capyflash.frontend.options import EFFORTS
-from capyflash.runtime.settings import KvDtype
+from capyflash.runtime.settings import KvDtype, Payload, PrefillPrecision
 
 ANSWER, SERVE, BENCH, PLAN, DOCTOR = "answer", "serve", "bench", "plan", "doctor"
 CONVERT, INSPECT, PERPLEXITY, UPGRADE = "convert", "inspect", "perplexity", "upgrade"
@@ -132,6 +132,9 @@ GROUPS = [
         _value("--devices", "A,B", _ints, "a CUDA device per rank (default 0,1 at --tp 2)"),
         _value("--tp-split", "A,B", _floats, "each rank's share of the model (default 1,1)"),
         _switch("--no-tp-mailbox", "all-reduce by NCCL, not through pinned host memory"),
+        _value("--tp-ar-payload", "FORMAT", str,
+               "bf16, or int8: less traffic in prefill, and lossy (default bf16)",
+               choices=get_args(Payload)),
         _switch("--no-cuda-graph", "decode eagerly"),
         _value("--random-weights", "RECIPE", str, "make weights up from a config, for timing"),
         _value("--quantize", "RECIPE", str, "quantise BF16 weights as they are loaded"),
@@ -147,7 +150,8 @@ GROUPS = [
         _value("--prefill-chunk", "N", _int,
                "prompt tokens a step, a multiple of 128 (default 1024)"),
         _value("--prefill-precision", "NAME", str,
-               "bf16 (default), or fp8: faster, and lossy", choices=("bf16", "fp8")),
+               "bf16, or the faster and lossy fp8 and nvfp4; auto is the fastest that the weights "
+               "permit and the card runs (default auto)", choices=get_args(PrefillPrecision)),
         _switch("--gdn-state-fp16", "keep the recurrent state in 16 bits"),
         _switch("--embedding-host", "keep the embedding in pinned host memory"),
         _switch("--embedding-q4", "cut the embedding to 4 bits at load"),
@@ -195,7 +199,8 @@ GROUPS = [
         _value("--max-new", "N", _positive, f"output tokens (default {DEFAULT_MAX_NEW})"),
         _value("--reasoning-effort", "TIER", str, f"{', '.join(EFFORTS)} (default: the template's)",
                choices=EFFORTS),
-        _value("--thinking-budget", "N", _positive, "wrap the reasoning up after N tokens"),
+        _value("--thinking-budget", "N", _positive,
+               "wrap the reasoning up after N tokens (default: never)"),
         _value("--stop", "TEXT", str, "end at this text in the answer; repeatable",
                action="append"),
         _value("--reasoning-stop", "TEXT", str, "end at this text in the reasoning; repeatable",

@@ -118,10 +118,10 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield facts["name"]
     yield f"{facts['architecture']}: {layers} layers of width {facts['hidden_size']}{experts}"
     yield f"{facts['tokens']:,} tokens, {facts['max_context']:,} positions"
-    yield f"\n{'component':<11}{'format':<12}{'weights':>16}{'MiB':>12}"
+    yield f"\n{'component':<11}{'format':<14}{'weights':>16}{'MiB':>12}"
     for name, component in facts["components"].items():
         for format, part in component["formats"].items():
-            yield f"{name:<11}{format:<12}{part['weights']:>16,}{part['bytes'] / 2**20:>12,.1f}"
+            yield f"{name:<11}{format:<14}{part['weights']:>16,}{part['bytes'] / 2**20:>12,.1f}"
         if component["error"]:
             yield f"{'':<11}{component['error']}"
     yield ""

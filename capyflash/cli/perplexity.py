@@ -120,4 +120,5 @@ def measure(
 
 def _as_stored(settings: Settings, model: str) -> Settings:
     """On the same devices, with no flag that could change a prediction."""
-    return Settings(model=model, **{name: getattr(settings, name) for name in _PLACEMENT})
+    placement = {name: getattr(settings, name) for name in _PLACEMENT}
+    return Settings(model=model, prefill_precision="bf16", **placement)

@@ -57,9 +57,9 @@ class Planner:
         names = [f"card {card.index}" for card in cards]
         return make_plan(settings, self.positions, budgets, names, free_host_bytes()), budgets
 
-    def bytes_read_per_token(self) -> int:
+    def weight_bytes(self) -> int:
         plain = msgspec.structs.replace(self._bare, spec="off", drafter=None)
-        return self._budget(plain, 0, "", 0).read_per_token
+        return self._budget(plain, 0, "", 0).weights
 
     def _budget(self, settings: Settings, rank: int, name: str, free_mib: int) -> Budget:
         assembly = Assembly(self._checkpoint, settings, rank, torch.device("meta"), self._tokens)

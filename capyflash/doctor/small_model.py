@@ -44,8 +44,8 @@ _CONFIG = {
 def small_engine(**settings: Any) -> Iterator[Core]:
     with tempfile.TemporaryDirectory(prefix="capyflash-") as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
-        sizes = {"max_context": 1024, "prefix_reuse": False, **settings}
-        with Core(Settings(model=folder, random_weights="nvfp4", **sizes)) as core:
+        plain = {"max_context": 1024, "prefix_reuse": False, "prefill_precision": "bf16"}
+        with Core(Settings(model=folder, random_weights="nvfp4", **plain | settings)) as core:
             yield core
 
 

@@ -49,7 +49,7 @@ def transport(kind: str, devices: list[torch.device], peer_access: bool = True) 
             peer.kill()
             peer.join()
     speed = _CHUNK_TOKENS * _WIDTH * activation_dtype(devices[0]).itemsize / chunk / 1e9
-    detail = f"right sums; {step * 1e6:.1f} µs for one token, {speed:.1f} GB/s in bulk"
+    detail = f"right sums; {step * 1e6:.1f} µs for one token, {speed:.3g} GB/s in bulk"
     shared = devices[0].type == "cuda" and devices[0] == devices[1]
     return Verdict("ok", detail + shared * "; slow, as both ranks take turns on one card")
 

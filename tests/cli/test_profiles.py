@@ -1,7 +1,10 @@
 """Named profiles and profile files, and how typed flags beat them."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +17,8 @@ from capyflash.cli.profiles.file import read_profile
 from capyflash.cli.profiles.named import PROFILES
 from tests.tiny_models import write_qwen
 
-MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/cli.md").read_text()
 FILE = """\
 # Für den Rechner unter dem Tisch
 version = 1
@@ -134,3 +138,11 @@ def test_the_flags_are_printed_without_the_key(command, qwen, tmp_path):
     lines = command("plan", qwen, "--vram-mib", 4000, "--profile", path).splitlines()
     assert lines[0] == f"--profile {path} chose: --max-context 640"
     assert lines[-1] == "context: 640 tokens"
+
+
+def test_sigterm_ends_a_server_with_0_while_its_profile_is_being_worked_out(tmp_path):
+    os.mkfifo(path := tmp_path / "slow.toml")
+    command = [sys.executable, "-m", "capyflash", "serve", "--profile", path]
+    with subprocess.Popen(command, cwd=ROOT) as server, path.open("w"):  # opens once it is read
+        server.terminate()
+    assert server.returncode == 0

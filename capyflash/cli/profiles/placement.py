@@ -64,14 +64,15 @@ def placements(cards: list[Room], typed: Given, planner: Planner) -> list[Placem
     alone = Placement((max(cards, key=lambda card: card.free_mib),))
     pairs = itertools.combinations(cards, 2)
     pair = max(pairs, key=lambda two: sum(card.free_mib for card in two), default=None)
-    ranks = typed.get("tp", 2 if "tp_split" in typed else None)
+    needs_two = "tp_split" in typed or typed.get("tp_ar_payload") == "int8"
+    ranks = typed.get("tp", 2 if needs_two else None)
     if ranks == 2 and not pair:
         raise SettingsError("two ranks need two usable GPUs, and there is one; use --tp 1")
     if ranks == 1 or not pair:
         return [alone]
     if ranks == 2:
         return [Placement(pair)]
-    large = planner.bytes_read_per_token() > _WORTH_SPLITTING_BYTES
+    large = planner.weight_bytes() > _WORTH_SPLITTING_BYTES
     return [Placement(pair), alone] if large else [alone, Placement(pair)]
 
 

@@ -22,7 +22,7 @@ def _contradicted(profile: Given, typed: Given) -> Iterator[str]:
         return field in typed and typed[field] != profile.get(field)
 
     if _ranks(typed) not in (None, _ranks(profile) or 1):
-        yield from ("tp", "tp_split", "devices", "vision_device")
+        yield from ("tp", "tp_split", "tp_ar_payload", "devices", "vision_device")
     if changed("device") or changed("devices"):
         yield from _PLACEMENT
 
