@@ -210,9 +210,6 @@ def _interleave(gate: Matrix, up: Matrix) -> Matrix:
     )
 
 
-_row_scales = Matrix.row_scales_or_ones
-
-
 def _as_dense(runs: list[Rows]) -> Rows:
     """Runs whose formats change inside a tile, or too often, as one unquantised run."""
     log.warning(

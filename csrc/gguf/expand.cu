@@ -37,7 +37,7 @@ __device__ __forceinline__ void decode_slab(const Weight& weight, const float* d
   with_layout(layout_of(segment), [&]<int kNumber>() {
     using Decoder = Slab<kNumber>;
     const Decoder slab(segment.data + stages_before * Decoder::kStageBytes, index % kStageSlabs,
-                       segment.data - Decoder::kTableBytes, lane);
+                       {segment.data - Decoder::kTableBytes, 0}, lane);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int m = i / 4, step = i % 4, group = step * Decoder::kGroups / 4;

@@ -19,7 +19,7 @@ struct Decoder {
   static constexpr int kSlabs = kStageSlabs, kStageBytes = Slab<kNumber>::kStageBytes;
   static constexpr int kLaneColumns = 4;
 
-  const u8* table;
+  Table table;
   CopyBarrier* table_barrier;
 
   __device__ void fetch_table(const Segment& segment, u8* to) const {
@@ -40,8 +40,9 @@ struct Decoder {
 
 // Shared memory is each team's table, and then each warp's ring. The grid is that of the plain
 // GEMM.
-template <class Block, int kRegisters>
-__global__ void __maxnreg__(kRegisters)
+template <class Block>
+__global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(168, 248)
+                                                     : CAPY_BY_TARGET(96, 128))
     gguf_gemm_kernel(const __grid_constant__ Gemm gemm, int table_bytes) {
   constexpr int kTiles = Block::kRows / kTileRows;
   extern __shared__ __align__(128) u8 shared[];
@@ -61,14 +62,13 @@ __global__ void __maxnreg__(kRegisters)
   }
   __syncthreads();
 
-  u8* table = shared + team * table_bytes;
   u8* rings = shared + blockDim.y * table_bytes + team * kWarps * gemm.ring_bytes;
   Block block{gemm};
   block.first_tile += team * gemm.weight.segments[0].tiles;
   const Segment& segment = segment_of(gemm.weight, block.first_tile);
   with_layout(layout_of(segment), [&]<int kNumber>() {
-    const Decoder<kNumber> decoder{table, &table_barriers[team]};
-    decoder.fetch_table(segment, table);
+    const Decoder<kNumber> decoder{{shared, u32(team * table_bytes)}, &table_barriers[team]};
+    decoder.fetch_table(segment, shared + team * table_bytes);
     block.multiply(decoder, segment, rings + block.warp * gemm.ring_bytes,
                    barriers[team][block.warp]);
   });
@@ -82,7 +82,7 @@ __global__ void __maxnreg__(kRegisters)
 }
 
 // Returns false, with nothing launched, if a block would not fit in shared memory.
-template <int kTiles, int kOctets, int kSlabsAhead, int kRegisters>
+template <int kTiles, int kOctets, int kSlabsAhead>
 bool try_launch(Gemm gemm, int teams, int parts, Stream stream) {
   using Shape = Block<kTiles, kOctets, kSlabsAhead>;
   int table_bytes = 0;
@@ -96,15 +96,15 @@ bool try_launch(Gemm gemm, int teams, int parts, Stream stream) {
   if (shared_bytes + kStaticSharedBytes > kSharedBytesLimit) return false;
   const dim3 grid(ceil_div(gemm.tokens, Shape::kTokens), parts,
                   gemm.weight.tiles() / kTiles / teams);
-  launch(gguf_gemm_kernel<Shape, kRegisters>, grid, dim3(kWarps * 32, teams), shared_bytes, stream,
-         gemm, table_bytes);
+  launch(gguf_gemm_kernel<Shape>, grid, dim3(kWarps * 32, teams), shared_bytes, stream, gemm,
+         table_bytes);
   return true;
 }
 
 void launch_gemm(const Gemm& gemm, int teams, int parts, Stream stream) {
   const bool wide = gemm.tokens > 8 && tiles_pair_up(gemm.weight);
-  if (wide && try_launch<2, 2, 1, 168>(gemm, teams, parts, stream)) return;
-  require(try_launch<1, 1, 2, 96>(gemm, teams, parts, stream), "gemm: too little shared memory");
+  if (wide && try_launch<2, 2, 1>(gemm, teams, parts, stream)) return;
+  require(try_launch<1, 1, 2>(gemm, teams, parts, stream), "gemm: too little shared memory");
 }
 
 }  // namespace

@@ -63,6 +63,12 @@ __device__ __forceinline__ void with_layout(int number, Body body) {
   }
 }
 
+// `offset` is a multiple of the table's size, so that it joins an index at no cost.
+struct Table {
+  const u8* origin;
+  u32 offset;
+};
+
 // One owner's string of kCount fields. Indices are constants once loops are unrolled.
 template <int kBits, int kCount, int kOwners>
 class Fields {
@@ -105,7 +111,7 @@ class Slab {
   static constexpr int kGroups = kSlabColumns / k.group;
   static constexpr bool kScalesAfter = true, kHasMinimums = k.factors == 2;
 
-  __device__ Slab(const u8* stage, int slab, const u8* table, int lane)
+  __device__ Slab(const u8* stage, int slab, Table table, int lane)
       : bytes_(stage + slab * kSlabBytes),
         factors_(reinterpret_cast<const u32*>(stage + kStageSlabs * kSlabBytes) + lane / 4 * 2),
         table_(table),
@@ -119,7 +125,7 @@ class Slab {
       if constexpr (kCode == Code::kInteger) {
         a[i] = integer_pair(m, 4 * step + i);
       } else if constexpr (kCode == Code::kPair) {
-        a[i] = look_up(Fields<8, 32, 32>(bytes_, lane_).at(2 * field + c, 2) & 0x3fc);
+        a[i] = look_up(Fields<8, 32, 32>(bytes_, lane_).at(2 * field + c, 2), 0x3fc, 0);
       } else {
         a[i] = grid_pair(field, c);
       }
@@ -133,8 +139,8 @@ class Slab {
     if constexpr (kScaleBits == 16) {
       return __half22float2(bits_as<__half2>(scales.word(first / 2)));
     } else if constexpr (kFactors == 0) {
-      return {__uint_as_float(look_up(mask_or(scales.at(first, 2), 0x3fc, 1024))),
-              __uint_as_float(look_up(mask_or(scales.at(first + 1, 2), 0x3fc, 1024)))};
+      return {__uint_as_float(look_up(scales.at(first, 2), 0x3fc, 1024)),
+              __uint_as_float(look_up(scales.at(first + 1, 2), 0x3fc, 1024))};
     } else {
       return products(scales, first, factors_[m]);
     }
@@ -148,8 +154,9 @@ class Slab {
  private:
   using Scales = Fields<kScaleBits, 4 * kGroups, 8>;
 
-  __device__ u32 look_up(u32 offset) const {
-    return *reinterpret_cast<const u32*>(table_ + offset);
+  __device__ u32 look_up(u32 bits, u32 mask, u32 fixed) const {
+    const u32 offset = mask_or(bits, mask, table_.offset | fixed);
+    return *reinterpret_cast<const u32*>(table_.origin + offset);
   }
 
   __device__ __forceinline__ u32 integer_pair(int m, int j) const {
@@ -168,9 +175,9 @@ class Slab {
   __device__ __forceinline__ u32 grid_pair(int field, int c) const {
     constexpr int kShift = kCodeValues == 8 ? 3 : 2;
     const u32 code = Fields<kCodeBits, 16, 128 / kCodeValues>(bytes_, lane_).at(field, kShift);
-    const u32 bytes =
-        look_up(mask_or(code, ((1 << kIndexBits) - 1) << kShift, 4 * lane_ % kCodeValues));
-    const u32 biased = __byte_perm(bytes, kBoth128, c ? 0x5352 : 0x5150);
+    const u32 bytes = look_up(code, ((1 << kIndexBits) - 1) << kShift, 4 * lane_ % kCodeValues);
+    // With the constant second, each selector would cost a move into a register.
+    const u32 biased = __byte_perm(kBoth128, bytes, c ? 0x1716 : 0x1514);
     if constexpr (kCode == Code::kShiftedGrid) {
       const u32 twice_top_bit = code >> (kShift + kIndexBits - 1) & 2;
       return subtract_pairs(biased, kBoth128 + (8 + twice_top_bit) * kBothHalves);
@@ -183,8 +190,9 @@ class Slab {
   // Of this lane's columns 2c and 2c + 1, in the low and the high half.
   __device__ __forceinline__ u32 signs(int c) const {
     const Fields<16, kSigns, 16> columns(bytes_ + kSignsAt, lane_);
+    if (kSigns == 8) return columns.word(lane_ % 2 * 2 + c);
     u32 later = columns.word(2 + c);
-    if (kSigns == 7 && c) {
+    if (c) {  // the eighth sign makes the parity even
       const u32 halves = columns.word(0) ^ columns.word(1) ^ columns.word(2) ^ later;
       later = mask_or(halves ^ halves << 16, 0xffff0000, later);
     }
@@ -203,7 +211,7 @@ class Slab {
 
   const u8* bytes_;
   const u32* factors_;
-  const u8* table_;
+  Table table_;
   int lane_;
 };
 

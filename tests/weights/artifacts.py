@@ -9,7 +9,11 @@ import struct
 import numpy as np
 import torch
 
+from tests.gguf_blocks import random_blocks
+
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+# llama.cpp lists the first value head of every key head, then every second one, and so on.
+HEAD_ORDER = np.arange(768).reshape(2, 3, 128).transpose(1, 0, 2).flatten()
 
 
 def up(size, multiple):
@@ -83,6 +87,22 @@ def fp8(rng, height, width):
 
 def words(format, values):
     return format, "contiguous_le_v1", values, values.tobytes()
+
+
+def add_blocks(artifact, name, kind, shape, input_columns=None, **options):
+    """Returns the values, with column `j` the one that multiplies input `j`."""
+    blocks, values = random_blocks(kind, *shape, seed=len(artifact.payload), **options)
+    artifact.add(name, f"gguf_{kind}", "gguf_blocks_v1", values.numpy(), blocks.numpy().tobytes())
+    if input_columns is None:
+        return values
+    add_input_columns(artifact, name, input_columns)
+    return torch.empty_like(values).index_copy_(1, torch.tensor(input_columns), values)
+
+
+def add_input_columns(artifact, name, input_columns, format="int32"):
+    artifact.add(f"{name}/order", *words(format, input_columns.astype("<i4")))
+    auxiliaries = {"input_columns": {"object": f"{name}/order"}}
+    artifact.directory["uses"].append({"parameter": name, "input": "x", "auxiliaries": auxiliaries})
 
 
 class Artifact:

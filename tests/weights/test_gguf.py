@@ -19,8 +19,8 @@ from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.recipes import RECIPES, TIMING_FORMATS
 from tests.driver import as_row, generate, on_gpu, setups, start
-from tests.gguf_blocks import GGUF_TYPES, random_blocks
-from tests.weights.artifacts import Artifact, words
+from tests.gguf_blocks import GGUF_TYPES
+from tests.weights.artifacts import HEAD_ORDER, Artifact, add_blocks, add_input_columns, words
 from tests.weights.checks import DEVICES, assert_blocks_match_the_whole, assert_same_bits, refused
 from tests.weights.parameters import parameter_shapes
 
@@ -52,25 +52,7 @@ CONFIG = {
 }
 CONFIGS = {"text": CONFIG, "mtp": {"architectures": ["Qwen3_5MTP"]}}
 OUTPUT, OUTPUT_SHAPE = "text/layers/0/gdn/output", (256, 768)
-# llama.cpp lists the first value head of every key head, then every second one, and so on.
-HEAD_ORDER = np.arange(768).reshape(2, 3, 128).transpose(1, 0, 2).flatten()
 PROMPT = [5, 200, 17, 99, 3, 141]
-
-
-def add_blocks(artifact, name, kind, shape, input_columns=None, **options):
-    """Returns the values, with column `j` the one that multiplies input `j`."""
-    blocks, values = random_blocks(kind, *shape, seed=len(artifact.payload), **options)
-    artifact.add(name, f"gguf_{kind}", "gguf_blocks_v1", values.numpy(), blocks.numpy().tobytes())
-    if input_columns is None:
-        return values
-    add_input_columns(artifact, name, input_columns)
-    return torch.empty_like(values).index_copy_(1, torch.tensor(input_columns), values)
-
-
-def add_input_columns(artifact, name, input_columns, format="int32"):
-    artifact.add(f"{name}/order", *words(format, input_columns.astype("<i4")))
-    auxiliaries = {"input_columns": {"object": f"{name}/order"}}
-    artifact.directory["uses"].append({"parameter": name, "input": "x", "auxiliaries": auxiliaries})
 
 
 def reordered(artifact, folder, input_columns, kind="iq2_xs", name=OUTPUT):

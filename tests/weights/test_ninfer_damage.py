@@ -13,6 +13,7 @@ import torch
 
 from capyflash.errors import ModelError
 from capyflash.weights.open import open_checkpoint
+from tests.weights.artifacts import HEAD_ORDER, add_blocks
 from tests.weights.checks import assert_same_bits, refused
 
 PART = "sampler.ninfer.part-0001"
@@ -235,6 +236,7 @@ def address_space_headroom(size):
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("mutate", [mutate_directory, mutate_bytes])
 def test_mutants_load_or_give_one_line(artifact, tmp_path, mutate):
+    add_blocks(artifact, "gdn/output", "iq2_xs", (2, 768), HEAD_ORDER)
     read_everything(artifact.split(1000).write(tmp_path), artifact.values)  # starts torch's threads
     mutants, refusals = 600, 0
     with address_space_headroom(256 << 20):
