@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench import engine, kernels, pair
+from bench import engine, experts, kernels, pair, whole_model
 from bench.context import Context
 from capyflash.runtime.ceiling import read_ceiling
 
@@ -28,7 +28,16 @@ SECTIONS = {
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,
     "attention": kernels.attention,
-    "breakdown": engine.breakdown,  # last: the profiler slows every later launch
+    "small-card": kernels.small_card,
+    "two-bit": engine.two_bit,
+    "tower": experts.tower,
+    "experts": experts.speed,
+    "experts-memory": experts.memory,
+    "transformers": whole_model.transformers_peer,
+    # Last, since the profiler slows every later launch.
+    "breakdown": engine.breakdown,
+    "experts-breakdown": experts.breakdown,
+    "overlap": pair.overlap,
 }
 
 
@@ -36,18 +45,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--drafter", help="a folder with the DFlash2 drafter's config.json")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--experts-model", help="a folder with Qwen3.6-35B-A3B's config.json")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS)
     parser.add_argument("--json", type=Path, help="also write the table here")
     arguments = parser.parse_args()
 
-    context = Context(arguments.model, arguments.drafter, read_ceiling(torch.device("cuda", 0)))
+    folders = (arguments.model, arguments.drafter, arguments.experts_model)
+    context = Context(*folders, read_ceiling(torch.device("cuda", 0)))
+    possible = [name for name in SECTIONS if context.experts_model or "experts" not in name]
     card = torch.cuda.get_device_name()
     print(f"{card}, read ceiling {context.ceiling / 1e9:.0f} GB/s")
     table, failed = [], False
-    for section in arguments.only:
+    for section in arguments.only or possible:
         try:
             for name, value, unit in SECTIONS[section](context):
-                print(f"{section:<13}{name:<62}{value:>10.5g} {unit}", flush=True)
+                print(f"{section:<18}{name:<62}{value:>10.5g} {unit}", flush=True)
                 table.append({"section": section, "name": name, "value": value, "unit": unit})
         except Exception:
             traceback.print_exc()

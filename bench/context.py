@@ -14,10 +14,12 @@ Figures = Iterator[tuple[str, float, str]]
 class Context:
     model: str
     drafter: str | None
+    experts_model: str | None
     ceiling: float
     """Bytes a second."""
 
     def settings(self, **changes: Any) -> Settings:
         usual = {"random_weights": "nvfp4", "kv_dtype": "int8", "max_context": 8192}
+        usual |= {"prefill_precision": "bf16"}
         usual |= {"host_state_slots": 0, "host_kv_mib": 0}  # pinning would only slow the start
         return Settings(model=self.model, **{**usual, **changes})

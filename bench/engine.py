@@ -6,6 +6,7 @@ from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import graph_replay_ms, kernel_times
 from capyflash.cli.bench import generate, measure
 from capyflash.engine.core import Core
+from capyflash.runtime.settings import Settings
 
 NEW_TOKENS = 256
 
@@ -71,8 +72,19 @@ def long_context(context: Context) -> Figures:
     yield "decode there", longest["decode_tok_s"], "tok/s"
 
 
+def two_bit(context: Context) -> Figures:
+    blocks = {"random_weights": "gguf-2bit", "kv_dtype": "rk8v4", "max_context": 65536}
+    figures = _run(context, **blocks, gdn_state_fp16=True)
+    yield "decode", figures["decode_tok_s"], "tok/s"
+    yield "peak, without the CUDA context", figures["peak_mib"][0], "MiB"
+
+
 def breakdown(context: Context) -> Figures:
-    with Core(context.settings()) as core:
+    return kernel_shares(context.settings())
+
+
+def kernel_shares(settings: Settings) -> Figures:
+    with Core(settings) as core:
         kernels = kernel_times(lambda: generate(core, PROMPT_TOKENS, 33, 1))
     first_round = next(i for i, (name, _) in enumerate(kernels) if "count_outputs" in name)
     for phase, part, steps in (

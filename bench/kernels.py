@@ -2,22 +2,28 @@
 
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch.cuda.green_contexts import GreenContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.context import PROMPT_TOKENS, Context, Figures
-from bench.timing import graph_ms, repeated_ms
+from bench.timing import graph_ms, graph_replay_ms, repeated_ms
 from capyflash.doctor.kernels.samples import GPU, batch_of, random_matrix, weight_of
 from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.delta_net import delta_net
 from capyflash.ops.linear import linear, linear_parts, linear_swiglu
 from capyflash.ops.matrix import Format
+from capyflash.runtime.ceiling import read_ceiling
 from tests.ops import test_attention, test_delta_net
 
 SHAPES = [(16384, 5120), (5120, 6144), (34816, 5120), (5120, 17408)]
+KINDS = (linear, linear_parts, linear_swiglu, linear_parts)
+SMALL_CARD_SMS = 72  # the nearest to 70 that a green context can have
 LAYERS = 4  # several times L2
 TOKENS = (1, 4, 8, 32)
 HUMMING = {
@@ -53,12 +59,11 @@ def _humming(format: Format, rows: int, columns: int) -> torch.nn.Module:
 
 
 def projections(context: Context) -> Figures:
-    kinds = (linear, linear_parts, linear_swiglu, linear_parts)
     for format in HUMMING:
         engines = {
             "ours": [
                 functools.partial(kind, weight=weight_of([random_matrix(format, *shape, GPU)], GPU))
-                for kind, shape in [*zip(kinds, SHAPES, strict=True)] * LAYERS
+                for kind, shape in [*zip(KINDS, SHAPES, strict=True)] * LAYERS
             ]
         }
         if importlib.util.find_spec("humming"):
@@ -68,6 +73,28 @@ def projections(context: Context) -> Figures:
                 yield f"{format.name}, {tokens} tokens, {name}", _step_ms(products, tokens), "ms"
     dense = [functools.partial(F.linear, weight=_random(*shape)) for shape in SHAPES * LAYERS]
     yield "BF16, 1 token, cuBLAS", _step_ms(dense, 1), "ms"
+
+
+def small_card(context: Context) -> Figures:
+    """One rank's projections on as many SMs as an RTX 5070 Ti has, against what those can read."""
+    confined = GreenContext.create(num_sms=SMALL_CARD_SMS, device_id=0)
+    halves = [(8192, 5120), (5120, 3072), (17408, 5120), (5120, 8704)] * 2 * LAYERS
+    weights = [weight_of([random_matrix(Format.NVFP4, *shape, GPU)], GPU) for shape in halves]
+    size = sum(weight.nbytes for weight in weights)
+    torch.cuda.synchronize()
+    with (
+        torch.cuda.stream(confined.Stream()),
+        mock.patch("capyflash.ops.linear.sm_count", lambda device: SMALL_CARD_SMS),
+    ):
+        ceiling = read_ceiling(torch.device("cuda", 0))
+        yield f"read ceiling of {SMALL_CARD_SMS} SMs", ceiling / 1e9, "GB/s"
+        for tokens in TOKENS:
+            graph = torch.cuda.CUDAGraph()
+            inputs = [_random(tokens, weight.inputs) for weight in weights]
+            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                for kind, x, weight in zip(itertools.cycle(KINDS), inputs, weights):
+                    kind(x, weight)
+            yield f"{tokens} tokens, of that", 1e5 * size / graph_replay_ms(graph) / ceiling, "%"
 
 
 def delta_rule(context: Context) -> Figures:

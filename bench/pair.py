@@ -1,5 +1,6 @@
 """The parts of a two-GPU step that one GPU can measure. None is a two-GPU measurement."""
 
+import functools
 import json
 import os
 import subprocess
@@ -12,7 +13,7 @@ import msgspec
 import torch
 
 from bench.context import PROMPT_TOKENS, Context, Figures
-from bench.timing import graph_replay_ms, repeated_ms
+from bench.timing import covered_us, gpu_events, graph_replay_ms, repeated_ms
 from capyflash.cli.bench import generate
 from capyflash.cli.plan import CUDA_CONTEXT_MIB
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
@@ -40,30 +41,54 @@ def _host_memory() -> Iterator[HostMemory]:
         memory.close()
 
 
+@contextmanager
+def _lone_rank(settings: Settings) -> Iterator[Worker]:
+    """Rank 0 after a long prompt, reading its own share back over PCIe in place of the other's."""
+    checkpoint = open_checkpoint(settings.model, random_weights=settings.random_weights)
+    worker = Worker(checkpoint, settings, 0, [torch.device("cuda", 0)] * settings.tp)
+    with worker.device.bound(), _host_memory() as memory:
+        if settings.tp == 2:
+            worker.group = MailboxGroup(0, memory, looped_back=True)
+        worker.answer(m.Survey(checkpoint.configs["text"]["vocab_size"]))
+        worker.answer(m.Plan(pages=128, max_context=8192))
+        worker.runner.run(m.Admit(0, Sampling(temperature=1.0)))
+        worker.runner.run(m.MapPages(0, 0, list(range(128))))
+        for start in range(0, 8192, CHUNK):
+            worker.runner.run(_chunk(start))
+        yield worker
+
+
+def _chunk(start: int = 3 * CHUNK) -> m.Prefill:
+    return m.Prefill(0, start, list(range(CHUNK)), False)
+
+
+def overlap(context: Context) -> Figures:
+    """From a trace of one rank's prefill chunk, which is left in overlap.json for Perfetto."""
+    for payload in ("int8", "bf16"):
+        with _lone_rank(context.settings(tp=2, tp_ar_payload=payload)) as worker:
+            worker.finish()
+            events = gpu_events(functools.partial(worker.runner.run, _chunk()), "overlap.json")
+        copies = [event for event in events if event.name.startswith("Memcpy")]
+        # The kernels that raise and await a flag only stand for the copies.
+        work = [e for e in events if not e.name.startswith("Mem") and "_bulk" not in e.name]
+        copying, working = covered_us(copies), covered_us(work)
+        hidden = copying + working - covered_us(copies + work)
+        yield f"{payload}: a chunk", covered_us(events) / 1e3, "ms"
+        yield f"{payload}: its copies over PCIe", copying / 1e3, "ms"
+        yield f"{payload}: of those, while a kernel computes", 100 * hidden / copying, "%"
+
+
 def one_rank(context: Context) -> Figures:
-    """Rank 0 alone, reading its own share back over PCIe in place of the other's."""
     steps = []
     for tp in (1, 2):
-        settings = context.settings(tp=tp)
-        checkpoint = open_checkpoint(settings.model, random_weights=settings.random_weights)
-        worker = Worker(checkpoint, settings, 0, [torch.device("cuda", 0)] * tp)
-        with worker.device.bound(), _host_memory() as memory:
-            if tp == 2:
-                worker.group = MailboxGroup(0, memory, looped_back=True)
-            worker.answer(m.Survey(checkpoint.configs["text"]["vocab_size"]))
-            worker.answer(m.Plan(pages=128, max_context=8192))
+        with _lone_rank(context.settings(tp=tp)) as worker:
             run = worker.runner.run
-            run(m.Admit(0, Sampling(temperature=1.0)))
-            run(m.MapPages(0, 0, list(range(128))))
-            chunks = [m.Prefill(0, at, list(range(CHUNK)), False) for at in range(0, 8192, CHUNK)]
-            for chunk in chunks:
-                run(chunk)
             if tp == 2:
                 for worker.group.overlaps in (True, False):
                     name = (
                         f"tp 2 prefill chunk, {'' if worker.group.overlaps else 'not '}overlapped"
                     )
-                    yield name, repeated_ms(lambda run=run, step=chunks[3]: run(step)), "ms"
+                    yield name, repeated_ms(functools.partial(run, _chunk())), "ms"
             run(m.Round([m.Row(0, PROMPT_TOKENS, 1, [1], [], 0)], width=1, depth=0))
             (graph,) = worker.runner._graphs._graphs.values()
             worker.finish()
@@ -108,18 +133,21 @@ def memory(context: Context) -> Figures:
     common = {"tp": 2, "max_context": 262144, "spec": "mtp", "embedding_host": True}
     for recipe, kv_dtype in (("nvfp4", "int8"), ("nvfp4-fp8", "rk8v4")):
         settings = context.settings(**common, random_weights=recipe, kv_dtype=kv_dtype)
-        command = [sys.executable, "-c", _MEMORY_RUN, msgspec.json.encode(settings)]
-        before = torch.cuda.mem_get_info()[0]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
-            reserved, planned, weights = json.loads(engine.stdout.readline())
-            # The allocator gives nothing back after loading, so the driver still sees the peak.
-            outside = ((before - torch.cuda.mem_get_info()[0]) / 2**20 - sum(reserved)) / 2
-        for rank in range(2):
-            name = f"{recipe}, {kv_dtype}, rank {rank}"
-            yield f"{name}: weights", weights[rank], "MiB"
-            yield f"{name}: peak with its CUDA context", reserved[rank] + outside, "MiB"
-            yield f"{name}: planned", planned[rank] + CUDA_CONTEXT_MIB, "MiB"
-        yield f"{recipe}: outside the allocator, a rank", outside, "MiB"
+        yield from peak_memory(f"{recipe}, {kv_dtype}", settings)
+
+
+def peak_memory(name: str, settings: Settings) -> Figures:
+    command = [sys.executable, "-c", _MEMORY_RUN, msgspec.json.encode(settings)]
+    before = torch.cuda.mem_get_info()[0]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
+        reserved, planned, weights = json.loads(engine.stdout.readline())
+        # The allocator gives nothing back after loading, so the driver still sees the peak.
+        outside = ((before - torch.cuda.mem_get_info()[0]) / 2**20 - sum(reserved)) / 2
+    for rank in range(2):
+        yield f"{name}, rank {rank}: weights", weights[rank], "MiB"
+        yield f"{name}, rank {rank}: peak with its CUDA context", reserved[rank] + outside, "MiB"
+        yield f"{name}, rank {rank}: planned", planned[rank] + CUDA_CONTEXT_MIB, "MiB"
+    yield f"{name}: outside the allocator, a rank", outside, "MiB"
 
 
 _MEMORY_RUN = "import sys, bench.pair; bench.pair.hold_engine(sys.argv[1])"

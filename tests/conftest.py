@@ -14,7 +14,8 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            if config.getoption("emulate") or item.get_closest_marker("emulated"):
+            wanted = config.getoption("emulate") or item.get_closest_marker("emulated")
+            if wanted and "nccl" not in item.name:
                 item.fixturenames = ["emulator", *item.fixturenames]  # its siblings share the list
             else:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))

@@ -18,10 +18,11 @@ GPU_SETUPS = {
 }
 
 
-def setups(*names, emulated=False):
-    """Parametrises `setup` over the named placements, or over all. The emulator has one rank."""
-    marks = {name: [pytest.mark.gpu] for name in GPU_SETUPS}
-    marks["gpu-tp1"] += [pytest.mark.emulated] * emulated
+def setups(*names, emulated=()):
+    """Parametrises `setup` over the named placements, or over all. The emulator has no NCCL."""
+    marks = {
+        name: [pytest.mark.gpu] + [pytest.mark.emulated] * (name in emulated) for name in GPU_SETUPS
+    }
     return pytest.mark.parametrize(
         "setup",
         [

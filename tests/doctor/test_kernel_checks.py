@@ -16,18 +16,9 @@ WITHOUT_A_TORCH_VERSION = {
 }
 
 
-@pytest.fixture
-def streams(request, monkeypatch):
-    """The emulator runs each launch to its end, so it has no events."""
-    if "emulator" in request.fixturenames:
-        stream = torch.cuda.current_stream()
-        for name in ("record_event", "wait_event"):
-            monkeypatch.setattr(stream, name, lambda *_: None, raising=False)
-
-
 @pytest.mark.gpu
 @pytest.mark.emulated
-def test_every_bound_kernel_is_compared(streams, monkeypatch):
+def test_every_bound_kernel_is_compared(monkeypatch):
     unused = {name for name, value in vars(kernels()).items() if callable(value)}
 
     def watch(name, bound):
@@ -43,7 +34,7 @@ def test_every_bound_kernel_is_compared(streams, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_comparison_passes(streams, family):
+def test_every_comparison_passes(family):
     verdict = judge_family(family, GPU)
     assert verdict.status == "ok", verdict.detail
 

@@ -1,5 +1,6 @@
 """Makes torch believe in one GPU, whose tensors are host memory that is marked as being there."""
 
+import functools
 import sys
 import weakref
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from capyflash.ops import native
 from capyflash.runtime.graphs import Graphs
+from capyflash.runtime.spawn import spawn
 from tests.emulator.build import extension
 from tests.emulator.cublas import STAND_INS
 
@@ -110,13 +112,24 @@ def replay(self, shape, enqueue):
         enqueue()
 
 
+def spawn_emulated(target, *args, **options):
+    return spawn(functools.partial(call_emulated, target), *args, **options)
+
+
+def call_emulated(target, *args):
+    with emulated_gpu():
+        target(*args)
+
+
 def ignore(*args, **kwargs):
     pass
 
 
 @contextmanager
 def emulated_gpu():
-    stream = SimpleNamespace(cuda_stream=0, synchronize=ignore)
+    stream = SimpleNamespace(
+        cuda_stream=0, synchronize=ignore, record_event=ignore, wait_event=ignore
+    )
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -137,6 +150,7 @@ def emulated_gpu():
         mock.patch.object(torch, "Generator", lambda device="cpu": generator()),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
+        mock.patch("capyflash.runtime.peer.spawn", spawn_emulated),
         mock.patch.object(Graphs, "run", replay),
         on_stream(),
     ):

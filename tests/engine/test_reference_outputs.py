@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests import tiny_models
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
 
-FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8", "moe-groupwise")
+FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
 CPU_TOLERANCE = 1e-3
 GPU_TOLERANCE = 0.2
 """Largest error in log-probabilities whose standard deviation is near 2.6."""
@@ -35,7 +35,9 @@ def test_capy_tiny(fixtures, setup):
 
 
 @setups()
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    "name", [*FILES, pytest.param("moe-groupwise", marks=pytest.mark.emulated)]
+)
 def test_ninfer_files(fixtures, name, setup):
     expected = json.loads((fixtures / f"ninfer/{name}.expected.json").read_text())
     logits = load_file(fixtures / f"ninfer/{name}.expected.safetensors")
@@ -79,7 +81,7 @@ def test_smollm2(smollm2):
             assert generate(core, prompt, 24).tokens == expected
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=True)
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
 @pytest.mark.parametrize("kind", ["qwen", "tied", "llama", "experts"])
 def test_generated_models(tmp_path, kind, setup):
     from transformers import AutoModelForCausalLM

@@ -90,6 +90,32 @@ def test_mtp_rounds_of_ninfer_files(fixtures, name, setup):
             assert recorded[: len(rounds)] == rounds
 
 
+@setups("gpu-tp1", emulated=["gpu-tp1"])
+def test_the_kernels_make_the_same_mtp_drafts(fixtures, setup):
+    cases = json.loads((fixtures / "ninfer/dense-groupwise.expected.json").read_text())["cases"]
+    with start(
+        fixtures / "ninfer/dense-groupwise.ninfer", spec="mtp", max_context=64, **setup
+    ) as core:
+        recorded = record_rounds(core)
+        generate(core, cases[0]["prompt_ids"], len(cases[0]["greedy_ids"]) + 8)
+    rounds = [(r["draft_ids"], r["accepted"] + 1) for r in cases[0]["mtp_rounds"]]
+    assert recorded[: len(rounds)] == rounds
+
+
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+def test_drafting_for_a_mixture_of_experts(fixtures, tmp_path, setup):
+    models = {"mtp": tiny_models.write_qwen(tmp_path, experts=7)}
+    models |= {} if "tp" in setup else {"dflash2": fixtures / "ninfer/moe-groupwise.ninfer"}
+    for spec, model in models.items():
+        replies = []
+        for name in ("off", spec):
+            with start(model, spec=name, max_context=64, **setup) as core:
+                replies.append(generate(core, [5, 6, 7], 8, sampling=SAMPLED, top_logprobs=1))
+        plain, drafted = replies
+        assert drafted.tokens == plain.tokens and drafted.outcome.drafted
+        assert drafted.logprobs == plain.logprobs or not on_gpu(setup)
+
+
 def mixed_requests(core, cases, length, together):
     """Long sampled stories, and replies that are cut in every way that a round can be."""
     budget = cases["arith_budget"]
