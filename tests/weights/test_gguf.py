@@ -178,7 +178,7 @@ def test_bad_input_columns_are_refused(artifact, tmp_path, name, input_columns, 
         open_checkpoint(artifact.write(tmp_path)).formats(name, (4, 768))
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=True)
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
 def test_a_model_of_blocks_equals_its_values(models, expected_logprobs, setup, caplog):
     # The nearest 64 channels to this split would part the MLP's blocks from their factors.
     split = {"tp_split": (0.58, 0.42)} if "tp" in setup else {}
