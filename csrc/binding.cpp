@@ -7,7 +7,7 @@
 #include "common/device.h"
 #include "delta_net/delta_net.h"
 #include "experts/experts.h"
-#include "gguf/bind.h"
+#include "gguf/gguf.h"
 #include "linear/linear.h"
 #include "norm/norm.h"
 #include "rounding/rounding.h"
@@ -39,6 +39,7 @@ KvCache make_cache(Rows<u8> memory, Rows<const int> table, int ring_pages, int h
 PYBIND11_MODULE(_C, m) {
   using Floats = Ptr<const float>;
   py::class_<Weight>(m, "Weight").def(py::init(&make_weight));
+  py::class_<gguf::Weight>(m, "GgufWeight").def(py::init<Weight, bool>());
   py::class_<KvCache>(m, "KvCache").def(py::init(&make_cache));
   py::class_<DeltaRule>(m, "DeltaRule")
       .def(py::init<int, int, int, Ptr<const bf16>, Floats, Floats, Floats, Floats, float>());
@@ -61,16 +62,15 @@ PYBIND11_MODULE(_C, m) {
   m.def("free_pinned", &free_pinned);
   m.def("read_all", &read_all);
 
-  m.def("gemm", &gemm);
-  m.def("expand", &expand);
-  m.def("expand_fp8", &expand_fp8);
+  m.def("gemm", &gemm).def("gemm", &gguf::gemm);
+  m.def("expand", &expand).def("expand", &gguf::expand);
+  m.def("expand_fp8", &expand_fp8).def("expand_fp8", &gguf::expand_fp8);
   m.def("quantise_rows", &quantise_rows);
   m.def("quantise_fp4", &quantise_fp4);
   m.def("repack_fp4", &repack_fp4);
   m.def("apply_factors", &apply_factors);
-  m.def("embed", &embed);
+  m.def("embed", &embed).def("embed", &gguf::embed);
   m.def("swiglu", &swiglu);
-  bind_gguf(m);
   m.def("route", &route);
   m.def("experts_swiglu", &experts_swiglu);
   m.def("experts_down", &experts_down);

@@ -1,5 +1,4 @@
-// A block of the decode GEMM. It owns one or two tiles of 32 rows, and its warps take turns along
-// K.
+// A block of the decode GEMM: one or two tiles of 32 rows, whose warps take turns along K.
 //
 // A token's sum is taken in an order that depends on the weight's shape alone.
 #pragma once
