@@ -27,7 +27,9 @@ def driver(cards: list[Card]) -> Verdict:
     if version is None:
         return Verdict("failed", "the driver sees no GPU")
     if int(version.partition(".")[0]) < _LEAST_DRIVER:
-        return Verdict("failed", f"{version} is older than {_LEAST_DRIVER}, which CUDA 13 needs")
+        old = f"{version} is older than {_LEAST_DRIVER}, which CUDA 13 needs"
+        cure = f"install {_LEAST_DRIVER} or later, unless torch and nvcc are both of CUDA 12"
+        return Verdict("warning" if cards else "failed", old, cure)
     if cards:
         return Verdict("ok", f"{version}, torch {torch.__version__}")
     blind = f"{version} sees a GPU, and torch {torch.__version__} sees none"

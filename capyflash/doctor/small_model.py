@@ -44,8 +44,9 @@ _CONFIG = {
 def small_engine(**settings: Any) -> Iterator[Core]:
     with tempfile.TemporaryDirectory(prefix="capyflash-") as folder:
         Path(folder, "config.json").write_text(json.dumps(_CONFIG))
-        plain = {"max_context": 1024, "prefix_reuse": False, "prefill_precision": "bf16"}
-        with Core(Settings(model=folder, random_weights="nvfp4", **plain | settings)) as core:
+        settings = {"max_context": 1024, "prefix_reuse": False, **settings}
+        exact = Settings(model=folder, random_weights="nvfp4", prefill_precision="bf16", **settings)
+        with Core(exact) as core:
             yield core
 
 

@@ -20,11 +20,11 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def planned(command, fixtures, monkeypatch):
-    """The flags chosen for the 27B, once they are seen to give the same plan when typed."""
+    """The flags chosen for a real config, once they are seen to give the same plan when typed."""
     monkeypatch.setattr(plan, "free_host_bytes", lambda: 64 << 30)
 
-    def run(vram, *typed, recipe="nvfp4"):
-        line = ["plan", fixtures / "qwen/Qwen3.8-27B", "--random-weights", recipe, *typed]
+    def run(model, vram, *typed):
+        line = ["plan", fixtures / "qwen" / model, "--random-weights", "nvfp4", *typed]
         head, table = command(*line, "--vram-mib", vram, "--profile", "auto").split("\n", 1)
         chosen = head.removeprefix("--profile auto chose: ")
         assert command(*line, "--vram-mib", vram, *chosen.split()) == table
@@ -35,7 +35,7 @@ def planned(command, fixtures, monkeypatch):
 
 
 def test_two_16_gb_cards_get_more_context_than_profile_27b_with_nothing_given_up(planned):
-    chosen, context = planned("16303,16303")
+    chosen, context = planned("Qwen3.8-27B", "16303,16303")
     assert context > 196608
     for flag in ("--tp 2 --devices 0,1", "--kv-dtype int8", "--spec auto", "--vision"):
         assert flag in chosen
@@ -43,13 +43,13 @@ def test_two_16_gb_cards_get_more_context_than_profile_27b_with_nothing_given_up
 
 
 def test_the_larger_card_takes_more(planned):
-    chosen, context = planned("12227,16303")
+    chosen, context = planned("Qwen3.5-0.8B", "3000,6000", "--tp", 2, "--no-vision")
     first, second = map(int, re.search(r"--tp-split (\d+),(\d+)", chosen).groups())
     assert first < second and context >= 65536
 
 
 def test_typed_flags_are_kept_and_the_rest_gives_way_to_them(planned):
-    chosen, context = planned("12227,12227", "--max-context", 150000, "--spec", "mtp")
+    chosen, context = planned("Qwen3.5-0.8B", "3850", "--max-context", 150000, "--spec", "mtp")
     assert context == 150000 and "--spec" not in chosen
     assert re.search("--kv-dtype rk[48]v4", chosen)
 

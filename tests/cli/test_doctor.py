@@ -73,7 +73,7 @@ def test_two_good_cards(examined):
         (card(link="[N/A], [N/A], [N/A], [N/A]"), "GPU 1: link", "skipped", ""),
         (card(free=9000), "GPU 1", "warning", "other programs"),
         (card(capability=(8, 9)), "GPU 1", "failed", "choose another GPU"),
-        (card(driver="570.86"), "driver", "failed", "580 or later"),
+        (card(driver="570.86"), "driver", "warning", "580 or later"),
     ],
 )
 def test_it_says_what_to_fix(examined, second, check, status, fix):
