@@ -18,6 +18,9 @@ from capyflash.runtime.settings import CudaSync, Settings
 log = logging.getLogger(__name__)
 
 _CAPABILITIES = ((9, 0), (12, 0))
+# oneDNN and torch each keep 1,024 compiled products, one per shape at half a MiB apiece, so a
+# server would grow with every new prompt length. Compiling one again takes under a millisecond.
+_CPU_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 
 
@@ -71,6 +74,9 @@ class Device:
             torch.cuda.set_device(device)
             torch.cuda.reset_peak_memory_stats(device)
             self.stream = torch.cuda.Stream(device)
+        else:
+            for variable, size in _CPU_CACHE_SIZES.items():
+                os.environ.setdefault(variable, size)
         self.name = torch.cuda.get_device_name(device) if self.is_cuda else "CPU"
 
     @contextmanager
