@@ -47,11 +47,13 @@ def main() -> None:
     parser.add_argument("--drafter", help="a folder with the DFlash2 drafter's config.json")
     parser.add_argument("--experts-model", help="a folder with Qwen3.6-35B-A3B's config.json")
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
-    parser.add_argument("--json", type=Path, help="also write the table here")
+    parser.add_argument("--json", type=Path, help="also write the table here, and traces beside it")
     arguments = parser.parse_args()
 
     folders = (arguments.model, arguments.drafter, arguments.experts_model)
-    context = Context(*folders, read_ceiling(torch.device("cuda", 0)))
+    context = Context(
+        *folders, arguments.json and arguments.json.parent, read_ceiling(torch.device("cuda", 0))
+    )
     possible = [name for name in SECTIONS if context.experts_model or "experts" not in name]
     card = torch.cuda.get_device_name()
     print(f"{card}, read ceiling {context.ceiling / 1e9:.0f} GB/s")
@@ -64,11 +66,11 @@ def main() -> None:
         except Exception:
             traceback.print_exc()
             failed = True
+        if arguments.json:  # after every section, so that a fault or a time limit loses only one
+            report = {"card": card, "read_ceiling_gb_s": context.ceiling / 1e9, "figures": table}
+            arguments.json.write_text(json.dumps(report, indent=1))
         gc.collect()
         torch.cuda.empty_cache()
-    if arguments.json:
-        report = {"card": card, "read_ceiling_gb_s": context.ceiling / 1e9, "figures": table}
-        arguments.json.write_text(json.dumps(report, indent=1))
     raise SystemExit(failed)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from capyflash.runtime.settings import Settings
@@ -15,6 +16,7 @@ class Context:
     model: str
     drafter: str | None
     experts_model: str | None
+    traces: Path | None
     ceiling: float
     """Bytes a second."""
 

@@ -95,6 +95,7 @@ def small_card(context: Context) -> Figures:
                 for kind, x, weight in zip(itertools.cycle(KINDS), inputs, weights):
                     kind(x, weight)
             yield f"{tokens} tokens, of that", 1e5 * size / graph_replay_ms(graph) / ceiling, "%"
+            del graph  # before its context
 
 
 def delta_rule(context: Context) -> Figures:

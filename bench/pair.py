@@ -63,11 +63,12 @@ def _chunk(start: int = 3 * CHUNK) -> m.Prefill:
 
 
 def overlap(context: Context) -> Figures:
-    """From a trace of one rank's prefill chunk, which is left in overlap.json for Perfetto."""
-    for payload in ("int8", "bf16"):
+    """From a trace of one rank's prefill chunk, which Perfetto can show."""
+    for payload in ("bf16", "int8"):
+        trace = context.traces and context.traces / f"overlap-{payload}.json"
         with _lone_rank(context.settings(tp=2, tp_ar_payload=payload)) as worker:
             worker.finish()
-            events = gpu_events(functools.partial(worker.runner.run, _chunk()), "overlap.json")
+            events = gpu_events(functools.partial(worker.runner.run, _chunk()), trace)
         copies = [event for event in events if event.name.startswith("Memcpy")]
         # The kernels that raise and await a flag only stand for the copies.
         work = [e for e in events if not e.name.startswith("Mem") and "_bulk" not in e.name]

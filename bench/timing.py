@@ -3,6 +3,7 @@
 import re
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -40,12 +41,12 @@ class GpuEvent(NamedTuple):
     name: str
 
 
-def gpu_events(work: Callable[[], object], trace: str | None = None) -> list[GpuEvent]:
+def gpu_events(work: Callable[[], object], trace: Path | None = None) -> list[GpuEvent]:
     """The kernels and copies that `work` runs, in the order in which they end."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
     if trace:
-        profiler.export_chrome_trace(trace)
+        profiler.export_chrome_trace(str(trace))
     events = profiler.profiler.kineto_results.events()
     on_gpu = [e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
     zero = min(event.start_ns() for event in on_gpu)

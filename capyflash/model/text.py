@@ -17,6 +17,7 @@ from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.vendor import expanded
+from capyflash.ops.weight import Weight
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,10 @@ class TextModel:
             mixer = DeltaNet if kind == "linear_attention" else Attention
             self.sublayers += [mixer(loader, block, config), feed_forward(loader, block, config)]
         self.final_norm = load_norm(loader, "text/final_norm", config)
+
+    @property
+    def expandable(self) -> list[Weight]:
+        return [weight for sublayer in self.sublayers for weight in sublayer.expandable]
 
     def allocate(self, pools: Pools) -> None:
         for sublayer in self.sublayers:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from capyflash.errors import ModelError, SettingsError
 from capyflash.model.config import TextConfig
@@ -116,7 +117,9 @@ class _Block:
             cos, sin = (turn(angles[piece, None, None]) for turn in (torch.cos, torch.sin))
             low, high = qkv[piece, :2].chunk(2, dim=-1)
             qkv[piece, :2] = torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
-        attended = F.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)[:, None])
+        # Left to itself torch may take cuDNN, which makes a plan for every new size of picture.
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+            attended = F.scaled_dot_product_attention(*qkv.permute(1, 2, 0, 3)[:, None])
         for piece in _pieces(x):
             x[piece].add_(
                 self._output(attended[0, :, piece].transpose(0, 1).flatten(1).contiguous())

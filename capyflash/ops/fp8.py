@@ -17,6 +17,8 @@ TINY = 2**-60
 class Fp8Prefill:
     """Rows stored as FP8 keep their exact values on a GPU; others are rounded once more."""
 
+    name = "fp8"
+
     def __init__(self, weight: Weight):
         self._weight = weight
         values = weight.expand() if weight.dense is None else weight.dense

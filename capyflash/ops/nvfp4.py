@@ -46,6 +46,8 @@ class Fp4Rows:
 
 
 class Nvfp4Prefill:
+    name = "nvfp4"
+
     def __init__(self, weight: Weight):
         self._weight = weight
 

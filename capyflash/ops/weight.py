@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ MAX_SEGMENTS = 4
 
 Product = Callable[[Tensor], Tensor]
 """Takes `x` to `x @ weight.T`."""
+
+
+class LossyPrefill(Protocol):
+    """Makes a weight's product for a long prefill, with activations in fewer than 16 bits."""
+
+    name: str
+
+    def __call__(self) -> Product: ...
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,7 @@ class Weight:
         self.segments: list[Segment] = []
         self.dense: Tensor | None = None
         """Its values, on the CPU."""
-        self.lossy: Callable[[], Product] | None = None
-        """Makes a long prefill's product, if that may round the activations."""
+        self.lossy: LossyPrefill | None = None
         self.product: Product | None = None
         """Present inside `expanded`."""
         offset = 0

@@ -111,7 +111,9 @@ class Assembly:
         layout = (pools.device.type, pools.round_width, pools.pages.used, pools.states.used)
         formats = (settings.kv_dtype, settings.gdn_state_fp16, self.speculation.drafter)
         maths = (self.model.config.layers, self.model.config.rms_norm_eps)
-        described = msgspec.json.encode((layout, formats, maths))
+        precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
+        rounding = (precisions, settings.tp_ar_payload)
+        described = msgspec.json.encode((layout, formats, maths, rounding))
         return hashlib.sha256(described + self.loader.digest()).digest()
 
     def budget(self, device_name: str, free: int) -> Budget:

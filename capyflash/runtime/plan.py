@@ -152,6 +152,8 @@ def _shortfall(settings: Settings, card: _Card, pages: int, headroom: int) -> st
         cure = "lower --prefill-chunk, --max-concurrency or --device-state-slots"
     else:
         cure = "use a smaller model or --quantize nvfp4"
+    if settings.vision and card.weights < card.free:
+        cure += ", or lower --max-vision-tokens"
     if settings.tp == 1:
         cure += ", or use --tp 2"
     needs = f"weights {card.weights >> 20}, state and workspace {card.fixed >> 20}"

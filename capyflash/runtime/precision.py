@@ -50,7 +50,7 @@ def set_prefill_precision(
         log.warning("--prefill-precision nvfp4 needs NVFP4 weights, and this model has none")
     if set(shares) - {"bf16"}:
         parts = (f"{size / shares.total():.0%} in {name}" for name, size in shares.most_common())
-        log.info("long prompts are read %s; --prefill-precision bf16 is exact", ", ".join(parts))
+        log.info("long prompts are read %s; --prefill-precision bf16 rounds less", ", ".join(parts))
 
 
 def _wanted(weight: Weight, asked: PrefillPrecision, try_nvfp4: bool) -> str:

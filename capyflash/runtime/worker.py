@@ -105,7 +105,7 @@ class Worker:
 
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
-        weights = [w for sublayer in self.assembly.model.sublayers for w in sublayer.expandable]
+        weights = self.assembly.model.expandable
         set_prefill_precision(weights, self._settings.prefill_precision, self.device.torch)
         if self.device.is_cuda:
             torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ from capyflash.ops.norm import Norm
 Heads = tuple[int, int, int]
 """Query heads, KV heads and the size of one."""
 
-_SLOTS, _PAGES = 3, 40
+_SLOTS = 3
 
 
 class Layer:
@@ -27,15 +27,16 @@ class Layer:
         format: str = "bf16",
         window: int | None = None,
         causal: bool = True,
+        pages: int = 40,
     ):
         self.heads, kv_heads, size = shape
         self.device, self.options = device, (window, causal)
         self.columns = 2 * (self.heads + kv_heads) * size
         generator = torch.Generator().manual_seed(1)
         page = KvCache.page_bytes(kv_heads, size, KV_FORMATS[format], device)
-        rows = _SLOTS if window else _SLOTS * _PAGES
+        rows = _SLOTS if window else _SLOTS * pages
         width = page * (window // PAGE_TOKENS + 2) if window else page
-        order = torch.randperm(_SLOTS * _PAGES, generator=generator)
+        order = torch.randperm(_SLOTS * pages, generator=generator)
         table = None if window else order.view(_SLOTS, -1).int().to(device)
         memory = torch.zeros(rows, width + 256, dtype=torch.uint8, device=device)[:, 256:]
         self.cache = KvCache(memory, table, kv_heads, size, KV_FORMATS[format])
@@ -44,7 +45,7 @@ class Layer:
         query_norm, key_norm = (Norm(gain, 1e-6) if size > 64 else None for gain in gains)
         frequencies = (1e7 ** (-torch.arange(pairs) / pairs)).to(device)
         # As pictures give. They follow the token's place, so they keep rounds batch-invariant.
-        shifts = torch.randint(-9, 9, (_SLOTS, _PAGES * PAGE_TOKENS, 3), generator=generator)
+        shifts = torch.randint(-9, 9, (_SLOTS, pages * PAGE_TOKENS, 3), generator=generator)
         offsets = shifts.int().to(device) if size == 256 else None
         self.rotary = Rotary(frequencies, 1.1, query_norm, key_norm, offsets)
 
