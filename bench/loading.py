@@ -24,13 +24,14 @@ from typing import Any
 import msgspec
 
 SAMPLE_SECONDS = 0.02
+# Some kernels do not say how much of the resident memory is private.
+MEMORY = "private" if "RssAnon" in Path("/proc/self/status").read_text() else "resident"
 _START = "import sys, bench.loading; bench.loading.start_engine(sys.argv[1])"
 
 
 def private_mib(pid: int) -> float:
-    """All resident memory, where the kernel does not say how much of it is private."""
     status = Path(f"/proc/{pid}/status").read_text()
-    fields = "RssAnon|RssShmem" if "RssAnon" in status else "VmRSS"
+    fields = "RssAnon|RssShmem" if MEMORY == "private" else "VmRSS"
     return sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", status))) / 1024
 
 
@@ -85,7 +86,7 @@ def convert(model: Path, recipe: str, device: str, out: Path) -> None:
     summary, peaks = watch("-m", "capyflash", "convert", str(model), *flags)
     report("file", summary["file_bytes"] / 1e9, "GB")
     report("conversion", time.monotonic() - started, "s")
-    report("conversion, peak private memory", max(peaks.values()), "MiB")
+    report(f"conversion, peak {MEMORY} memory", max(peaks.values()), "MiB")
 
 
 def load(path: Path, devices: list[str]) -> None:
@@ -101,7 +102,7 @@ def load(path: Path, devices: list[str]) -> None:
     report("start, with Python's imports", facts["ready"] - started, "s")
     report("start, without rank 0's", facts["ready"] - facts["imported"], "s")
     for rank, pid in enumerate(facts["pids"]):
-        report(f"rank {rank}, peak private memory", peaks[pid], "MiB")
+        report(f"rank {rank}, peak {MEMORY} memory", peaks[pid], "MiB")
 
 
 def report(name: str, value: float, unit: str) -> None:
