@@ -47,17 +47,20 @@ def make_plan(
     if capacity == "auto":
         asked = settings.vram_headroom_mib
         headroom = (DEFAULT_HEADROOM_MIB if asked is None else asked) << 20
-    card = min(_cards(settings, budgets, devices), key=lambda card: card.pages(headroom))
-    fitting = card.pages(headroom)
-    if isinstance(capacity, int):
-        pages = needed = ceil_div(capacity, PAGE_TOKENS)
-    else:
-        needed = ceil_div(settings.max_context or 1, PAGE_TOKENS)
+    needed = ceil_div(
+        capacity if isinstance(capacity, int) else settings.max_context or 1, PAGE_TOKENS
+    )
+    for states in _device_states(settings):
+        card = min(_cards(settings, states, budgets, devices), key=lambda c: c.pages(headroom))
+        if (fitting := card.pages(headroom)) >= needed:
+            break
+    pages = needed
+    if capacity == "auto":
         pages = min(fitting, settings.max_concurrency * ceil_div(context, PAGE_TOKENS))
     if needed > fitting:
         raise SettingsError(_shortfall(settings, card, needed, headroom))
     tiers = _host_tier(settings, budgets, pages, host_free) if settings.prefix_reuse else (0, 0)
-    return Plan(pages, min(context, pages * PAGE_TOKENS), _device_states(settings), *tiers)
+    return Plan(pages, min(context, pages * PAGE_TOKENS), states, *tiers)
 
 
 def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_bytes: int = 0) -> str:
@@ -94,11 +97,16 @@ def _parts(settings: Settings, plan: Plan, budget: Budget) -> dict[str, int]:
     }
 
 
-def _device_states(settings: Settings) -> int:
+def _device_states(settings: Settings) -> Sequence[int]:
+    """Counts of snapshots, the best first. The default gives way to a stated context."""
     if not settings.prefix_reuse:
-        return 0
-    asked = settings.device_state_slots
-    return settings.max_concurrency + 2 if asked is None else asked
+        return [0]
+    if settings.device_state_slots is not None:
+        return [settings.device_state_slots]
+    usual = settings.max_concurrency + 2
+    stated = settings.max_context or isinstance(settings.kv_capacity, int)
+    fewest = int(settings.host_state_slots == 0) if stated else usual
+    return range(usual, fewest - 1, -1)
 
 
 def _host_tier(settings: Settings, budgets: list[Budget], pages: int, free: int) -> tuple[int, int]:
@@ -121,7 +129,9 @@ def _host_tier(settings: Settings, budgets: list[Budget], pages: int, free: int)
     return states, size // per_page
 
 
-def _cards(settings: Settings, budgets: list[Budget], devices: Sequence[Hashable]) -> list[_Card]:
+def _cards(
+    settings: Settings, states: int, budgets: list[Budget], devices: Sequence[Hashable]
+) -> list[_Card]:
     cards = []
     for device in dict.fromkeys(devices):
         ranks = [budget for budget, own in zip(budgets, devices, strict=True) if own == device]
@@ -131,9 +141,7 @@ def _cards(settings: Settings, budgets: list[Budget], devices: Sequence[Hashable
                 free=min(rank.free for rank in ranks),
                 weights=sum(rank.weights for rank in ranks),
                 fixed=sum(
-                    r.workspace
-                    + settings.max_concurrency * r.per_slot
-                    + _device_states(settings) * r.per_state
+                    r.workspace + settings.max_concurrency * r.per_slot + states * r.per_state
                     for r in ranks
                 ),
                 per_page=sum(rank.per_page for rank in ranks),

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from capyflash.cli.main import main
 from capyflash.errors import SettingsError
 from capyflash.ops.kv_formats import KV_FORMATS
 from capyflash.runtime.messages import Budget
@@ -32,9 +33,13 @@ def test_an_automatic_cache_is_sized_by_the_fuller_card():
 
 
 def test_what_does_not_fit_is_refused_with_a_setting_that_does():
-    with pytest.raises(SettingsError, match=r"does not fit b.*weights 8000.*--max-context 76480 "):
+    with pytest.raises(SettingsError, match=r"does not fit b.*weights 8000.*--max-context 90880 "):
         plan((16000, 10000), max_context=100000)
-    assert plan((16000, 10000), max_context=76480).pages == 1195
+    assert plan((16000, 10000), max_context=90880).pages == 1420
+    contexts = (76480, 76481, 90880)
+    assert [plan((16000, 10000), max_context=n).device_states for n in contexts] == [3, 2, 0]
+    with pytest.raises(SettingsError, match="--max-context 76480 "):
+        plan((16000, 10000), max_context=76481, device_state_slots=3)
     with pytest.raises(SettingsError, match="smaller model"):
         plan((8000, 8000))
     with pytest.raises(SettingsError, match="lower --prefill-chunk"):
@@ -42,15 +47,12 @@ def test_what_does_not_fit_is_refused_with_a_setting_that_does():
 
 
 def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):
-    from capyflash.cli import plan as command
-
-    model = str(fixtures / "qwen/Qwen3.8-27B")
-    options = {"random_weights": "nvfp4", "kv_dtype": "int8", "max_context": 262144}
-    command.run(Settings(model=model, tp=2, **options), vram_mib=(16303, 16303))
+    command = ["plan", str(fixtures / "qwen/Qwen3.8-27B"), "--random-weights", "nvfp4"]
+    command += ["--kv-dtype", "int8", "--max-context", "262144"]
+    assert not main([*command, "--tp", "2", "--vram-mib", "16303,16303"])
     rows = {line[:28].strip(): line[28:].split() for line in capsys.readouterr().out.splitlines()}
     assert rows["KV cache, 262144 tokens"] == [str(262144 * 33792 // 2 // MIB)] * 2
-    with pytest.raises(SettingsError, match="--tp 2"):
-        command.run(Settings(model=model, **options), vram_mib=(16303,))
+    assert main([*command, "--vram-mib", "16303"]) and "--tp 2" in capsys.readouterr().err
 
 
 @setups("cpu-tp1", "gpu-tp1")
