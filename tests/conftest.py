@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,11 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="with no GPU, emulate every gpu test")
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and so would every command that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
