@@ -1,3 +1,4 @@
+import logging
 import os
 import signal
 from pathlib import Path
@@ -25,6 +26,17 @@ def pytest_collection_modifyitems(config, items):
                 item.fixturenames = ["emulator", *item.fixturenames]  # its siblings share the list
             else:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def logging_restored(monkeypatch):
+    """A command that runs in this process points the log at its own test's stderr."""
+    log = logging.getLogger("capyflash")
+    monkeypatch.setattr(log, "handlers", [*log.handlers])
+    monkeypatch.setattr(log, "propagate", log.propagate)
+    level = log.level
+    yield
+    log.setLevel(level)
 
 
 @pytest.fixture

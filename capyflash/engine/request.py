@@ -70,7 +70,8 @@ class Outcome:
 
     @property
     def decode_tok_s(self) -> float:
-        return (len(self.token_ids) - 1) / self.decode_seconds if self.decode_seconds else 0.0
+        decoded = len(self.token_ids[1:])
+        return decoded / self.decode_seconds if self.decode_seconds else 0.0
 
 
 class Listener(Protocol):
