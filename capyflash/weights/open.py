@@ -31,7 +31,7 @@ def resolve(model: str, *, weights: bool = True) -> str:
     """
     if not _is_hub_id(model):
         return str(_existing(model))
-    from capyflash.weights.huggingface.hub import download  # slow to import
+    from capyflash.weights.hub import download  # slow to import
 
     return str(download(model, weights=weights))
 

@@ -1,7 +1,6 @@
 """Runs the command inside the test's process."""
 
 import json
-import logging
 
 import pytest
 
@@ -9,11 +8,8 @@ from capyflash.cli.main import main
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
+def command(capsys):
     """Gives stdout, parsed if it is JSON; with `fails`, the one line of the error."""
-    logger = logging.getLogger("capyflash")
-    for name in ("handlers", "propagate", "level"):  # `main` sets these for its whole process
-        monkeypatch.setattr(logger, name, getattr(logger, name))
 
     def run(*arguments, fails=False):
         capsys.readouterr()

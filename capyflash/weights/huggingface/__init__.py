@@ -1,1 +1,1 @@
-"""Hugging Face model folders, local or from the hub."""
+"""Hugging Face model folders."""

@@ -73,10 +73,14 @@ class Folder:
             configs["vision"] = outline.vision_config
         return configs
 
+    @property
+    def drafter(self) -> str | None:
+        """The kind of drafter that it holds in place of a model."""
+        return next(filter(None, map(DRAFTERS.get, self._outline.architectures or ())), None)
+
     def drafter_configs(self) -> dict[str, dict[str, Any]]:
-        for architecture in self._outline.architectures or ():
-            if architecture in DRAFTERS:
-                return {DRAFTERS[architecture]: self._config}
+        if self.drafter:
+            return {self.drafter: self._config}
         raise ModelError(
             f"{self.path} holds {self._outline.architectures or 'no architecture'}, not a drafter; "
             "give a DFlash or DFlash2 checkpoint"
