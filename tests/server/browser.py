@@ -9,8 +9,11 @@ from tests.server.harness import wait_for
 
 _FLAGS = [
     "--headless",
-    "--no-sandbox",
+    *["--no-sandbox"] * (os.geteuid() == 0),  # It will not start as root with one.
+    "--no-first-run",
     "--disable-gpu",
+    "--disable-quic",
+    "--disable-sync",
     "--disable-background-networking",
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
