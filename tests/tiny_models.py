@@ -47,7 +47,7 @@ COMMON = {
 }
 
 
-def write_qwen(folder, *, tied=False, experts=0):
+def write_qwen(folder, *, tied=False, experts=0, noise=None, **changes):
     """A text-only Qwen3.5: three GDN layers, one attention layer and an MTP layer."""
     architecture, widths = Qwen3_5ForCausalLM, {"intermediate_size": 256}
     if experts:
@@ -79,14 +79,13 @@ def write_qwen(folder, *, tied=False, experts=0):
         tie_word_embeddings=tied,
         **COMMON,
     )
-    shapes = _shapes(architecture, config)
-    shapes |= {
-        name.replace("model.layers.3.", "mtp.layers.0."): shape for name, shape in shapes.items()
-    }
+    config.update(changes)
+    shapes, last = _shapes(architecture, config), f"model.layers.{config.num_hidden_layers - 1}."
+    shapes |= {name.replace(last, "mtp.layers.0."): shape for name, shape in shapes.items()}
     shapes["mtp.fc.weight"] = (config.hidden_size, 2 * config.hidden_size)
     for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
         shapes[f"mtp.{norm}.weight"] = (config.hidden_size,)
-    return _write(folder, config, shapes, norm_offset=1.0)
+    return _write(folder, config, shapes, norm_offset=1.0, noise=noise)
 
 
 def write_llama(folder):
@@ -111,12 +110,13 @@ def _shapes(architecture, config):
     return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
-def _write(folder, config, shapes, norm_offset):
+def _write(folder, config, shapes, norm_offset, noise=None):
     folder = Path(folder)
     config.save_pretrained(folder)
     generator = torch.Generator().manual_seed(0)
+    noise = noise or (lambda name, shape: torch.randn(shape, generator=generator))
     tensors = {
-        name: _weight(name, torch.randn(shape, generator=generator), norm_offset).bfloat16()
+        name: _weight(name, noise(name, shape), norm_offset).bfloat16()
         for name, shape in shapes.items()
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

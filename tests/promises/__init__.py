@@ -1,0 +1,1 @@
+"""What a release's users may rely on in every later one."""
