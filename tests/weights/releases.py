@@ -30,6 +30,11 @@ EVERY_SCHEME = STORABLE | {
     r"re:.*[01]\.mlp\.down_proj": INT4 | {"group_size": 128, "symmetric": False},
     r"re:.*[23]\.mlp\.down_proj": INT4 | {"group_size": 32},
 }
+EXPERT_SCHEMES = {
+    "nvfp4": {r"re:.*expert.*_proj": NVFP4},
+    "fp8": {r"re:.*expert.*_proj": FP8 | {"strategy": "block", "block_structure": [128, 128]}},
+    "int4, shared bf16": {r"re:.*experts.*_proj": INT4 | {"group_size": 32}},
+}
 
 
 def compress(source, folder, schemes):
@@ -37,6 +42,10 @@ def compress(source, folder, schemes):
     model, meant = (
         AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32) for _ in range(2)
     )
+    places = dict(meant.named_parameters())
+    for name, bank in [*meant.named_modules()]:
+        if name.endswith(".experts"):
+            places |= _one_module_each(model, name, bank)
     groups = {
         f"group_{index}": {"targets": [target], "weights": weights}
         for index, (target, weights) in enumerate(schemes.items())
@@ -45,7 +54,7 @@ def compress(source, folder, schemes):
     with torch.no_grad():
         for name, module in model.named_modules():
             if hasattr(module, "quantization_scheme"):
-                meant.get_submodule(name).weight.copy_(_calibrate(module))
+                places[f"{name}.weight"].copy_(_calibrate(module))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     shutil.copytree(source, folder, dirs_exist_ok=True)
@@ -53,6 +62,23 @@ def compress(source, folder, schemes):
     save_file(tensors, folder / "model.safetensors")
     compressor.update_config(str(folder))
     return meant
+
+
+def _one_module_each(model, name, bank):
+    """Takes stacked experts apart, as quantisers do. Returns where each weight lies in the bank."""
+    experts, places = torch.nn.ModuleList(), {}
+    for number, (gate_up, down) in enumerate(
+        zip(bank.gate_up_proj.data, bank.down_proj.data, strict=True)
+    ):
+        experts.append(expert := torch.nn.ModuleDict())
+        for role, weight in zip(
+            ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True
+        ):
+            expert[role] = torch.nn.Linear(*reversed(weight.shape), bias=False)
+            expert[role].weight.data = weight.clone()
+            places[f"{name}.{number}.{role}.weight"] = weight
+    model.set_submodule(name, experts)
+    return places
 
 
 def _calibrate(module):

@@ -15,6 +15,7 @@ from capyflash.weights.huggingface.shards import Shards
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.parameters import list_parameters
 from tests.driver import as_row, generate, on_gpu, setups, start
+from tests.tiny_models import write_qwen
 from tests.weights import releases
 from tests.weights.checks import DEVICES, assert_blocks_match_the_whole, assert_same_bits, refused
 from tests.weights.parameters import parameter_shapes
@@ -74,9 +75,7 @@ def assert_reads_as(checkpoint, format, expected, device="cpu"):
     assert_blocks_match_the_whole(checkpoint, NAME, SHAPE, device)
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
-def test_compressed_tensors_checkpoints_give_its_logits(compressed, setup):
-    folder, meant = compressed
+def assert_gives_logits(folder, meant, setup):
     prompt = torch.randint(200, (40,), generator=torch.Generator().manual_seed(0)).tolist()
     with start(folder, **setup) as core:
         reply = generate(core, prompt, 6, top_logprobs=core.token_count)
@@ -84,7 +83,22 @@ def test_compressed_tensors_checkpoints_give_its_logits(compressed, setup):
         logits = meant(torch.tensor([prompt + reply.tokens[:-1]])).logits[0, -6:]
     want = logits[:, : core.token_count].log_softmax(1)
     got = torch.stack([as_row(logprobs) for logprobs in reply.logprobs])
-    assert (got - want).square().mean().sqrt() / want.std() < (0.04 if on_gpu(setup) else 1e-4)
+    error = float((got - want).square().mean().sqrt() / want.std())
+    assert error < (0.04 if on_gpu(setup) else 1e-4)
+
+
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
+def test_compressed_tensors_checkpoints_give_its_logits(compressed, setup):
+    assert_gives_logits(*compressed, setup)
+
+
+@setups("cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+@pytest.mark.parametrize("scheme", releases.EXPERT_SCHEMES)
+def test_so_do_its_experts_of_one_module_each(tmp_path, scheme, setup):
+    # Every token visits all three, since rounding would tip a close choice of a random router.
+    source, folder = write_qwen(tmp_path / "source", experts=3), tmp_path / "compressed"
+    meant = releases.compress(source, folder, releases.EXPERT_SCHEMES[scheme])
+    assert_gives_logits(folder, meant, setup)
 
 
 @pytest.mark.parametrize("device", DEVICES)
