@@ -33,6 +33,13 @@ class OnGpu(torch.Tensor):
         return repr(self.cpu())
 
 
+class HostGenerator:
+    """A class, since libraries that are imported meanwhile use it in annotations."""
+
+    def __new__(cls, device="cpu"):
+        return torch._C.Generator()
+
+
 def is_device(value):
     return isinstance(value, torch.device) or (isinstance(value, str) and value[:2] in ("cp", "cu"))
 
@@ -144,10 +151,9 @@ def emulated_gpu():
         **dict.fromkeys(("set_device", "synchronize", "empty_cache"), ignore),
         **dict.fromkeys(("reset_peak_memory_stats", "graph_pool_handle"), ignore),
     }
-    generator = torch.Generator
     with (
         mock.patch.multiple(torch.cuda, **cuda),
-        mock.patch.object(torch, "Generator", lambda device="cpu": generator()),
+        mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
         mock.patch("capyflash.runtime.peer.spawn", spawn_emulated),
