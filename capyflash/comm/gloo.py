@@ -1,7 +1,10 @@
 """Two ranks on the CPU."""
 
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,12 @@ from capyflash.ops.norm import add_norm
 _TIMEOUT = timedelta(days=20)
 
 
+def _stop_preempting() -> None:
+    """Gloo's socket thread inherits this. If it can displace a rank, decoding is far slower."""
+    with suppress(OSError):  # Some sandboxes have one policy, which costs only speed.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 class GlooGroup(Group):
     """Holds its own process group, so the caller's use of `torch.distributed` is untouched."""
 
@@ -26,7 +35,9 @@ class GlooGroup(Group):
     def __init__(self, rank: int, folder: Path):
         backend: Any = dist.ProcessGroupGloo  # its stubs are incomplete
         options = backend._Options()
-        options._devices = [backend.create_device(hostname="127.0.0.1")]
+        with ThreadPoolExecutor(1, initializer=_stop_preempting) as starter:
+            device = starter.submit(backend.create_device, hostname="127.0.0.1")
+        options._devices = [device.result()]
         options._timeout = _TIMEOUT
         store = dist.FileStore(str(folder / "gloo"), 2)
         self._group = backend(store, rank, 2, options)
