@@ -1,5 +1,6 @@
 """Compiles `csrc` for the host, with `overlay` in place of the files that touch the hardware."""
 
+import contextlib
 import fcntl
 import functools
 import importlib.util
@@ -78,3 +79,8 @@ def extension():
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         return module
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(pytest.skip.Exception):  # The tests will say why.
+        extension()

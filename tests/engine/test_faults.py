@@ -71,7 +71,8 @@ def test_a_rank_that_dies_as_they_meet_stops_the_start(model, monkeypatch):
 
 def test_a_rank_too_busy_to_beat_is_alive_until_a_limit_says_otherwise():
     ours, theirs = socket.socketpair()
-    command = [sys.executable, "-c", "print(flush=True)\nwhile True: pass"]
+    spin = "import time; print(flush=True)\nwhile time.process_time() < 30: pass"
+    command = [sys.executable, "-c", spin]
     with ours, theirs, subprocess.Popen(command, stdout=subprocess.PIPE) as busy:
         busy.stdout.readline()
         heartbeat = Heartbeat(ours, busy.pid, timeout=1)

@@ -53,6 +53,8 @@ def record_rounds(core):
 @pytest.mark.parametrize("spec", DRAFTERS)
 def test_drafts_are_those_of_the_reference(tiny, cases, spec, setup):
     chosen = [case for case in cases.values() if "speculative" in case]
+    if not on_gpu(setup):  # The long ones only take time: 1k is far past DFlash's window.
+        chosen = [case for case in chosen if len(case["prompt_ids"]) < 2048]
     if "tp" in setup:
         chosen = [
             c for c in chosen if c["name"].startswith(("repeat", "needle_1k", "tool_weather"))

@@ -33,7 +33,7 @@ EVERY_SCHEME = STORABLE | {
 EXPERT_SCHEMES = {
     "nvfp4": {r"re:.*expert.*_proj": NVFP4},
     "fp8": {r"re:.*expert.*_proj": FP8 | {"strategy": "block", "block_structure": [128, 128]}},
-    "int4, shared bf16": {r"re:.*experts.*_proj": INT4 | {"group_size": 32}},
+    "int4": {r"re:.*experts.*_proj": INT4 | {"group_size": 32}},  # the shared one stays BF16
 }
 
 

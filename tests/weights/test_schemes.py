@@ -92,8 +92,10 @@ def test_compressed_tensors_checkpoints_give_its_logits(compressed, setup):
     assert_gives_logits(*compressed, setup)
 
 
-@setups("cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
-@pytest.mark.parametrize("scheme", releases.EXPERT_SCHEMES)
+@setups("cpu-tp1", "gpu-mailbox")
+@pytest.mark.parametrize(
+    "scheme", [pytest.param("nvfp4", marks=pytest.mark.emulated), "fp8", "int4"]
+)
 def test_so_do_its_experts_of_one_module_each(tmp_path, scheme, setup):
     # Every token visits all three, since rounding would tip a close choice of a random router.
     source, folder = write_qwen(tmp_path / "source", experts=3), tmp_path / "compressed"

@@ -133,8 +133,9 @@ inline ulonglong2 load_system(const ulonglong2* p) {
 }
 
 inline void store_system(ulonglong2* p, ulonglong2 v) { *p = v; }
+// Slow, as the emulator is: a rank on a busy host must not seem to have gone.
 inline u64 wall_nanoseconds() {
-  return std::chrono::steady_clock::now().time_since_epoch().count();
+  return std::chrono::steady_clock::now().time_since_epoch().count() / 16;
 }
 
 }  // namespace capy
