@@ -3,6 +3,7 @@
 import base64
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -49,7 +50,15 @@ def image_file(image, format="PNG", **options):
     return file.getvalue()
 
 
-def video_file(frames, rate=4, format="mp4", codec="libx264", stamps=None, prepare=None, **options):
+def video_file(*arguments, **options):
+    """On a thread of its own: as root, the AV1 encoder leaves its caller at real-time priority."""
+    with ThreadPoolExecutor(1) as encoder:
+        return encoder.submit(_encode_video, *arguments, **options).result()
+
+
+def _encode_video(
+    frames, rate=4, format="mp4", codec="libx264", stamps=None, prepare=None, **options
+):
     """`stamps` count in frames of the rate. `prepare` is given the container and the stream."""
     file = io.BytesIO()
     with av.open(file, "w", format, container_options=options) as container:
