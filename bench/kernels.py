@@ -25,7 +25,7 @@ SHAPES = [(16384, 5120), (5120, 6144), (34816, 5120), (5120, 17408)]
 KINDS = (linear, linear_parts, linear_swiglu, linear_parts)
 SMALL_CARD_SMS = 72  # the nearest to 70 that a green context can have
 LAYERS = 4  # several times L2
-TOKENS = (1, 4, 8, 32)
+TOKENS = (1, 4, 8, 16, 32)
 HUMMING = {
     Format.NVFP4: {
         "dtype": "float4e2m1",

@@ -52,6 +52,8 @@ def pack(matrix: Matrix) -> tuple[Tensor, Tensor]:
     if matrix.row_scales is not None:
         # The NVFP4 decoder leaves a factor of 2^7 out.
         factors = 128 / matrix.row_scales if format is Format.NVFP4 else matrix.row_scales
+    if format is Format.Q4:
+        factors = 64 * factors  # and this one 2^6
     codes = _pad(codes, padded)
     if matrix.group_scales is not None:
         scales = _pad(matrix.group_scales.half(), (padded[0], padded[1] // format.group))

@@ -51,6 +51,12 @@ void check(cudaError_t status) {
 void bind_device(int index) { check(cudaSetDevice(index)); }
 void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
 
+int sm_count() {
+  int count;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
+  return count;
+}
+
 uintptr_t pin(uintptr_t host, size_t bytes) {
   void *start = reinterpret_cast<void*>(host), *mapped;
   check(cudaHostRegister(start, bytes, cudaHostRegisterMapped));

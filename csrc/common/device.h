@@ -12,6 +12,7 @@ constexpr size_t kSharedBytesLimit = 101376;
 void check(cudaError_t status);
 void bind_device(int index);
 void set_device_flags(unsigned flags);
+int sm_count();
 
 // Returns the device's address for the range.
 uintptr_t pin(uintptr_t host, size_t bytes);

@@ -40,6 +40,9 @@ __device__ inline int thread_index() {
   return index % 1024;
 }
 
+// Has a value computed by here, where the compiler would keep its operands alive to do it later.
+__device__ inline void settle(float& value) { asm volatile("" : "+f"(value)); }
+
 __device__ inline u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
 // Orders ordinary accesses before those of the copy engine.

@@ -43,10 +43,15 @@ struct Block {
         segment.data + size_t(first_tile - segment.first_tile) * stages * Decoder::kStageBytes;
     // Absent tokens repeat the last, and are never stored.
     const auto row_of = [&](int octet) {
-      return min(first_token + 8 * octet + lane / 4, gemm.tokens - 1) * int(gemm.x.stride);
+      const int own = (kOctets < 4 ? lane : thread_index() % 32) / 4;  // spares four registers
+      return min(first_token + 8 * octet + own, gemm.tokens - 1) * int(gemm.x.stride);
     };
+    // The norm of several tokens' parts does better to find the GPU empty: 2% of an MTP round.
+    const bool releases_late = kOctets == 1 && gridDim.y > 1 && gemm.tokens > 1;
     Product::template stream<kWarps>(decoder, weights, stages, first, stop, gemm.x.data,
-                                     gemm.weight.inputs, row_of, lane, ring, barriers, sums);
+                                     gemm.weight.inputs, row_of, lane, ring, barriers, sums,
+                                     !releases_late);
+    if (releases_late) release_next_kernel();
   }
 
   // Adds the warps' sums, through their spent rings, and writes them from `first_tile` on. This

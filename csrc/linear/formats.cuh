@@ -140,6 +140,13 @@ class Slab {
       return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBothHalves)));
     } else if constexpr (F == Format::kQ8) {
       return byte_pair(w >> shift);
+    } else if constexpr (F == Format::kQ4) {
+      // BF16 is linear in its low eight bits, so a byte's two codes need no shift between them.
+      // They become value * 2^-6, which the row's factor restores.
+      const u32 tiny = (shift < 8 ? w : w >> 8) & (shift % 8 ? 0xf0 : 0x0f) * kBothHalves;
+      const u32 gain = shift % 8 ? 0x7d00 : 0x7f00, minus_an_eighth = 0xbe00;
+      return bits_as<u32>(__hfma2(bits_as<Pair>(tiny), bits_as<Pair>(gain * kBothHalves),
+                                  bits_as<Pair>(minus_an_eighth * kBothHalves)));
     } else {
       const u32 biased = biased_pair<kBits>([&](int i) { return word(m, i); }, j);
       u32 zero = kBoth128 + (kBothHalves << (kBits - 1));

@@ -9,9 +9,8 @@ using namespace gemm_block;
 
 // Grid: groups of tokens (adjacent, so that they share weights in L2), parts of K, tiles.
 template <class Block, int kBlocksPerSm>
-__global__ void __launch_bounds__(kWarps * 32,
-                                  CAPY_BY_TARGET(kBlocksPerSm,
-                                                 Block::kRows > kTileRows ? 2 : kBlocksPerSm))
+__global__ void __launch_bounds__(kWarps * 32, CAPY_BY_TARGET(kBlocksPerSm,
+                                                              kBlocksPerSm - (Block::kTokens > 16)))
     gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
   __shared__ CopyBarrier barriers[kWarps][kDepth];
@@ -44,10 +43,13 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
           int parts, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, Epilogue(epilogue)};
-  if (tokens <= 8 || !tiles_pair_up(weight)) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
-  // From here a block would read more activations than weights, so it takes two tiles.
-  if (tokens <= 16) return launch_gemm<2, 2, 2, 3>(gemm, parts, stream);
-  launch_gemm<2, 4, 1, 2>(gemm, parts, stream);
+  if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
+  if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
+  // Two tiles share each load of activations, but one spreads a single wave more evenly.
+  if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sm_count()) {
+    return launch_gemm<1, 4, 1, 4>(gemm, parts, stream);
+  }
+  launch_gemm<2, 4, 1, 3>(gemm, parts, stream);
 }
 
 }  // namespace capy

@@ -50,12 +50,14 @@ struct WarpProduct {
   }
 
   // Takes stages first, first + kStep, ... below stop, of tiles that have `stages` each.
-  // `row_of(octet)` is where this lane's token starts in `x`.
+  // `row_of(octet)` is where this lane's token starts in `x`. Unless it `releases` the next kernel,
+  // the caller does.
   template <int kStep, class Decoder, class RowOf>
   __device__ __forceinline__ static void stream(Decoder decoder, const u8* weights, int stages,
                                                 int first, int stop, const bf16* const& x,
                                                 const int& columns, RowOf row_of, int lane,
-                                                u8* ring, CopyBarrier* barriers, Sums& sums) {
+                                                u8* ring, CopyBarrier* barriers, Sums& sums,
+                                                bool releases = true) {
     constexpr int kSlabs = Decoder::kSlabs, kBytes = Decoder::kStageBytes;
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
                   kTurns = ceil_div(kAhead, kSlabs);
@@ -75,7 +77,7 @@ struct WarpProduct {
     }
     __syncwarp();
     await_previous_kernel();
-    release_next_kernel();
+    if (releases) release_next_kernel();
 
     Inputs inputs[kAhead];
     // The warp's slab number `later`, counted from the start of `stage`.
@@ -188,6 +190,7 @@ struct WarpProduct {
     for (int i = 0; i < 4 * kOctets; ++i) {
       float& sum = sums[i / 4][i % 4];
       sum = fmaf(terms[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
+      settle(sum);
     }
   }
 };

@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 PREFILL_ATTENTION = re.compile(r"attend_kernelILi\d+ELb[01]ELi1E")
+GEMM_OF_32_TOKENS = re.compile(r"gemm_kernel.*BlockILi\dELi4E")
 
 
 def cuobjdump():
@@ -27,5 +28,7 @@ def test_no_decode_kernel_spills(target):
     usage = "".join(section for section in sections if section.split()[0] == target)
     stacks = dict(re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", usage))
     assert any("gemm_kernel" in name for name in stacks), f"nothing was built for {target}"
-    spilling = [name for name, stack in stacks.items() if int(stack)]
+    # On Hopper a few words, met once a stage, buy room for another block.
+    allowed = {name: 32 for name in stacks if target == "sm_90" and GEMM_OF_32_TOKENS.search(name)}
+    spilling = [name for name, stack in stacks.items() if int(stack) > allowed.get(name, 0)]
     assert not [name for name in spilling if not PREFILL_ATTENTION.search(name)]

@@ -6,6 +6,7 @@ namespace capy {
 
 void bind_device(int) {}
 void set_device_flags(unsigned) {}
+int sm_count() { return 4; }
 uintptr_t pin(uintptr_t host, size_t) { return host; }
 void unpin(uintptr_t) {}
 uintptr_t allocate_pinned(size_t bytes) { return uintptr_t(aligned_alloc(256, (bytes | 255) + 1)); }

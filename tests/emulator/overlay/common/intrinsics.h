@@ -1,6 +1,7 @@
 // What nvcc gives device code without being asked.
 #pragma once
 
+#include <cuda_bf16.h>
 #include <math.h>
 
 #include <algorithm>
@@ -66,6 +67,11 @@ T atomicAdd(T* total, U value) {
 }
 
 inline void __threadfence_system() { __sync_synchronize(); }
+inline __nv_bfloat162 __hfma2(__nv_bfloat162 a, __nv_bfloat162 b, __nv_bfloat162 c) {
+  return {fma(double(float(a.x)), double(float(b.x)), double(float(c.x))),
+          fma(double(float(a.y)), double(float(b.y)), double(float(c.y)))};
+}
+
 inline void __syncthreads() { emulator::block_barrier(); }
 
 inline void __syncwarp(unsigned mask = ~0u) {
