@@ -91,5 +91,10 @@ def _multiply(x: Tensor, weight: Fp4Rows) -> Tensor:
     left, right = (rows.codes.view(torch.float4_e2m1fn_x2) for rows in (tokens, weight))
     of_left, of_right = (rows.scales.view(torch.float8_e4m3fn) for rows in (tokens, weight))
     product = torch._scaled_mm(left, right.T, of_left, of_right, out_dtype=x.dtype)
+    return apply_factors(product, tokens, weight)
+
+
+def apply_factors(product: Tensor, tokens: Fp4Rows, weight: Fp4Rows) -> Tensor:
+    """Scales, in place, each row by its token's factor and each column by its weight row's."""
     kernels().apply_factors(product, tokens.native, weight.native, stream())
     return product

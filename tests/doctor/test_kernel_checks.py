@@ -16,6 +16,10 @@ WITHOUT_A_TORCH_VERSION = {
 }
 
 
+def lacks_tensor_cores_for(family):
+    return family == "NVFP4 prefill" and torch.cuda.get_device_capability(GPU) < (10, 0)
+
+
 @pytest.mark.gpu
 @pytest.mark.emulated
 def test_every_bound_kernel_is_compared(monkeypatch):
@@ -27,6 +31,8 @@ def test_every_bound_kernel_is_compared(monkeypatch):
     for name in [*unused]:
         watch(name, getattr(kernels(), name))
     for name, family in FAMILIES.items():
+        if lacks_tensor_cores_for(name):
+            continue
         verdict = judge(dict([next(iter(family.items()))]))
         assert verdict.status == "ok", (name, verdict.detail)
     assert unused == WITHOUT_A_TORCH_VERSION
@@ -36,7 +42,7 @@ def test_every_bound_kernel_is_compared(monkeypatch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_comparison_passes(family):
     verdict = judge_family(family, GPU)
-    assert verdict.status == "ok", verdict.detail
+    assert verdict.status == ("warning" if lacks_tensor_cores_for(family) else "ok"), verdict.detail
 
 
 @pytest.mark.gpu

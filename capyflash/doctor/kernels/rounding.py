@@ -10,7 +10,14 @@ from capyflash.doctor.kernels.samples import GPU, normal, random_matrix, weight_
 from capyflash.ops.fp8 import Fp8Prefill, round_to_fp8
 from capyflash.ops.linear import linear
 from capyflash.ops.matrix import Format, Matrix
-from capyflash.ops.nvfp4 import Fp4Rows, Nvfp4Prefill, quantise_tokens, repack, round_to_nvfp4
+from capyflash.ops.nvfp4 import (
+    Fp4Rows,
+    Nvfp4Prefill,
+    apply_factors,
+    quantise_tokens,
+    repack,
+    round_to_nvfp4,
+)
 from capyflash.ops.payload import add_payloads, pack_payload
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
@@ -30,11 +37,14 @@ def fp8_prefill(format: Format, rows: int, columns: int) -> Iterator[Deviation]:
 def nvfp4_operands(rows: int, columns: int) -> Iterator[Deviation]:
     """These need no 4-bit tensor cores."""
     matrix, x = random_matrix(Format.NVFP4, rows, columns, GPU), _tokens(columns)
-    held, want = fp4_values(repack(weight_of([matrix], GPU))), matrix.decode()
+    tokens, weight = quantise_tokens(x), repack(weight_of([matrix], GPU))
+    held, want = fp4_values(weight), matrix.decode()
     sizes = want.norm(dim=1, keepdim=True)
     yield near("repacked weights", held / sizes, want / sizes, 1e-6)
-    got, want = fp4_values(quantise_tokens(x)), round_to_nvfp4(x.float().cpu())
-    yield near("rounded tokens", got, want, 1e-6)
+    yield near("rounded tokens", fp4_values(tokens), round_to_nvfp4(x.float().cpu()), 1e-6)
+    product = normal(len(x), rows).cuda().bfloat16()
+    want = product.float() * tokens.factors[:, None] * weight.factors
+    yield near("factors", apply_factors(product, tokens, weight), want, 4e-3)
 
 
 def nvfp4_prefill(rows: int, columns: int) -> Iterator[Deviation]:

@@ -40,7 +40,10 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "SwiGLU, embedding": _for_each(PLAIN_FORMATS, linear.swiglu_and_embedding, 96, 288),
     "gguf products": _for_each(GGUF_FORMATS, linear.products, 41, 512),
     "gguf SwiGLU, embedding": _for_each(GGUF_FORMATS, linear.swiglu_and_embedding, 96, 512),
-    "FP8 prefill": _for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), rounding.fp8_prefill, 96, 512),
+    "FP8 prefill": {
+        **_for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), rounding.fp8_prefill, 96, 512),
+        "fp8, at the 27B's longest sum": partial(rounding.fp8_prefill, Format.FP8, 512, 17408),
+    },
     "NVFP4 operands": {
         str(shape): partial(rounding.nvfp4_operands, *shape) for shape in _FP4_SHAPES
     },
