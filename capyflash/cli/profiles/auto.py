@@ -15,10 +15,13 @@ from capyflash.errors import SettingsError
 from capyflash.ops.attention import PAGE_TOKENS
 
 _WHOLE = 2**31
+_FINEST: Given = {"kv_dtype": "bf16", "prefill_chunk": 4096}
 _SAVINGS: list[tuple[int, Given]] = [
     # In order of harm. Each is added while the context falls short of its number.
     (_WHOLE, {"kv_dtype": "int8"}),
     (_WHOLE, {"embedding_host": True}),
+    (_WHOLE, {"prefill_chunk": 2048}),
+    (196608, {"prefill_chunk": 1024}),
     (131072, {"max_concurrency": 2, "device_state_slots": 2}),
     (65536, {"max_concurrency": 1, "prefill_chunk": 512, "gdn_state_fp16": True}),
     (65536, {"kv_dtype": "rk8v4"}),
@@ -77,7 +80,7 @@ class _Search:
         return flags
 
     def fit(self, placement: Placement) -> _Fit:
-        flags = self._free({**placement.flags, "kv_dtype": "bf16", **self.features()})
+        flags = self._free({**placement.flags, **_FINEST, **self.features()})
         best = self._best_split(flags, placement)
         for wanted, saving in _SAVINGS:
             if self.satisfies(best, wanted):
