@@ -28,7 +28,6 @@ SECTIONS = {
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,
     "attention": kernels.attention,
-    "small-card": kernels.small_card,
     "two-bit": engine.two_bit,
     "tower": experts.tower,
     "experts": experts.speed,
@@ -38,6 +37,7 @@ SECTIONS = {
     "breakdown": engine.breakdown,
     "experts-breakdown": experts.breakdown,
     "overlap": pair.overlap,
+    "small-card": kernels.small_card,
 }
 
 
