@@ -7,42 +7,23 @@ namespace {
 
 constexpr int kThreads = 256, kPerThread = 16, kSliceLogits = kThreads * kPerThread;
 
-// The place of `all[index]` if they were sorted, the largest first.
-__device__ __forceinline__ int rank_of(const Candidate* all, int count, int index) {
-  const Candidate own = all[index];
-  int rank = 0;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) rank += all[i] > own - (i < index);
-  return rank;
-}
-
-// Writes the block's `count` largest, in order. They are all with the `count` threads whose own
-// best are largest, and none is below the last of those, which leaves few to be ranked.
+// Writes the block's `count` largest, one after another. `count` is small: 1 if greedy, often 20.
 __device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int count,
                                            Candidate* out) {
-  __shared__ __align__(16) Candidate bests[kThreads], finalists[kCandidates * kPerThread];
-  __shared__ Candidate least;
-  __shared__ int finalist_count;
-  Candidate best = kNoCandidate;
+  constexpr int kWarps = kThreads / 32;
+  __shared__ Candidate bests[2][kWarps];
+  Candidate best = kNoCandidate, taken = INT64_MAX;
+  for (int n = 0; n < count; ++n) {
+    if (n == 0 || best == taken) {
+      best = kNoCandidate;
 #pragma unroll
-  for (const Candidate c : own) best = c > best ? c : best;
-  bests[threadIdx.x] = best;
-  if (threadIdx.x == 0) least = kNoCandidate + 1, finalist_count = 0;
-  __syncthreads();
-  const int rank = best == kNoCandidate ? kThreads : rank_of(bests, kThreads, threadIdx.x);
-  if (rank == count - 1) least = best;
-  __syncthreads();
-  if (rank < count) {
-#pragma unroll
-    for (const Candidate c : own) {
-      if (c >= least) finalists[atomicAdd(&finalist_count, 1)] = c;
+      for (const Candidate c : own) best = c < taken && c > best ? c : best;
     }
-  }
-  __syncthreads();
-  for (int i = threadIdx.x; i < max(count, finalist_count); i += kThreads) {
-    const bool real = i < finalist_count;
-    const int place = real ? rank_of(finalists, finalist_count, i) : i;
-    if (place < count) out[place] = real ? finalists[i] : kNoCandidate;
+    const Candidate of_warp = warp_best(best);
+    if (threadIdx.x % 32 == 0) bests[n % 2][threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    taken = warp_best(bests[n % 2][threadIdx.x % kWarps]);
+    if (threadIdx.x == 0) out[n] = taken;
   }
 }
 
@@ -93,11 +74,9 @@ __global__ void __launch_bounds__(kThreads)
   Candidate own[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    // The threads of a slice take turns, so that each gets one of its best.
-    constexpr int kSharers = kCandidates / kPerThread;
-    const int slice = threadIdx.x / kSharers, place = i * kSharers + threadIdx.x % kSharers;
-    own[i] = slice < slice_count && place < count
-                 ? slices[(row * slice_count + slice) * kCandidates + place]
+    const int entry = i * kThreads + threadIdx.x, slice = entry / kCandidates;
+    own[i] = slice < slice_count && entry % kCandidates < count
+                 ? slices[row * slice_count * kCandidates + entry]
                  : kNoCandidate;
   }
   out += row * kCandidates;
