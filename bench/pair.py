@@ -27,7 +27,7 @@ from capyflash.runtime.worker import Worker
 from capyflash.weights.open import open_checkpoint
 
 HIDDEN = 5120
-CHUNK = 1024
+CHUNK = 2048  # what the profiles take for two 16 GB cards
 
 
 @contextmanager
@@ -44,6 +44,7 @@ def _host_memory() -> Iterator[HostMemory]:
 @contextmanager
 def _lone_rank(settings: Settings) -> Iterator[Worker]:
     """Rank 0 after a long prompt, reading its own share back over PCIe in place of the other's."""
+    settings = msgspec.structs.replace(settings, prefill_chunk=CHUNK)
     checkpoint = open_checkpoint(settings.model, random_weights=settings.random_weights)
     worker = Worker(checkpoint, settings, 0, [torch.device("cuda", 0)] * settings.tp)
     with worker.device.bound(), _host_memory() as memory:
@@ -58,7 +59,7 @@ def _lone_rank(settings: Settings) -> Iterator[Worker]:
         yield worker
 
 
-def _chunk(start: int = 3 * CHUNK) -> m.Prefill:
+def _chunk(start: int = CHUNK) -> m.Prefill:
     return m.Prefill(0, start, list(range(CHUNK)), False)
 
 

@@ -52,6 +52,10 @@ PYBIND11_MODULE(_C, m) {
       .def(py::init<int, int, int, int, int, Ptr<int>, Ptr<float>, Ptr<int>, Ptr<int>>());
   py::class_<Fp4Rows>(m, "Fp4Rows").def(py::init<Ptr<u8>, Ptr<u8>, Ptr<float>, int, int>());
   py::class_<Mailbox>(m, "Mailbox").def(py::init<uintptr_t, uintptr_t, Ptr<u32>, int, int, u64>());
+  py::class_<BulkExchange>(m, "BulkExchange")
+      .def(py::init<Ptr<u8>, Ptr<const u8>, size_t, Stream, Stream>())
+      .def("start", &BulkExchange::start)
+      .def("finish", &BulkExchange::finish);
   m.attr("MAILBOX_COUNTERS") = kMailboxCounters;
 
   m.def("bind_device", &bind_device);
@@ -95,8 +99,6 @@ PYBIND11_MODULE(_C, m) {
   m.def("mailbox_bytes", &mailbox_bytes);
   m.def("exchange_add_norm", &exchange_add_norm);
   m.def("gather_candidates", &gather_candidates);
-  m.def("announce_bulk", &announce_bulk);
-  m.def("await_bulk", &await_bulk);
 }
 
 }  // namespace capy

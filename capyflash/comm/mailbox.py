@@ -58,8 +58,11 @@ class MailboxGroup(Group):
         self._areas = [memory.device_address + r * memory.bytes.stride(0) for r in (rank, peer)]
         self._gave_up = memory.bytes[:, :4].view(torch.int32).numpy()
         bulk = memory.bytes[:, memory.kernel_bytes :].unflatten(1, (_BULK_BUFFERS, -1))
-        self._outbox, self._inbox = bulk[rank], bulk[peer]
-        self._sending, self._receiving = (torch.cuda.Stream(priority=-1) for _ in range(2))
+        streams = [torch.cuda.Stream(priority=-1).cuda_stream for _ in range(2)]
+        self._bulk = [
+            kernels().BulkExchange(outbox, inbox, memory.bulk_bytes, *streams)
+            for outbox, inbox in zip(bulk[rank], bulk[peer], strict=True)
+        ]
         self._bulk_exchanges = 0
         self.set_patience(PATIENCE_SECONDS)
 
@@ -103,22 +106,11 @@ class MailboxGroup(Group):
     def swap(self, x: Tensor) -> Callable[[], Tensor]:
         self._bulk_exchanges += 1
         number = self._bulk_exchanges % 2**32
-        buffer = (number % _BULK_BUFFERS, slice(x.nbytes))
-        other = torch.empty_like(x)
-        ready = torch.cuda.current_stream().record_event()
-        with torch.cuda.stream(self._sending):
-            self._sending.wait_event(ready)
-            self._outbox[buffer].copy_(x.flatten().view(torch.uint8), non_blocking=True)
-            kernels().announce_bulk(self._native, number, stream())
-            sent = self._sending.record_event()
-        with torch.cuda.stream(self._receiving):
-            self._receiving.wait_event(sent)
-            kernels().await_bulk(self._native, number, stream())
-            other.flatten().view(torch.uint8).copy_(self._inbox[buffer], non_blocking=True)
-            received = self._receiving.record_event()
+        exchange, other = self._bulk[number % _BULK_BUFFERS], torch.empty_like(x)
+        exchange.start(self._native, number, x, other, x.nbytes, stream())
 
         def receive(in_flight: Tensor = x) -> Tensor:
-            torch.cuda.current_stream().wait_event(received)
+            exchange.finish(stream())
             return other
 
         return receive

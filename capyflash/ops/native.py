@@ -23,7 +23,8 @@ def kernels() -> Any:
 
 
 def stream() -> int:
-    return torch.cuda.current_stream().cuda_stream
+    # Torch's own search for the device takes as long as a launch.
+    return torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream
 
 
 @functools.cache

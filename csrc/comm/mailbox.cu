@@ -160,12 +160,18 @@ void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int ro
          reinterpret_cast<Words*>(out.data));
 }
 
-void announce_bulk(const Mailbox& mailbox, u32 number, Stream stream) {
-  launch(announce_bulk_kernel, 1, 1, 0, stream, mailbox, number);
-}
-
-void await_bulk(const Mailbox& mailbox, u32 number, Stream stream) {
-  launch(await_bulk_kernel, 1, 1, 0, stream, mailbox, number);
+void BulkExchange::start(const Mailbox& mailbox, u32 number, Ptr<const void> own, Ptr<void> other,
+                         size_t bytes, Stream stream) {
+  require(bytes <= capacity_, "the share does not fit the mailbox");
+  ready_.record(stream);
+  ready_.hold_up(sending_);
+  start_copy(outbox_, own, bytes, sending_);
+  launch(announce_bulk_kernel, 1, 1, 0, sending_, mailbox, number);
+  sent_.record(sending_);
+  sent_.hold_up(receiving_);
+  launch(await_bulk_kernel, 1, 1, 0, receiving_, mailbox, number);
+  start_copy(other, inbox_, bytes, receiving_);
+  received_.record(receiving_);
 }
 
 }  // namespace capy

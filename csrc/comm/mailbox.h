@@ -1,7 +1,7 @@
 // Exchanges between two GPUs through host memory; `comm/mailbox.py` drives them.
 #pragma once
 
-#include "common/views.h"
+#include "common/device.h"
 
 namespace capy {
 
@@ -25,8 +25,29 @@ void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> res
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
                        Stream stream);
 
-// Says, or waits to hear, that bulk exchange `number` lies in host memory.
-void announce_bulk(const Mailbox& mailbox, u32 number, Stream stream);
-void await_bulk(const Mailbox& mailbox, u32 number, Stream stream);
+// One large exchange at a time, by the copy engines. It is here because torch's streams and
+// events take the host longer than a fast card takes to compute what they are meant to overlap.
+class BulkExchange {
+ public:
+  BulkExchange(Ptr<u8> outbox, Ptr<const u8> inbox, size_t capacity, Stream sending,
+               Stream receiving)
+      : outbox_(outbox),
+        inbox_(inbox),
+        capacity_(capacity),
+        sending_(sending),
+        receiving_(receiving) {}
+
+  // Sends `own` once `stream` has made it, and fetches the other rank's share of that number.
+  void start(const Mailbox& mailbox, u32 number, Ptr<const void> own, Ptr<void> other, size_t bytes,
+             Stream stream);
+  void finish(Stream stream) const { received_.hold_up(stream); }
+
+ private:
+  u8* const outbox_;
+  const u8* const inbox_;
+  const size_t capacity_;
+  const Stream sending_, receiving_;
+  Event ready_, sent_, received_;
+};
 
 }  // namespace capy

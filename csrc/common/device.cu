@@ -57,6 +57,15 @@ int sm_count() {
   return count;
 }
 
+Event::Event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
+Event::~Event() { cudaEventDestroy(handle_); }
+void Event::record(Stream stream) { check(cudaEventRecord(handle_, stream.handle)); }
+void Event::hold_up(Stream stream) const { check(cudaStreamWaitEvent(stream.handle, handle_)); }
+
+void start_copy(void* to, const void* from, size_t bytes, Stream stream) {
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.handle));
+}
+
 uintptr_t pin(uintptr_t host, size_t bytes) {
   void *start = reinterpret_cast<void*>(host), *mapped;
   check(cudaHostRegister(start, bytes, cudaHostRegisterMapped));

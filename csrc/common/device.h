@@ -14,6 +14,23 @@ void bind_device(int index);
 void set_device_flags(unsigned flags);
 int sm_count();
 
+// A point in a stream's work. A wait refers to the latest `record` before it.
+class Event {
+ public:
+  Event();
+  Event(const Event&) = delete;
+  ~Event();
+
+  void record(Stream stream);
+  void hold_up(Stream stream) const;
+
+ private:
+  cudaEvent_t handle_;
+};
+
+// By a copy engine, between the device and pinned memory.
+void start_copy(void* to, const void* from, size_t bytes, Stream stream);
+
 // Returns the device's address for the range.
 uintptr_t pin(uintptr_t host, size_t bytes);
 void unpin(uintptr_t host);

@@ -134,9 +134,7 @@ def ignore(*args, **kwargs):
 
 @contextmanager
 def emulated_gpu():
-    stream = SimpleNamespace(
-        cuda_stream=0, synchronize=ignore, record_event=ignore, wait_event=ignore
-    )
+    stream = SimpleNamespace(cuda_stream=0, synchronize=ignore)
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -146,7 +144,8 @@ def emulated_gpu():
         "mem_get_info": lambda device=0: (4 << 30, 4 << 30),
         "max_memory_reserved": lambda device=0: 0,
         "Stream": lambda *args, **kwargs: stream,
-        "current_stream": lambda: stream,
+        "current_device": lambda: 0,
+        "current_stream": lambda device=0: stream,
         "stream": on_stream,
         **dict.fromkeys(("set_device", "synchronize", "empty_cache"), ignore),
         **dict.fromkeys(("reset_peak_memory_stats", "graph_pool_handle"), ignore),

@@ -1,4 +1,5 @@
 #include <cstdlib>
+#include <cstring>
 
 #include "common/device.h"
 
@@ -7,6 +8,11 @@ namespace capy {
 void bind_device(int) {}
 void set_device_flags(unsigned) {}
 int sm_count() { return 4; }
+Event::Event() {}
+Event::~Event() {}
+void Event::record(Stream) {}
+void Event::hold_up(Stream) const {}
+void start_copy(void* to, const void* from, size_t bytes, Stream) { memcpy(to, from, bytes); }
 uintptr_t pin(uintptr_t host, size_t) { return host; }
 void unpin(uintptr_t) {}
 uintptr_t allocate_pinned(size_t bytes) { return uintptr_t(aligned_alloc(256, (bytes | 255) + 1)); }
