@@ -59,7 +59,7 @@ def meaning_of_uses(path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_file_holds_what_quantize_loads(pristine_qwen, out, monkeypatch, recipe, device):
-    monkeypatch.setattr(convert, "_ELEMENTS_AT_ONCE", 1)
+    monkeypatch.setitem(convert._ELEMENTS_AT_ONCE, device, 1)
     ours = converted(pristine_qwen, recipe, out, device=device)
     assert_same_parameters(ours, open_checkpoint(str(pristine_qwen), quantize=recipe))
     for role in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):

@@ -27,7 +27,8 @@ from capyflash.weights.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
 
-_ELEMENTS_AT_ONCE = 1 << 21
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
+"""A CPU wants them in its cache; a GPU wants few launches."""
 
 
 class Conversion:
@@ -89,7 +90,7 @@ class Conversion:
             divisor = self._common_divisor(shares, device)
         row = 0
         for share in shares:
-            for rows in _runs(share):
+            for rows in _runs(share, device):
                 if isinstance(layout, Contiguous):
                     first = row * math.prod(tensor.shape[1:])
                     layout.store(store, first, self._words(share, rows))
@@ -102,7 +103,7 @@ class Conversion:
         peaks = [
             self._plain(share, rows, device).abs().max().float()
             for share in shares
-            for rows in _runs(share)
+            for rows in _runs(share, device)
         ]
         return nvfp4_divisor(torch.stack(peaks).max()).item()
 
@@ -144,11 +145,11 @@ class Conversion:
         return narrow
 
 
-def _runs(share: Share) -> list[range]:
+def _runs(share: Share, device: torch.device) -> list[range]:
     """Each starts on one of NVFP4's tiles."""
     if not share.parameter.is_matrix:
         return [share.rows]
-    tiles = max(1, _ELEMENTS_AT_ONCE // share.parameter.shape[1] // BlockScale.TILE)
+    tiles = max(1, _ELEMENTS_AT_ONCE[device.type] // share.parameter.shape[1] // BlockScale.TILE)
     return list(in_runs(share.rows, tiles * BlockScale.TILE))
 
 
