@@ -102,6 +102,11 @@ def test_generated_models(tmp_path, kind, setup):
         logits = model(torch.tensor([prompt + reply.tokens[:-1]])).logits[0, -8:]
     want = logits[:, : core.token_count].log_softmax(1)
     got = torch.stack([as_row(logprobs) for logprobs in reply.logprobs])
-    error = float((got - want).square().mean().sqrt() / want.std())
-    assert error < (0.04 if on_gpu(setup) else 1e-4)
+    errors = (got - want).square().mean(1).sqrt() / want.std()
+    print("errors by position:", errors)
+    if kind == "experts" and on_gpu(setup):
+        # BF16 tips a random router now and then: `transformers` in BF16 is off by 0.13 here.
+        assert errors.median() < 0.03 and errors.max() < 0.15
+    else:
+        assert errors.square().mean().sqrt() < (0.04 if on_gpu(setup) else 1e-4)
     assert reply.tokens == got.argmax(1).tolist()
