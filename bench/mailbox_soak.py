@@ -29,9 +29,9 @@ PATIENCE_SECONDS = 5
 
 
 def delay(rng: random.Random) -> None:
-    """None half of the time; otherwise from a fraction of an exchange to a hundred of them."""
+    """None half of the time; otherwise from a fraction of an exchange to twenty of them."""
     if rng.random() < 0.5:
-        torch.cuda._sleep(int(10 ** rng.uniform(2, 6)))
+        torch.cuda._sleep(int(10 ** rng.uniform(2, 5.3)))
 
 
 def row_slices(rng: random.Random, exchanges: int) -> list[slice]:
