@@ -71,7 +71,10 @@ class Frontend:
         self._compiler: GrammarCompiler | None = None
 
     def prepare(self, prompt: Prompt, options: Options) -> Task:
+        has_own_budget = options.thinking_budget is not None
         options = options.over(self.policy.defaults)
+        if not has_own_budget:
+            options = self._with_budget_that_fits(options)
         self.check_ids("logit_bias", options.logit_bias)
         self.check_ids("stop_token_ids", options.stop_token_ids)
         if isinstance(prompt, Chat):
@@ -230,6 +233,14 @@ class Frontend:
             reasoning_stop=tuple(map(well_formed, options.reasoning_stop)),
             keep_control_tokens=options.raw_output,
         )
+
+    def _with_budget_that_fits(self, options: Options) -> Options:
+        """The operator's budget gives way to a client's limit, since the client cannot see it."""
+        budget, limit = options.thinking_budget, options.max_new
+        if not (budget and limit and budget < limit and self.files.tokenizer):
+            return options
+        room = limit - len(self.tokenizer.encode_markup(_WRAP_UP + _CLOSE_THINKING)) - 1
+        return replace(options, thinking_budget=min(budget, room) if room > 0 else None)
 
     def _thinking(self, options: Options, rules: ReplyRules, constrained: bool) -> Thinking:
         controls, encode = self.tokenizer.controls, self.tokenizer.encode_markup

@@ -188,3 +188,15 @@ def test_a_request_beats_a_flag_which_beats_the_preset(byte_model):
     assert sampling(flags) == (0.7, 0.5, 7, 1.5)
     assert sampling(flags, reasoning_effort="low", top_k=500) == (1.0, 0.5, 500, 0)
     assert sampling({"greedy": True}, temperature=2, presence_penalty=2) == (0, 1, 20, 0)
+
+
+def test_a_default_budget_gives_way_to_the_limit_and_a_request_keeps_its_own(byte_model):
+    frontend = load_frontend(byte_model, defaults=Options(thinking_budget=500))
+
+    def thinking(**options):
+        return frontend.prepare(chat("Hi"), Options(thinking=True, **options)).thinking
+
+    cut = thinking(max_new=510)
+    assert cut.budget + len(cut.wrap_up) + 1 == 510
+    assert [thinking(max_new=limit).budget for limit in (500, 5000, None)] == [500] * 3
+    assert thinking(max_new=510, thinking_budget=505).budget == 505
