@@ -1,7 +1,8 @@
 """Output formats and tool definitions as one llguidance grammar."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from capyflash.errors import RequestError
 from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
 from capyflash.frontend.chat import Tool
+from capyflash.frontend.closing import closed, rebased
 from capyflash.frontend.fields import invalid
 from capyflash.frontend.options import Options, OutputFormat
-from capyflash.frontend.schema import Schema, branches
+from capyflash.frontend.schema import CLASH, SPELLINGS, Schema, branches, value_branches
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -25,11 +27,11 @@ _JSON_STYLE = {
     "key_separator": ": ",
     "coerce_one_of": True,
 }
-_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
-_SCHEMA_VALUES = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_UNENFORCED_AT_THE_ROOT = {"minProperties", "maxProperties", "patternProperties", "enum"}
 # Otherwise each mask looks ahead through all the text that the grammar forces, however long.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _ANYTHING = "/(?s:.*)/"
+_BRACKETS = {"array": r"\[", "object": r"\{"}
 _VALUE_END = json.dumps("\n</parameter>\n")
 
 
@@ -62,13 +64,15 @@ def build_grammar(
 def refusal(param: str, reason: str, code: str = "invalid_grammar") -> RequestError:
     if code == "invalid_json_schema" and ("nimplemented" in reason or "nsupported" in reason):
         code = "unsupported_json_schema"
+    if reason.startswith("NoExtension"):
+        reason = "no text can go on from here and end"
     return invalid(param, f"cannot be enforced: {' '.join(reason[:300].split())}", code)
 
 
 def _answer(output: OutputFormat) -> dict[str, Any]:
     _check_size(output.definition, output.param)
     if output.kind == "json":
-        schema = {"json_schema": _closed(output.definition) | {"x-guidance": _JSON_STYLE}}
+        schema = {"json_schema": closed(output.definition) | {"x-guidance": _JSON_STYLE}}
         return _checked(schema, output.param, "invalid_json_schema")
     if output.kind == "regex":
         lark = f"start: /{regex_to_lark(output.definition, 'dw')}/"
@@ -101,10 +105,9 @@ def _calls(tools: list[Tool], controls: Mapping[str, int], several: bool) -> dic
 def _strict_body(root: Schema, rules: list[str]) -> str:
     """The parameters in their declared order. Adds the rules that it names to `rules`."""
     _checked({"json_schema": root | {"x-guidance": _JSON_STYLE}}, "tools", "invalid_json_schema")
-    if _intersects(root):
-        raise refusal("tools", "allOf joins several schemas", "unsupported_json_schema")
     shapes = []
     for shape in branches(root, root):
+        _check_enforced(shape, _UNENFORCED_AT_THE_ROOT)
         properties, required = shape.get("properties") or {}, shape.get("required") or []
         if not (isinstance(properties, dict) and isinstance(required, list)):
             raise refusal("tools", "properties or required is malformed", "invalid_json_schema")
@@ -112,7 +115,9 @@ def _strict_body(root: Schema, rules: list[str]) -> str:
             raise refusal("tools", "a required parameter has no schema", "invalid_json_schema")
         steps = []
         for key, schema in properties.items():
-            values = [_value(option, root, rules) for option in branches(schema, root)]
+            options = list(value_branches(schema, root))
+            types = {option.get("type", "string") for option in options}
+            values = [_value(option, types, root, rules) for option in options]
             if not values:
                 raise refusal("tools", f"no value fits {key!r}", "invalid_json_schema")
             opening = _literal(f"<parameter={key}>\n")
@@ -123,24 +128,40 @@ def _strict_body(root: Schema, rules: list[str]) -> str:
     return f"({' | '.join(shapes)})"
 
 
-def _intersects(schema: Any) -> bool:
-    if isinstance(schema, dict):
-        parts = schema.get("allOf")
-        return (isinstance(parts, list) and len(parts) > 1) or _intersects([*schema.values()])
-    return isinstance(schema, list) and any(map(_intersects, schema))
+def _check_enforced(branch: Schema, unenforced: Collection[str] = ()) -> None:
+    if CLASH in branch:
+        reason = f"parts that it joins differ in {branch[CLASH]}"
+        raise refusal("tools", reason, "unsupported_json_schema")
+    for keyword in sorted(branch.keys() & unenforced):
+        raise refusal("tools", f"{keyword} of the arguments themselves", "unsupported_json_schema")
 
 
-def _value(schema: Schema, root: Schema, rules: list[str]) -> str:
+def _value(schema: Schema, types: set[str], root: Schema, rules: list[str]) -> str:
     """One alternative of a parameter, with its closing tag. Strings are raw; the rest is JSON."""
+    _check_enforced(schema)
     if schema.get("type", "string") != "string":
-        wrapped = _closed(schema, "#/$defs/root") | {"x-guidance": _JSON_STYLE}
         if "$ref" in json.dumps(schema):
-            wrapped["$defs"] = {"root": _closed(root, "#/$defs/root")}
-        return f"%json {json.dumps(wrapped)} {_VALUE_END}"
+            schema = rebased(schema, "#/$defs/root") | {
+                "$defs": {"root": rebased(root, "#/$defs/root")}
+            }
+        return f"%json {json.dumps(closed(schema) | {'x-guidance': _JSON_STYLE})} {_VALUE_END}"
+    text = _string(schema)
+    if others := sorted(types - {"string", "null"}):
+        text = f"({text}) & {_unlike(others)}"
     name = f"string_{len(rules)}"
-    rules.append(f"{name.upper()}: {_string(schema)}")
+    rules.append(f"{name.upper()}: {text}")
     rules.append(f"{name}[lazy]: {name.upper()} {_VALUE_END}")
     return name
+
+
+def _unlike(types: list[str]) -> str:
+    """Strings that the parser will not give one of these types, whose limits they need not meet."""
+    # The lexer never goes back, so a bracket must decide at once.
+    brackets = "".join(_BRACKETS.get(name, "") for name in types)
+    first_line = rf"/([^\n{brackets}][^\n]*)?/"
+    if words := "|".join(SPELLINGS[name] for name in types if name not in _BRACKETS):
+        first_line += f" & ~(/{words}/)"
+    return rf"(({first_line}) /(\n(?s:.*))?/)"
 
 
 def _string(schema: Schema) -> str:
@@ -155,33 +176,11 @@ def _string(schema: Schema) -> str:
         return f"(/(?s:.{{{least}}})/ & ~({seems_to_end})) /(?s:.{{0,{rest}}})/"
     pattern = schema["pattern"]
     before = "" if pattern.startswith("^") else "(?s:.*)"
-    after = "" if pattern.endswith("$") else "(?s:.*)"
-    matches = (
-        f"/{before}({regex_to_lark(pattern.removeprefix('^').removesuffix('$'), 'dw')}){after}/"
-    )
+    body, anchors = re.subn(r"(?<!\\)((?:\\\\)*)\$\Z", r"\1", pattern.removeprefix("^"))
+    matches = f"/{before}({regex_to_lark(body, 'dw')}){'' if anchors else '(?s:.*)'}/"
     if most is not None:  # A count crossed with the exclusion below has too many states.
         return f"{matches} & /[^<]{{{least},{int(most)}}}/"
     return f'{matches} & /(?s:.{{{least},}})/ & ~({_ANYTHING} "</parameter>" {_ANYTHING})'
-
-
-def _closed(schema: Any, root: str = "#", close: bool = True) -> Any:
-    """Objects that list properties take no others unless they say so. References move to `root`."""
-    if isinstance(schema, list):
-        return [_closed(item, root, close) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    closed = dict(schema)
-    for key, value in schema.items():
-        if key in _SCHEMA_VALUES:
-            # Closed, each part of an allOf would forbid the properties of the others.
-            closed[key] = _closed(value, root, close=key != "allOf")
-        elif key in _SCHEMA_MAPS and isinstance(value, dict):
-            closed[key] = {name: _closed(item, root) for name, item in value.items()}
-        elif key == "$ref" and isinstance(value, str) and value.startswith("#"):
-            closed[key] = root + value[1:]
-    if close and "properties" in schema and "allOf" not in schema:
-        closed.setdefault("additionalProperties", False)
-    return closed
 
 
 def _literal(text: str) -> str:

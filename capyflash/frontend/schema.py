@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
@@ -21,6 +22,20 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+_CHOICES = ("$ref", "anyOf", "oneOf")
+_REMARKS = {"title", "description", "default", "examples", "deprecated", "$defs", "definitions"}
+
+CLASH = "x-clash"
+"""In a branch, names a keyword that two of its parts give differently. Only one of them is kept."""
+SPELLINGS = {
+    "integer": "-?[0-9]+",
+    "number": r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?",
+    "boolean": "(?i:true|false)",
+    "null": "(?i:null)|None",
+    "array": r"\[(?s:.*)\]",
+    "object": r"\{(?s:.*)\}",
+}
+"""Where a parameter may be a string, only these are taken for another type."""
 
 
 def parameter_types(root: Schema) -> dict[str, frozenset[str]]:
@@ -29,7 +44,7 @@ def parameter_types(root: Schema) -> dict[str, frozenset[str]]:
     for branch in branches(root, root):
         properties = branch.get("properties")
         for name, schema in properties.items() if isinstance(properties, dict) else ():
-            named = {option["type"] for option in branches(schema, root) if "type" in option}
+            named = {option["type"] for option in value_branches(schema, root) if "type" in option}
             types[name] = types.get(name, frozenset()) | named
     return types
 
@@ -40,20 +55,33 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     return [branch for branch in visited if branch is not None]
 
 
+def value_branches(schema: Any, root: Schema) -> Iterator[Schema]:
+    """Those of a parameter. One that has limits but no type is split into all the types."""
+    for branch in branches(schema, root):
+        if "type" in branch or branch.keys() <= _REMARKS:
+            yield branch
+        else:
+            yield from (branch | {"type": name} for name in _TYPE_NAMES.values())
+
+
 def _visit(schema: Any, root: Schema, depth: int) -> Iterator[Schema | None]:
     """Yields at every step, if only None, so that the caller's limit bounds the work."""
     yield None
     if schema is True:
         yield {}
-    if not isinstance(schema, dict) or depth > 16:
+    if not isinstance(schema, dict) or depth > 32:
         return
-    for key in ("$ref", "anyOf", "oneOf", "allOf"):
+    for key in (*_CHOICES, "allOf"):
         if key in schema:
             options = [_referenced(schema[key], root)] if key == "$ref" else schema[key]
+            options = options if isinstance(options, list) else []
             shared = {k: v for k, v in schema.items() if k != key}
-            for option in options if isinstance(options, list) else ():
-                merged = shared | option if isinstance(option, dict) else option
-                yield from _visit(merged, root, depth + 1)
+            if key == "allOf" and len(options) > 1:
+                options, shared[key] = options[:1], options[1:]
+            for option in options:
+                if isinstance(option, dict) or option is True:
+                    joined = shared if option is True else _both(shared, option)
+                    yield from _visit(joined, root, depth + 1)
             return
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     declared = schema.get("type")
@@ -66,6 +94,35 @@ def _visit(schema: Any, root: Schema, depth: int) -> Iterator[Schema | None]:
         yield from (schema | {"type": name} for name in names if isinstance(name, str))
     else:
         yield {key: value for key, value in schema.items() if key != "type"}
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    """One schema for the values that fit both."""
+    joined, later = first | second, []
+    for key in first.keys() & second.keys() - _REMARKS:
+        a, b = first[key], second[key]
+        if a == b:
+            continue
+        if key == "properties" and isinstance(a, dict) and isinstance(b, dict):
+            joined[key] = a | b | {n: {"allOf": [a[n], b[n]]} for n in a if a[n] != b.get(n, a[n])}
+        elif key in ("required", "allOf") and isinstance(a, list) and isinstance(b, list):
+            joined[key] = a + b
+        elif key in _CHOICES:
+            later.append({key: a})
+        else:
+            joined[CLASH] = key
+    for part in (first, second):
+        limits_others = part.get("additionalProperties", True) is not True
+        if limits_others and _names(joined) - _names(part):
+            joined[CLASH] = "additionalProperties"
+    if later and isinstance(parts := joined.get("allOf", []), list):
+        joined["allOf"] = parts + later
+    return joined
+
+
+def _names(schema: Schema) -> set[str]:
+    properties = schema.get("properties")
+    return set(properties) if isinstance(properties, dict) else set()
 
 
 def _referenced(pointer: Any, root: Schema) -> Any:
@@ -81,7 +138,8 @@ def _referenced(pointer: Any, root: Schema) -> Any:
 def typed_json(text: str, types: frozenset[str]) -> str:
     """A parameter's text as JSON. Text that fits no type stays a string, for the tool to judge."""
     as_string = json.dumps(text, ensure_ascii=False)
-    if "string" in types and text != text.strip():
+    others = (SPELLINGS[name] for name in types & SPELLINGS.keys())
+    if "string" in types and not any(re.fullmatch(spelling, text) for spelling in others):
         return as_string
     try:
         value = _literal(text.strip())

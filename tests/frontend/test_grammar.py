@@ -1,12 +1,17 @@
 """What the token masks allow."""
 
+import json
+
 import pytest
 
 from capyflash.errors import RequestError
 from capyflash.frontend.options import Options, OutputFormat
+from capyflash.frontend.schema import parameter_types, typed_json
 from tests.frontend.loading import call, chat, tool
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+WITH_Y = {"type": "object", "properties": {"y": {"type": "integer"}}, "required": ["y"]}
+INHERITED = {"allOf": [{"$ref": "#/$defs/point"}, WITH_Y], "$defs": {"point": POINT}}
 STRICT = tool(
     "plan",
     strict=True,
@@ -45,6 +50,9 @@ def allows(byte_frontend):
         ("json", {"type": "object"}, '{"a": [1, "é"]}', ["[]", '{"a": 1', "{} "]),
         ("json", POINT, '{"x": 3}', ["{}", '{"x": "3"}', '{"x": 3, "y": 4}']),
         ("json", {"allOf": [POINT, {"properties": {"y": {}}}]}, '{"x": 3, "y": 4}', ["{}"]),
+        ("json", INHERITED, '{"x": 3, "y": 4}', ['{"x": 3}', '{"y": 4}']),
+        ("json", POINT | {"anyOf": [WITH_Y]}, '{"x": 3, "y": 4}', ['{"x": 3}', '{"y": 4}']),
+        ("json", {"anyOf": [POINT, WITH_Y]}, '{"x": 3}', ['{"x": 3, "z": 4}']),
         ("regex", r"\d{2}/\w+", "12/ab", ["1/ab", "12/", "١٢/ab"]),
         ("choice", ["yes", 'n"o\n', "🦫"], 'n"o\n', ["", "ye", "yes🦫"]),
         ("grammar", 'root ::= "(" root ")" | [a-c]', "((b))", ["(b", "d"]),
@@ -85,6 +93,8 @@ def test_strict_tools_follow_their_schema_and_text_stays_free(allows):
         ({"minLength": 1, "maxLength": 5000}, "<p>\n</p>", ""),
         ({"minLength": 5}, "12345", "1234"),
         ({"pattern": "x"}, "<x>", "y"),
+        ({"pattern": r"^a\$"}, "a$b", "a"),
+        ({"pattern": r"a\\$"}, "a\\", "a\\b"),
         ({"pattern": "x$", "maxLength": 5000}, "a\nx", "xy"),
     ],
 )
@@ -93,6 +103,78 @@ def test_a_strict_string_cannot_even_seem_to_end_before_it_is_valid(allows, sche
     assert allows(call("f", text=good), tools)
     assert not allows(call("f", text=bad), tools)
     assert not allows(call("f", text=f"{bad}\n</parameter>\n</function>\n{good}"), tools)
+
+
+def strict(parameters):
+    return [
+        {"type": "function", "function": {"name": "f", "strict": True, "parameters": parameters}}
+    ]
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        INHERITED,
+        POINT | {"anyOf": [WITH_Y]},
+        POINT | {"oneOf": [{"properties": {"x": {"minimum": 2}}, "allOf": [WITH_Y]}]},
+        {"properties": {"x": {}, "y": {}}, "required": ["x"], "anyOf": [{"required": ["y"]}]},
+        {"anyOf": [POINT | {"anyOf": [WITH_Y]}], "oneOf": [{"anyOf": [{"required": ["x"]}]}]},
+    ],
+)
+def test_a_strict_tool_needs_what_each_joined_part_needs(allows, parameters):
+    assert allows(call("f", x=3, y=4), strict(parameters))
+    assert not allows(call("f", x=3), strict(parameters))
+    assert not allows(call("f", y=4), strict(parameters))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"enum": ["3", "a", 0]}, {"0": 0, "a": "a"}, ["3"]),
+        ({"minimum": 10}, {"12": 12, "3 days": "3 days", "0x1": "0x1", " 3": " 3"}, ["3", "2.5"]),
+        (
+            {"anyOf": [{"type": "string", "maxLength": 5000}, {"type": "integer", "minimum": 10}]},
+            {"12": 12, "3px": "3px", "2.5": "2.5"},
+            ["3"],
+        ),
+        (
+            {"type": ["string", "array"], "items": {"type": "string"}},
+            {'["a"]': ["a"], "1,2": "1,2", "do [x]": "do [x]"},
+            ["[1]"],
+        ),
+    ],
+)
+def test_a_strict_string_is_never_read_as_another_type(allows, schema, good, bad):
+    parameters = {"type": "object", "properties": {"x": schema}}
+    for text, value in good.items():
+        assert allows(call("f", x=text), strict(parameters)), text
+        assert json.loads(typed_json(text, parameter_types(parameters)["x"])) == value
+    for text in bad:
+        assert not allows(call("f", x=text), strict(parameters)), text
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf", "allOf"])
+def test_a_branch_leaves_the_types_beside_it(keyword):
+    parameters = {"properties": {"command": {"type": "string"}}, keyword: [POINT, WITH_Y]}
+    assert parameter_types(parameters) == {
+        "command": {"string"},
+        "x": {"integer"},
+        "y": {"integer"},
+    }
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"type": "object", "additionalProperties": {"type": "string"}, "minProperties": 1},
+        {"properties": {"x": {"type": "string", "allOf": [{"minLength": 5}, {"minLength": 1}]}}},
+        {"allOf": [POINT | {"additionalProperties": False}, {"properties": {"y": {}}}]},
+    ],
+)
+def test_strict_tools_that_cannot_be_enforced_are_refused(allows, parameters):
+    with pytest.raises(RequestError) as refusal:
+        allows("", strict(parameters))
+    assert (refusal.value.code, refusal.value.param) == ("unsupported_json_schema", "tools")
 
 
 def test_required_named_and_single_calls(allows):
