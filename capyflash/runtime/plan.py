@@ -25,6 +25,10 @@ class _Card:
     fixed: int
     per_page: int
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.name.startswith("cpu")
+
     def pages(self, headroom: int) -> int:
         return (self.free - self.weights - self.fixed - headroom) // max(self.per_page, 1)
 
@@ -151,18 +155,8 @@ def _cards(
 
 
 def _shortfall(settings: Settings, card: _Card, pages: int, headroom: int) -> str:
-    if card.pages(headroom) > 0:
-        flag = "--kv-capacity" if isinstance(settings.kv_capacity, int) else "--max-context"
-        cure = f"use {flag} {card.pages(headroom) * PAGE_TOKENS} or a smaller --kv-dtype"
-    elif card.pages(0) > 0:
-        cure = "lower --vram-headroom-mib"
-    elif card.weights < card.free:
-        cure = "lower --prefill-chunk, --max-concurrency or --device-state-slots"
-    else:
-        cure = "use a smaller model or --quantize nvfp4"
-    if settings.vision and card.weights < card.free:
-        cure += ", or lower --max-vision-tokens"
-    if settings.tp == 1:
+    cure = _cure(settings, card, headroom)
+    if settings.tp == 1 and not card.is_cpu:
         cure += ", or use --tp 2"
     needs = f"weights {card.weights >> 20}, state and workspace {card.fixed >> 20}"
     needs += f", headroom {headroom >> 20}" if headroom else ""
@@ -170,3 +164,24 @@ def _shortfall(settings: Settings, card: _Card, pages: int, headroom: int) -> st
         f"the model does not fit {card.name}: {card.free >> 20} MiB are free and it needs "
         f"{needs}, cache for {pages * PAGE_TOKENS} tokens {pages * card.per_page >> 20}; {cure}"
     )
+
+
+def _cure(settings: Settings, card: _Card, headroom: int) -> str:
+    if (tokens := card.pages(headroom) * PAGE_TOKENS) > 0:
+        sizes = {"--max-context": settings.max_context, "--kv-capacity": settings.kv_capacity}
+        over = [flag for flag, size in sizes.items() if isinstance(size, int) and size > tokens]
+        cure = f"use {' '.join(f'{flag} {tokens}' for flag in over)} or a smaller --kv-dtype"
+        return cure + ", or lower --max-vision-tokens" * settings.vision
+    if card.pages(0) > 0:
+        return "lower --vram-headroom-mib"
+    reducible = {
+        "--prefill-chunk": settings.prefill_chunk > 128,
+        "--max-concurrency": settings.max_concurrency > 1,
+        "--device-state-slots": _device_states(settings)[-1] > 0,
+        "--max-vision-tokens": settings.vision and settings.max_vision_tokens > 64,
+    }
+    if card.weights < card.free and (flags := [flag for flag, can in reducible.items() if can]):
+        return f"lower {' or '.join(flags)}"
+    if card.is_cpu or settings.quantize:  # The CPU holds every format in float32.
+        return "use a smaller model"
+    return "use a smaller model (--quantize nvfp4 shrinks a BF16 one)"

@@ -44,6 +44,12 @@ def test_what_does_not_fit_is_refused_with_a_setting_that_does():
         plan((8000, 8000))
     with pytest.raises(SettingsError, match="lower --prefill-chunk"):
         plan((8400, 8400))
+    with pytest.raises(SettingsError, match=r"; use a smaller model$"):
+        plan((8400, 8400), prefill_chunk=128, device_state_slots=0, quantize="nvfp4")
+    with pytest.raises(SettingsError, match="use --max-context 90880 --kv-capacity 90880 "):
+        plan((16000, 10000), max_context=100000, kv_capacity=100000)
+    with pytest.raises(SettingsError, match="use --kv-capacity 90880 "):
+        plan((16000, 10000), max_context=4096, kv_capacity=100000)
 
 
 def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):
