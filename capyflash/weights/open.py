@@ -52,7 +52,7 @@ def open_checkpoint(
     recipe = None if random_weights is None else find_recipe(random_weights)
     model = _open_model(_existing(path), recipe)
     if drafter is not None:
-        folder = Folder(_existing(drafter))
+        folder = _drafter_folder(_existing(drafter))
         model = DraftedCheckpoint(model, _open_folder(folder, folder.drafter_configs(), recipe))
     if recipe is not None:
         check_recipe(recipe, model)
@@ -73,7 +73,7 @@ def open_outline(model: str, drafter: str | None = None) -> Checkpoint:
         outline.proposal_rows = None  # no folder has that head
     if drafter is None:
         return outline
-    folder = Folder(Path(resolve(drafter, weights=False)))
+    folder = _drafter_folder(Path(resolve(drafter, weights=False)))
     return DraftedCheckpoint(
         outline, _open_folder(folder, folder.drafter_configs(), _stand_in(folder))
     )
@@ -95,6 +95,12 @@ def _open_model(path: Path, recipe: Recipe | None) -> Checkpoint:
     if recipe is None:
         return stored
     return RandomCheckpoint(stored.name, stored.configs, stored.resource, recipe)
+
+
+def _drafter_folder(path: Path) -> Folder:
+    if not _is_folder(path):
+        raise ModelError(f"{path} is a file; give --drafter a DFlash checkpoint's folder or hub id")
+    return Folder(path)
 
 
 def _open_folder(

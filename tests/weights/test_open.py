@@ -44,5 +44,7 @@ def test_a_random_drafter_needs_only_its_config(qwen, tmp_path):
 
 
 def test_a_model_is_not_a_drafter(qwen):
+    with refused("is a file"):
+        open_checkpoint(str(qwen), drafter=str(qwen / "chat_template.jinja"))
     with refused("Qwen3_5ForCausalLM.*not a drafter"):
         open_checkpoint(str(qwen), drafter=str(qwen))
