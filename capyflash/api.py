@@ -12,7 +12,7 @@ import msgspec
 
 from capyflash.engine.core import Core
 from capyflash.engine.request import FinishReason, Outcome
-from capyflash.errors import CapyflashError, RequestError
+from capyflash.errors import CapyflashError, RequestError, SettingsError
 from capyflash.frontend.chat import ToolCall, read_chat
 from capyflash.frontend.events import Event, Text, Transcript
 from capyflash.frontend.fields import Fields
@@ -100,7 +100,7 @@ class Engine:
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any
     ) -> None:
-        located = locate(Settings(model=os.fspath(model), **settings))
+        located = locate(_read_settings({**settings, "model": model}))
         _, files = describe(located, chat_template)
         policy = Policy(
             rope_yarn_factor=located.rope_yarn_factor,
@@ -151,7 +151,7 @@ def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
     """The same settings with local paths for hub ids, which are downloaded if need be."""
     weights = fetch_weights and settings.random_weights is None
     model = resolve(settings.model, weights=weights)
-    drafter = settings.drafter and resolve(os.fspath(settings.drafter), weights=weights)
+    drafter = settings.drafter and resolve(settings.drafter, weights=weights)
     return msgspec.structs.replace(settings, model=model, drafter=drafter)
 
 
@@ -162,6 +162,24 @@ def describe(settings: Settings, chat_template: str | None) -> tuple[str, TextFi
     )
     files = TextFiles.read(checkpoint.resource, checkpoint.configs["text"], chat_template)
     return checkpoint.name, files
+
+
+def _read_settings(given: dict[str, Any]) -> Settings:
+    """As the other rank will decode them, so that what one rank takes, two do."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if hasattr(value, "tolist"):  # NumPy's and torch's numbers
+            return value.tolist()
+        raise SettingsError(f"no setting takes a value of type {type(value).__name__}")
+
+    for name in sorted(given.keys() - Settings.__struct_fields__):
+        raise TypeError(f"Engine() has no setting {name!r}")
+    try:
+        return msgspec.convert(msgspec.to_builtins(given, enc_hook=plain), Settings)
+    except msgspec.ValidationError as error:
+        raise SettingsError(f"a setting is wrong: {error}") from None
 
 
 def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]], vision: bool) -> Prompt:

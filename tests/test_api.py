@@ -11,16 +11,19 @@ from pathlib import Path
 import pytest
 
 import capyflash
+from capyflash.frontend.options import Options
 from tests.frontend.loading import text_cases
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """\
-import sys
-import capyflash
+import pathlib, sys
+import capyflash, numpy
 
 print("started", "torch" in sys.modules)
-engine = capyflash.Engine(sys.argv[1], tp=2, device="cpu", max_context=64)
+folder = pathlib.Path(sys.argv[1])
+settings = {"max_context": numpy.int64(64), "slot_save_path": folder / "slots"}
+engine = capyflash.Engine(folder, tp=2, device="cpu", **settings)
 stream = engine.stream("Hi", max_new=6, seed=1, thinking=False)
 whole = engine.generate("Hi", max_new=6, seed=1, thinking=False)
 print("".join(stream) == whole.text != "", len(whole.token_ids))
@@ -103,3 +106,15 @@ def test_closing_fails_what_is_open(tmp_path):
         stream.result()
     with pytest.raises(capyflash.EngineError):
         engine.generate([1])
+
+
+@pytest.mark.parametrize("wrong", [{"max_context": 512.0}, {"spec": "best"}, {"tp": object()}])
+def test_settings_of_the_wrong_type_are_refused(wrong):
+    with pytest.raises(capyflash.SettingsError, match=f"{next(iter(wrong))}|of type object"):
+        capyflash.Engine("unread", **wrong)
+
+
+@pytest.mark.parametrize("wrong", [{"logit_bias": {"5": 100}}, {"stop_token_ids": 13}])
+def test_token_ids_of_the_wrong_type_are_refused(wrong):
+    with pytest.raises(capyflash.RequestError, match="must hold token ids"):
+        Options(**wrong)

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 from capyflash.frontend.fields import invalid
@@ -84,6 +85,10 @@ class Options:
             self._check_number(name)
         for name in ("stop", "reasoning_stop"):
             self._check_stops(name)
+        for name in ("stop_token_ids", "logit_bias"):
+            ids = getattr(self, name)
+            if not (isinstance(ids, Collection) and all(isinstance(id, Integral) for id in ids)):
+                raise invalid(name, "must hold token ids, as integers")
         if self.reasoning_effort not in (None, *EFFORTS):
             raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
         if self.thinking and self.reasoning_effort == "none":
