@@ -78,7 +78,7 @@ def test_the_cpu_rounds_long_prompts_only_when_told_to(model, precision, most):
     assert most / 10 <= error(rounded[1], exact[1]) <= most
 
 
-@setups("cpu-tp2", "gpu-mailbox", "gpu-nccl")
+@setups("cpu-tp2", "gpu-mailbox", "gpu-nccl", emulated=["gpu-mailbox"])
 def test_int8_payloads_touch_long_prompts_only(model, setup):
     exact, rounded = (
         last_rows(model, (256, 600), tp_ar_payload=name, **setup) for name in ("bf16", "int8")

@@ -25,8 +25,6 @@ def test_capy_tiny(fixtures, setup):
     cases = text_cases(fixtures)
     if setup.get("tp") == 2 and on_gpu(setup):
         cases = [case for case in cases if len(case["greedy_ids"]) < 20]  # one card takes turns
-    elif setup.get("tp") == 2:
-        cases = [case for case in cases if len(case["prompt_ids"]) < 8000]  # half of all the work
     limits = {"max_context": 8448, "kv_capacity": 16384, "max_pending_requests": 64}
     with start(fixtures / "capy-tiny/model", max_concurrency=8, **limits, **setup) as core:
         replies = [submit(core, case["prompt_ids"], len(case["greedy_ids"])) for case in cases]
