@@ -73,7 +73,7 @@ def _visit(schema: Any, root: Schema, depth: int) -> Iterator[Schema | None]:
         return
     for key in (*_CHOICES, "allOf"):
         if key in schema:
-            options = [_referenced(schema[key], root)] if key == "$ref" else schema[key]
+            options = [referenced(schema[key], root)] if key == "$ref" else schema[key]
             options = options if isinstance(options, list) else []
             shared = {k: v for k, v in schema.items() if k != key}
             if key == "allOf" and len(options) > 1:
@@ -125,7 +125,7 @@ def _names(schema: Schema) -> set[str]:
     return set(properties) if isinstance(properties, dict) else set()
 
 
-def _referenced(pointer: Any, root: Schema) -> Any:
+def referenced(pointer: Any, root: Schema) -> Any:
     if not isinstance(pointer, str) or not pointer.startswith("#"):
         return None
     target: Any = root

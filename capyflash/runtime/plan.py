@@ -171,7 +171,7 @@ def _cure(settings: Settings, card: _Card, headroom: int) -> str:
         sizes = {"--max-context": settings.max_context, "--kv-capacity": settings.kv_capacity}
         over = [flag for flag, size in sizes.items() if isinstance(size, int) and size > tokens]
         cure = f"use {' '.join(f'{flag} {tokens}' for flag in over)} or a smaller --kv-dtype"
-        return cure + ", or lower --max-vision-tokens" * settings.vision
+        return f"{cure}, or lower --max-vision-tokens" if settings.vision else cure
     if card.pages(0) > 0:
         return "lower --vram-headroom-mib"
     reducible = {

@@ -105,6 +105,17 @@ def test_a_strict_string_cannot_even_seem_to_end_before_it_is_valid(allows, sche
     assert not allows(call("f", text=f"{bad}\n</parameter>\n</function>\n{good}"), tools)
 
 
+def test_only_the_definitions_that_are_joined_stay_open(allows):
+    wrapped = {"allOf": [{"$ref": "#/$defs/other"}]}
+    schema = {
+        "properties": {"a": wrapped, "b": {"allOf": [{"$ref": "#/$defs/point"}, WITH_Y]}},
+        "$defs": {"point": POINT, "other": {**POINT}},
+    }
+    output = OutputFormat("json", schema)
+    assert allows('{"a": {"x": 1}, "b": {"x": 1, "y": 2}}', output_format=output)
+    assert not allows('{"a": {"x": 1, "y": 2}}', output_format=output)
+
+
 def strict(parameters):
     return [
         {"type": "function", "function": {"name": "f", "strict": True, "parameters": parameters}}
