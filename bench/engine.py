@@ -3,6 +3,7 @@
 from typing import Any
 
 from bench.context import PROMPT_TOKENS, Context, Figures
+from bench.pair import peak_memory
 from bench.timing import graph_replay_ms, kernel_times
 from capyflash.cli.bench import generate, measure
 from capyflash.engine.core import Core
@@ -73,10 +74,10 @@ def long_context(context: Context) -> Figures:
 
 
 def two_bit(context: Context) -> Figures:
-    blocks = {"random_weights": "gguf-2bit", "kv_dtype": "rk8v4", "max_context": 65536}
-    figures = _run(context, **blocks, gdn_state_fp16=True)
-    yield "decode", figures["decode_tok_s"], "tok/s"
-    yield "peak, without the CUDA context", figures["peak_mib"][0], "MiB"
+    chosen = {"random_weights": "gguf-2bit", "kv_dtype": "rk8v4", "max_context": 65536}
+    chosen |= {"gdn_state_fp16": True}
+    yield from peak_memory("rk8v4 cache of 65,536", context.settings(**chosen))
+    yield "decode", _run(context, **chosen)["decode_tok_s"], "tok/s"
 
 
 def breakdown(context: Context) -> Figures:

@@ -144,8 +144,8 @@ def peak_memory(name: str, settings: Settings) -> Figures:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
         reserved, planned, weights = json.loads(engine.stdout.readline())
         # The allocator gives nothing back after loading, so the driver still sees the peak.
-        outside = ((before - torch.cuda.mem_get_info()[0]) / 2**20 - sum(reserved)) / 2
-    for rank in range(2):
+        outside = ((before - torch.cuda.mem_get_info()[0]) / 2**20 - sum(reserved)) / settings.tp
+    for rank in range(settings.tp):
         yield f"{name}, rank {rank}: weights", weights[rank], "MiB"
         yield f"{name}, rank {rank}: peak with its CUDA context", reserved[rank] + outside, "MiB"
         yield f"{name}, rank {rank}: planned", planned[rank] + CUDA_CONTEXT_MIB, "MiB"
@@ -158,7 +158,7 @@ _MEMORY_RUN = "import sys, bench.pair; bench.pair.hold_engine(sys.argv[1])"
 def hold_engine(encoded_settings: str) -> None:
     """Runs two full chunks and some rounds, reports, and stays until its input closes."""
     settings = msgspec.json.decode(encoded_settings, type=Settings)
-    with Core(msgspec.structs.replace(settings, devices=(0, 0))) as core:
+    with Core(msgspec.structs.replace(settings, devices=(0,) * settings.tp)) as core:
         generate(core, 2 * settings.prefill_chunk + 1, 4, 1)
         planned = [device_bytes(settings, core._ranks.plan, b) / 2**20 for b in core.budgets]
         weights = [budget.weights / 2**20 for budget in core.budgets]
