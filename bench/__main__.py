@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from bench import engine, experts, kernels, pair, whole_model
+from bench import engine, experts, kernels, memory, pair, whole_model
 from bench.context import Context
 from capyflash.runtime.ceiling import read_ceiling
 
@@ -23,12 +23,13 @@ SECTIONS = {
     "concurrency": engine.concurrency,
     "long-context": engine.long_context,
     "one-rank": pair.one_rank,
-    "memory": pair.memory,
+    "memory": memory.full_context,
     "exchange": pair.exchange,
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,
     "attention": kernels.attention,
     "two-bit": engine.two_bit,
+    "two-bit-memory": memory.small_memory,
     "tower": experts.tower,
     "experts": experts.speed,
     "experts-memory": experts.memory,

@@ -7,7 +7,7 @@ from typing import Any
 
 from capyflash.runtime.settings import Settings
 
-PROMPT_TOKENS = 7680
+PROMPT_TOKENS, NEW_TOKENS = 7680, 256
 Figures = Iterator[tuple[str, float, str]]
 
 

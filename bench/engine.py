@@ -2,14 +2,11 @@
 
 from typing import Any
 
-from bench.context import PROMPT_TOKENS, Context, Figures
-from bench.pair import peak_memory
+from bench.context import NEW_TOKENS, PROMPT_TOKENS, Context, Figures
 from bench.timing import graph_replay_ms, kernel_times
 from capyflash.cli.bench import generate, measure
 from capyflash.engine.core import Core
 from capyflash.runtime.settings import Settings
-
-NEW_TOKENS = 256
 
 
 def _run(context: Context, prompt: int = PROMPT_TOKENS, **settings: Any) -> dict[str, Any]:
@@ -74,10 +71,10 @@ def long_context(context: Context) -> Figures:
 
 
 def two_bit(context: Context) -> Figures:
-    chosen = {"random_weights": "gguf-2bit", "kv_dtype": "rk8v4", "max_context": 65536}
-    chosen |= {"gdn_state_fp16": True}
-    yield from peak_memory("rk8v4 cache of 65,536", context.settings(**chosen))
-    yield "decode", _run(context, **chosen)["decode_tok_s"], "tok/s"
+    figures = _run(context, random_weights="gguf-2bit", kv_dtype="rk8v4")
+    yield "decode", figures["decode_tok_s"], "tok/s"
+    yield "decode, of the read ceiling", 100 * figures["ceiling_share"], "%"
+    yield "prefill, chunks of 1024", figures["prefill_tok_s"], "tok/s"
 
 
 def breakdown(context: Context) -> Figures:

@@ -5,9 +5,9 @@ import functools
 
 import torch
 
-from bench.context import PROMPT_TOKENS, Context, Figures
-from bench.engine import NEW_TOKENS, kernel_shares
-from bench.pair import peak_memory
+from bench.context import NEW_TOKENS, PROMPT_TOKENS, Context, Figures
+from bench.engine import kernel_shares
+from bench.memory import peak_memory
 from bench.timing import repeated_ms
 from capyflash.cli.bench import measure
 from capyflash.engine.core import Core

@@ -88,7 +88,7 @@ def small_card(context: Context) -> Figures:
     ):
         ceiling = read_ceiling(torch.device("cuda", 0))
         yield f"read ceiling of {SMALL_CARD_SMS} SMs", ceiling / 1e9, "GB/s"
-        for tokens in TOKENS[:-1]:  # The widest picks its tiles by the whole card's SMs.
+        for tokens in TOKENS:
             graph = torch.cuda.CUDAGraph()
             inputs = [_random(tokens, weight.inputs) for weight in weights]
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):

@@ -1,10 +1,7 @@
 """The parts of a two-GPU step that one GPU can measure. None is a two-GPU measurement."""
 
 import functools
-import json
 import os
-import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +11,9 @@ import torch
 
 from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import covered_us, gpu_events, graph_replay_ms, repeated_ms
-from capyflash.cli.bench import generate
-from capyflash.cli.plan import CUDA_CONTEXT_MIB
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
-from capyflash.engine.core import Core
 from capyflash.ops.norm import Norm
 from capyflash.runtime import messages as m
-from capyflash.runtime.plan import device_bytes
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.worker import Worker
@@ -128,39 +121,3 @@ def exchange(context: Context) -> Figures:
             milliseconds = repeated_ms(both_ranks)
             groups[0].check()
             yield f"{tokens} tokens", 1e3 * milliseconds / count, "us"
-
-
-def memory(context: Context) -> Figures:
-    """Both ranks on this card, at the full context, against the plan for two 16 GB cards."""
-    common = {"tp": 2, "max_context": 262144, "spec": "mtp", "embedding_host": True}
-    for recipe, kv_dtype in (("nvfp4", "int8"), ("nvfp4-fp8", "rk8v4")):
-        settings = context.settings(**common, random_weights=recipe, kv_dtype=kv_dtype)
-        yield from peak_memory(f"{recipe}, {kv_dtype}", settings)
-
-
-def peak_memory(name: str, settings: Settings) -> Figures:
-    command = [sys.executable, "-c", _MEMORY_RUN, msgspec.json.encode(settings)]
-    before = torch.cuda.mem_get_info()[0]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as engine:
-        reserved, planned, weights = json.loads(engine.stdout.readline())
-        # The allocator gives nothing back after loading, so the driver still sees the peak.
-        outside = ((before - torch.cuda.mem_get_info()[0]) / 2**20 - sum(reserved)) / settings.tp
-    for rank in range(settings.tp):
-        yield f"{name}, rank {rank}: weights", weights[rank], "MiB"
-        yield f"{name}, rank {rank}: peak with its CUDA context", reserved[rank] + outside, "MiB"
-        yield f"{name}, rank {rank}: planned", planned[rank] + CUDA_CONTEXT_MIB, "MiB"
-    yield f"{name}: outside the allocator, a rank", outside, "MiB"
-
-
-_MEMORY_RUN = "import sys, bench.pair; bench.pair.hold_engine(sys.argv[1])"
-
-
-def hold_engine(encoded_settings: str) -> None:
-    """Runs two full chunks and some rounds, reports, and stays until its input closes."""
-    settings = msgspec.json.decode(encoded_settings, type=Settings)
-    with Core(msgspec.structs.replace(settings, devices=(0,) * settings.tp)) as core:
-        generate(core, 2 * settings.prefill_chunk + 1, 4, 1)
-        planned = [device_bytes(settings, core._ranks.plan, b) / 2**20 for b in core.budgets]
-        weights = [budget.weights / 2**20 for budget in core.budgets]
-        print(json.dumps([core.peak_mib(), planned, weights]), flush=True)
-        sys.stdin.read()

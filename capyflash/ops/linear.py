@@ -97,6 +97,6 @@ def _by_vendor(weight: Weight) -> bool:
 
 
 def _gemm(x: Tensor, weight: Weight, out: Tensor, epilogue: _Epilogue, parts: int = 1) -> Tensor:
-    rows = out.flatten(0, -2)
-    kernels().gemm(weight.native, x, len(x), rows, int(epilogue), parts, stream())
+    rows, sms = out.flatten(0, -2), sm_count(x.device)
+    kernels().gemm(weight.native, x, len(x), rows, int(epilogue), parts, sms, stream())
     return out

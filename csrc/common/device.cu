@@ -51,12 +51,6 @@ void check(cudaError_t status) {
 void bind_device(int index) { check(cudaSetDevice(index)); }
 void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
 
-int sm_count() {
-  int count;
-  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, current_device()));
-  return count;
-}
-
 Event::Event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
 Event::~Event() { cudaEventDestroy(handle_); }
 void Event::record(Stream stream) { check(cudaEventRecord(handle_, stream.handle)); }

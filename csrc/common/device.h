@@ -12,7 +12,6 @@ constexpr size_t kSharedBytesLimit = 101376;
 void check(cudaError_t status);
 void bind_device(int index);
 void set_device_flags(unsigned flags);
-int sm_count();
 
 // A point in a stream's work. A wait refers to the latest `record` before it.
 class Event {

@@ -110,14 +110,14 @@ void launch_gemm(const Gemm& gemm, int teams, int parts, Stream stream) {
 }  // namespace
 
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
-          int parts, Stream stream) {
+          int parts, int sms, Stream stream) {
   require(weight.rows.inputs % 32 == 0 && x.stride % 8 == 0,
           "gemm: gguf blocks need multiples of 32 columns, and rows of x multiples of 8");
   const Epilogue kind = Epilogue(epilogue);
   const int bytes_a_row = kind == Epilogue::kFloat ? 4 : kind == Epilogue::kBf16 ? 2 : 1;
   for_each_part(weight, [&](const Weight& part, int first_row, bool plain) {
     const Rows<void> columns{static_cast<u8*>(out.data) + first_row * bytes_a_row, out.stride};
-    if (plain) return capy::gemm(part.rows, x, tokens, columns, epilogue, parts, stream);
+    if (plain) return capy::gemm(part.rows, x, tokens, columns, epilogue, parts, sms, stream);
     launch_gemm({part.rows, x, tokens, columns, kind}, part.woven ? 2 : 1, parts, stream);
   });
 }

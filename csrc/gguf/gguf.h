@@ -39,7 +39,7 @@ void for_each_part(const Weight& weight, Body body) {
 }
 
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
-          int parts, Stream stream);
+          int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,

@@ -40,13 +40,13 @@ void launch_gemm(Gemm gemm, int parts, Stream stream) {
 }  // namespace
 
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
-          int parts, Stream stream) {
+          int parts, int sms, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, Epilogue(epilogue)};
   if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
   if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.
-  if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sm_count()) {
+  if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sms) {
     return launch_gemm<1, 4, 1, 4>(gemm, parts, stream);
   }
   launch_gemm<2, 4, 1, 3>(gemm, parts, stream);

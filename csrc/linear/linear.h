@@ -31,7 +31,7 @@ struct Weight {
 
 // `out` has `parts * tokens` rows, of the type that the epilogue writes.
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
-          int parts, Stream stream);
+          int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 // To E4M3: row r of the weight divided by `scales[r]`, or each row of x by a scale found for it.
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);

@@ -7,7 +7,6 @@ namespace capy {
 
 void bind_device(int) {}
 void set_device_flags(unsigned) {}
-int sm_count() { return 4; }
 Event::Event() {}
 Event::~Event() {}
 void Event::record(Stream) {}
