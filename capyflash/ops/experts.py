@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.linear import swiglu
 from capyflash.ops.native import ceil_div, kernels, stream
 from capyflash.ops.packing import TILE_ROWS
@@ -21,14 +22,14 @@ def mix_experts(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: W
 
     `scores` is `[parts, tokens, experts + 1]`. A token visits its `chosen` best experts, best
     first, gated by the softmax of their scores, and then the shared one, gated by a sigmoid. On
-    the GPU nothing goes through the host, and a token's bits do not depend on the other tokens.
+    the GPU nothing goes through the host, and in a round a token's bits do not depend on the others.
     """
     tokens, experts = len(x), scores.shape[2] - 1
     if not x.is_cuda:
         return _mix_by_torch(x, scores.sum(0), chosen, gate_up, down)
     visits = (chosen + 1) * tokens
     hidden = down.outputs // (experts + 1)
-    crowded = chosen * tokens > _SMALL_GROUP * experts
+    crowded = tokens > MAX_ROUND_TOKENS and chosen * tokens > _SMALL_GROUP * experts
     paired = hidden % (2 * TILE_ROWS) == down.inputs % TILE_ROWS == 0
     size = _LARGE_GROUP if crowded and paired else _SMALL_GROUP
     groups = _most_groups(chosen * tokens, experts, size) + ceil_div(tokens, size)

@@ -1,7 +1,8 @@
 // A group of visits times its expert's packed weights, in rounds and in prefill alike.
 //
-// An expert's rows are short, so a warp takes its own tiles along all of K. A block's warps read
-// the same activations, which then come from L1. A visit's bits do not depend on its group.
+// An expert's rows are short, so a warp takes its own tiles along all of K, and a block's warps
+// read the same activations, which then come from L1. Only the first product of a round has too few
+// tiles for that: there the warps share one. A visit's bits depend on the size of groups alone.
 #include "common/launch.cuh"
 #include "experts/experts.h"
 #include "linear/gemm.cuh"
@@ -50,21 +51,36 @@ __device__ __forceinline__ void write(const Products& op, const int* visits, int
   }
 }
 
-// Grid: runs of an expert's tiles, groups.
-template <int kTiles, int kOctets, int kSlabsAhead, int kDepth>
-__global__ void __launch_bounds__(kWarps * 32, 2)
-    experts_kernel(const __grid_constant__ Products op) {
-  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>;
-  extern __shared__ __align__(128) u8 rings[];
-  __shared__ CopyBarrier barriers[kWarps][kDepth];
-  // The routing is just before the first product, and old enough to read early in the second.
-  if (op.swiglu) await_previous_kernel();
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
-  const int expert = op.routing.group_experts[blockIdx.y];
-  const int tile = (blockIdx.x * kWarps + warp) * kTiles, bank_tile = expert * op.tiles + tile;
-  if (expert < 0 || tile >= op.tiles) return;
+// Adds to the first warp's sums those of the others, which pass through their spent rings.
+__device__ __forceinline__ void gather(float (&sums)[2][1][4], u8* rings, int ring_bytes) {
+  const int lane = thread_index() % 32, warp = thread_index() / 32;
+  const auto place = [&](int w) { return reinterpret_cast<float*>(rings + w * ring_bytes) + lane; };
+#pragma unroll
+  for (int i = 0; i < 8; ++i) place(warp)[32 * i] = sums[i / 4][0][i % 4];
+  __syncthreads();
+  if (warp) return;
+#pragma unroll
+  for (int i = 8; i < 8 * kWarps; ++i) sums[i / 4 % 2][0][i % 4] += place(i / 8)[32 * (i % 8)];
+}
 
-  const int* visits = op.routing.group_visits + blockIdx.y * 8 * kOctets;
+// kSharers warps take turns along K of the same kTiles tiles.
+template <int kTiles_, int kOctets_, int kSlabsAhead, int kDepth_, int kSharers_>
+struct Shape {
+  static constexpr int kTiles = kTiles_, kOctets = kOctets_, kDepth = kDepth_, kSharers = kSharers_;
+  static constexpr int kBlockTiles = kWarps / kSharers * kTiles;
+  template <int kUsedOctets>
+  using Product = WarpProduct<kTiles, kUsedOctets, kSlabsAhead, kDepth>;
+};
+
+template <class Shape, int kOctets>
+__device__ __forceinline__ void multiply(const Products& op, int expert, const int* visits,
+                                         u8* rings, CopyBarrier (*barriers)[Shape::kDepth]) {
+  using Product = typename Shape::template Product<kOctets>;
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int tile = blockIdx.x * Shape::kBlockTiles + warp / Shape::kSharers * Shape::kTiles;
+  const int bank_tile = expert * op.tiles + tile, sharer = warp % Shape::kSharers;
+  if (tile >= op.tiles) return;
+
   int rows[kOctets];
 #pragma unroll
   for (int o = 0; o < kOctets; ++o) {
@@ -77,24 +93,42 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
     const int stages = op.bank.slabs() / stage_slabs(F);
     const u8* weights =
         segment.data + size_t(bank_tile - segment.first_tile) * stages * stage_bytes(F);
-    Product::template multiply<F, 1>(
-        weights, stages, 0, stages, op.x.data, op.bank.inputs, [&](int o) { return rows[o]; }, lane,
-        rings + warp * op.ring_bytes, barriers[warp], sums);
+    Product::template multiply<F, Shape::kSharers>(
+        weights, stages, sharer, stages, op.x.data, op.bank.inputs, [&](int o) { return rows[o]; },
+        lane, rings + warp * op.ring_bytes, barriers[warp], sums);
   });
-  write(op, visits, tile, bank_tile, sums);
+  if constexpr (Shape::kSharers > 1) gather(sums[0], rings, op.ring_bytes);
+  if (sharer == 0) write(op, visits, tile, bank_tile, sums);
 }
 
-template <int kTiles, int kOctets, int kSlabsAhead, int kDepth>
+// Grid: runs of an expert's tiles, groups.
+template <class Shape>
+__global__ void __launch_bounds__(kWarps * 32, Shape::kSharers > 1 ? 4 : 2)
+    experts_kernel(const __grid_constant__ Products op) {
+  extern __shared__ __align__(128) u8 rings[];
+  __shared__ CopyBarrier barriers[kWarps][Shape::kDepth];
+  // The routing is just before the first product, and old enough to read early in the second.
+  if (op.swiglu) await_previous_kernel();
+  const int expert = op.routing.group_experts[blockIdx.y];
+  const int* visits = op.routing.group_visits + blockIdx.y * 8 * Shape::kOctets;
+  if (expert < 0) return;
+  // An expert's last group is often mostly empty.
+  if constexpr (Shape::kOctets == 4) {
+    if (visits[16] < 0) return multiply<Shape, 2>(op, expert, visits, rings, barriers);
+  }
+  multiply<Shape, Shape::kOctets>(op, expert, visits, rings, barriers);
+}
+
+template <class Shape>
 void launch_shape(Products op, Stream stream) {
-  require(op.routing.group_size == 8 * kOctets, "experts: no kernel for this group size");
+  require(op.routing.group_size == 8 * Shape::kOctets, "experts: no kernel for this group size");
   for (int i = 0; i < op.bank.segment_count; ++i) {
-    require(op.bank.segments[i].tiles % kTiles == 0 && op.tiles % kTiles == 0,
+    require(op.bank.segments[i].tiles % Shape::kTiles == 0 && op.tiles % Shape::kTiles == 0,
             "experts: large groups need pairs of tiles");
   }
-  op.ring_bytes = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>::ring_bytes(op.bank);
-  const dim3 grid(ceil_div(op.tiles, kWarps * kTiles), op.routing.groups);
-  launch(experts_kernel<kTiles, kOctets, kSlabsAhead, kDepth>, grid, kWarps * 32,
-         kWarps * op.ring_bytes, stream, op);
+  op.ring_bytes = Shape::template Product<Shape::kOctets>::ring_bytes(op.bank);
+  const dim3 grid(ceil_div(op.tiles, Shape::kBlockTiles), op.routing.groups);
+  launch(experts_kernel<Shape>, grid, kWarps * 32, kWarps * op.ring_bytes, stream, op);
 }
 
 void launch_products(Products op, Stream stream) {
@@ -102,9 +136,10 @@ void launch_products(Products op, Stream stream) {
   require(op.tiles * kTileRows * (op.routing.experts + 1) == op.bank.outputs &&
               op.bank.inputs % 8 == 0 && op.x.stride % 8 == 0,
           "experts: each needs whole tiles, and rows of x must be multiples of 8");
-  // A round has few warps at work, so each keeps more of its weights in flight.
-  if (op.routing.group_size == 8) return launch_shape<1, 1, 2, 4>(op, stream);
-  launch_shape<2, 4, 1, 2>(op, stream);
+  if (op.routing.group_size != 8) return launch_shape<Shape<2, 4, 1, 2, 1>>(op, stream);
+  if (op.swiglu) return launch_shape<Shape<1, 1, 4, 2, kWarps>>(op, stream);
+  // The ring holds all of a short row before the first product has ended.
+  launch_shape<Shape<1, 1, 2, 4, 1>>(op, stream);
 }
 
 }  // namespace

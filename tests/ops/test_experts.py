@@ -45,7 +45,7 @@ class Mixture:
     ("device", "shape", "formats", "most"),
     [
         pytest.param(CPU, (5, 2, 64, 48), INT4, 9, id="cpu"),
-        pytest.param(GPU, (5, 2, 704, 96), INT4, 70, id="ragged", marks=small),
+        pytest.param(GPU, (5, 2, 704, 96), INT4, 260, id="ragged", marks=small),
         pytest.param(GPU, (3, 3, 96, 48), NVFP4, 20, id="ragged-unpaired", marks=small),
         pytest.param(GPU, (300, 10, 32, 16), NVFP4, 9, id="ragged-many", marks=small),
         pytest.param(GPU, (256, 8, 2048, 512), INT4, 600, id="whole", marks=pytest.mark.gpu),
@@ -59,8 +59,11 @@ def test_mixture(device, shape, formats, most):
     scores[0, :, 1] += 4
     want, whole = mixture.expected(x, scores), mixture(x, scores)
     assert max(map(error, whole, want)) < (1e-5 if device == CPU else 4e-3)
-    for rows in (slice(1), slice(4, 9)) if device == GPU else ():
-        assert torch.equal(mixture(x[rows], scores[:, rows]), whole[:, rows])
+    if device == GPU:
+        round_ = mixture(x[:40], scores[:, :40])
+        assert max(map(error, round_, want[:, :40])) < 4e-3
+        for rows in (slice(1), slice(4, 9)):
+            assert torch.equal(mixture(x[rows], scores[:, rows]), round_[:, rows])
     assert error(sum_parts(whole.to(device))[0], want.sum(0)) < 6e-3
 
 

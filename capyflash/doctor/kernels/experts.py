@@ -14,6 +14,7 @@ from capyflash.doctor.kernels.samples import (
     random_matrix,
     weight_of,
 )
+from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.norm import sum_parts
@@ -24,7 +25,7 @@ def mixture(
     format: Format, experts: int, chosen: int, hidden: int, width: int
 ) -> Iterator[Deviation]:
     """So many tokens crowd the experts, and so few do not; each has its own kernels."""
-    crowd = 8 * experts // chosen + 3
+    crowd = max(8 * experts // chosen, MAX_ROUND_TOKENS) + 3
     banks = [_bank(format, experts, *shape) for shape in ((2 * width, hidden), (hidden, width))]
     # Halves tie often, and expert 1 is so popular that it needs several groups.
     x = normal(crowd, hidden, scale=1 / 16)
@@ -40,7 +41,9 @@ def mixture(
     for place in range(chosen + 1):
         yield near(f"choice {place}", got[place], want[place], 4e-3)
     yield near("their sum", sum_parts(got)[0], want.sum(0), 6e-3)
-    yield same("three tokens alone", mixed(GPU, 3), got[:, :3])
+    few = mixed(GPU, 40)
+    yield near("a round", few, want[:, :40], 4e-3)
+    yield same("three tokens alone", mixed(GPU, 3), few[:, :3])
 
 
 def _bank(format: Format, experts: int, rows: int, columns: int) -> dict[str, Weight]:
