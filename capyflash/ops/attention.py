@@ -10,14 +10,16 @@ from torch import Tensor
 
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.kv_formats import KvFormat, round_trip
-from capyflash.ops.native import ceil_div, kernels, sm_count, stream
+from capyflash.ops.native import ceil_div, kernels, shared_bytes_per_sm, sm_count, stream
 from capyflash.ops.norm import Norm
 
 PAGE_TOKENS = 64
 HEAD_DIMS = (64, 128, 256)
-MAX_DECODE_SPLITS = 64
+MAX_DECODE_SPLITS = 96
 
 _TILE_TOKENS = 32
+_ROUND_BLOCKS_PER_SM = 3
+_ROUND_SCRATCH_BYTES = 16 << 10
 _PREFILL_BLOCK_ROWS = 128
 _PREFILL_BLOCK_OVERHEAD_TILES = 6
 SPLIT_PREFILL_TOKENS = 2048
@@ -50,10 +52,13 @@ class KvCache:
         format = (int(self.format.key), int(self.format.value), self.format.rotate_values)
         ring_pages = self.memory.shape[1] // page
         keys = _TILE_TOKENS * self.format.key.row_bytes(self.head_dim)
-        tile = keys + _TILE_TOKENS * self.format.value.row_bytes(self.head_dim)
-        return kernels().KvCache(
-            self.memory, self.table, ring_pages, self.heads, self.head_dim, *format, keys, tile
-        )
+        shape = (ring_pages, self.heads, self.head_dim)
+        return kernels().KvCache(self.memory, self.table, *shape, *format, keys, self.tile_bytes)
+
+    @functools.cached_property
+    def tile_bytes(self) -> int:
+        codecs = (self.format.key, self.format.value)
+        return _TILE_TOKENS * sum(codec.row_bytes(self.head_dim) for codec in codecs)
 
     @functools.cached_property
     def _rows(self) -> Tensor:
@@ -147,11 +152,11 @@ def attend(
     """
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
-        sms = sm_count(queries.device)
         prefill = batch.prefill_start is not None
         if batch.prefill_start is None:
-            splits = decode_splits(cache.heads, sms)
+            splits = decode_splits(cache, queries.device)
         else:
+            sms = sm_count(queries.device)
             splits = _prefill_splits(tokens, batch.prefill_start, heads, cache.heads, sms)
         partials = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
         log_sums = partials.new_empty(tokens, heads, splits)
@@ -174,9 +179,11 @@ def attend(
     return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
 
 
-def decode_splits(kv_heads: int, sms: int) -> int:
+def decode_splits(cache: KvCache, device: torch.device) -> int:
     """Split `s` takes every tile `s` modulo this, so it cannot depend on a sequence's length."""
-    return max(1, min(MAX_DECODE_SPLITS, 2 * sms // kv_heads))
+    fitting = shared_bytes_per_sm(device) // (2 * cache.tile_bytes + _ROUND_SCRATCH_BYTES)
+    blocks = min(fitting, _ROUND_BLOCKS_PER_SM) * sm_count(device)
+    return max(1, min(MAX_DECODE_SPLITS, blocks // cache.heads))
 
 
 def _prefill_splits(tokens: int, start: int, heads: int, kv_heads: int, sms: int) -> int:

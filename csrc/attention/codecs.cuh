@@ -119,14 +119,17 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
   }
 }
 
-// Values 8 * chunk .. 8 * chunk + 7 of a packed plane, in FP16.
+// Values 8 * chunk .. 8 * chunk + 7 of a plane's row: in FP16 if it is packed, else in BF16.
 template <Codec kCodec, int kHeadDim>
-__device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
+__device__ __forceinline__ uint4 decode_chunk(const u8* tile, int row, int chunk) {
   constexpr Plane plane{kCodec, kHeadDim};
+  if constexpr (kCodec == Codec::kBf16) {
+    return *reinterpret_cast<const uint4*>(tile + swizzled(row, chunk, 2 * kHeadDim));
+  }
   constexpr u32 kBoth = 0x00010001, k1024 = 0x6400 * kBoth;  // FP16 counts by ones from 1024
   const auto minus = [](u32 a, u32 b) { return __hsub2(bits_as<__half2>(a), bits_as<__half2>(b)); };
-  const u8* scales = tile + plane.code_bytes();
-  const u32 group = u32(chunk) / (plane.group() / 8);
+  const u8 *codes = tile + row * (kHeadDim * plane.bits() / 8), *scales = tile + plane.code_bytes();
+  const int group = row * (kHeadDim / plane.group()) + int(u32(chunk) / (plane.group() / 8));
   __half2 pairs[4], scale;
   if constexpr (kCodec == Codec::kFp4) {
     scale = __half2half2(__nv_cvt_fp8_to_halfraw(scales[group], __NV_E4M3));
@@ -136,7 +139,7 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if constexpr (plane.bits() == 8) {
-      const uint2 both = reinterpret_cast<const uint2*>(tile)[chunk];
+      const uint2 both = reinterpret_cast<const uint2*>(codes)[chunk];
       const u32 word = i < 2 ? both.x : both.y;
       if constexpr (kCodec == Codec::kInt8) {
         pairs[i] = minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
@@ -144,12 +147,12 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
         pairs[i] = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * (i % 2), __NV_E4M3);
       }
     } else {
-      const u32 word = reinterpret_cast<const u32*>(tile)[chunk];
-      const u32 codes = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
+      const u32 word = reinterpret_cast<const u32*>(codes)[chunk];
+      const u32 nibbles = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
       if constexpr (kCodec == Codec::kInt4) {
-        pairs[i] = minus(mask_or(codes, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
+        pairs[i] = minus(mask_or(nibbles, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
       } else if constexpr (kCodec == Codec::kFp4) {
-        const u32 tiny = mask_or(shifted_signs, 0x8000 * kBoth, codes << 9 & 0x0e00 * kBoth);
+        const u32 tiny = mask_or(shifted_signs, 0x8000 * kBoth, nibbles << 9 & 0x0e00 * kBoth);
         pairs[i] = __hmul2(bits_as<__half2>(tiny), bits_as<__half2>(0x7400 * kBoth));  // 2^14
       } else {
         const u32 even = __byte_perm(kLloydLow, kLloydHigh, word & 0x7777);
@@ -165,35 +168,19 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int chunk) {
           bits_as<u32>(pairs[3])};
 }
 
-// The whole block turns a packed plane into swizzled FP16 rows.
-template <int kHeadDim>
-__device__ __forceinline__ void decode_plane(Codec codec, const u8* packed, u8* out) {
-  constexpr u32 kChunks = kHeadDim / 8, kAll = kTileTokens * kChunks, kAtOnce = kHeadDim / 64;
-  const auto decode = [&]<Codec kCodec>() {
-  // All loads come before any store, which the compiler must assume could change them.
-#pragma unroll 1
-    for (u32 first = thread_index(); first < kAll / kAtOnce; first += blockDim.x) {
-      uint4 values[kAtOnce];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        values[i] = decode_chunk<kCodec, kHeadDim>(packed, first + i * (kAll / kAtOnce));
-      u8* place = out + swizzled(first / kChunks, first % kChunks, 2 * kHeadDim);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        reinterpret_cast<uint4*>(place)[i * (kAll / kAtOnce)] = values[i];
-    }
-  };
-  switch (codec) {
-    case Codec::kInt8:
-      return decode.template operator()<Codec::kInt8>();
-    case Codec::kFp8:
-      return decode.template operator()<Codec::kFp8>();
-    case Codec::kInt4:
-      return decode.template operator()<Codec::kInt4>();
-    case Codec::kFp4:
-      return decode.template operator()<Codec::kFp4>();
-    default:
-      return decode.template operator()<Codec::kLloyd4>();
+// Calls `body` with the codec as a compile-time constant.
+template <bool kPacked, class Body>
+__device__ __forceinline__ void with_codec(Codec codec, Body body) {
+  if constexpr (!kPacked) {
+    body.template operator()<Codec::kBf16>();
+  } else if (codec < Codec::kInt4) {
+    if (codec == Codec::kInt8) return body.template operator()<Codec::kInt8>();
+    body.template operator()<Codec::kFp8>();
+  } else if (codec < Codec::kLloyd4) {
+    if (codec == Codec::kInt4) return body.template operator()<Codec::kInt4>();
+    body.template operator()<Codec::kFp4>();
+  } else {
+    body.template operator()<Codec::kLloyd4>();
   }
 }
 

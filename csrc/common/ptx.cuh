@@ -40,6 +40,9 @@ __device__ inline int thread_index() {
   return index % 1024;
 }
 
+// A block-wide barrier that warps may reach at different places in the code.
+__device__ inline void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 // Has a value computed by here, where the compiler would keep its operands alive to do it later.
 __device__ inline void settle(float& value) { asm volatile("" : "+f"(value)); }
 

@@ -8,7 +8,6 @@ import subprocess
 
 import pytest
 
-PREFILL_ATTENTION = re.compile(r"attend_kernelILi\d+ELb[01]ELi1E")
 GEMM_OF_32_TOKENS = re.compile(r"gemm_kernel.*BlockILi\dELi4E")
 
 
@@ -31,4 +30,4 @@ def test_no_decode_kernel_spills(target):
     # On Hopper a few words, met once a stage, buy room for another block.
     allowed = {name: 32 for name in stacks if target == "sm_90" and GEMM_OF_32_TOKENS.search(name)}
     spilling = [name for name, stack in stacks.items() if int(stack) > allowed.get(name, 0)]
-    assert not [name for name in spilling if not PREFILL_ATTENTION.search(name)]
+    assert not [name for name in spilling if "attend_prefill_kernel" not in name]

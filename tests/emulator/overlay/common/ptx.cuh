@@ -18,6 +18,7 @@ inline void release_next_kernel() {}
 inline void await_previous_kernel() {}
 inline void release_and_await() {}
 inline void fence_copy_engine() {}
+inline void meet_block() { __syncthreads(); }
 inline void settle(float&) {}
 inline int thread_index() { return threadIdx.x; }
 

@@ -1,0 +1,71 @@
+// Brings a block's tiles to two stages of shared memory. The block's last warp does the work.
+#pragma once
+
+#include "attention/attend.cuh"
+
+namespace capy {
+
+// Lies in shared memory itself, to spare everyone's registers.
+class TileQueue {
+ public:
+  // Holds a block-wide barrier, and awaits the previous kernel.
+  __device__ void start(const Attend& op, const Share& share, u8* stages) {
+    if (threadIdx.x == 0) {
+      slot_ = share.span.slot, head_ = share.kv_head;
+      first_tile_ = share.first_tile, turns_ = share.turns;
+      for (CopyBarrier& barrier : barriers_) barrier.init();
+      CopyBarrier::publish_inits();
+    }
+    __syncthreads();
+    if (fetches()) look_up(op, 0);
+    // Tiles before the span were written before the projection that precedes us.
+    const int second_tile = share.first_tile + (share.turns > 1) * op.splits;
+    const bool early = (second_tile + 1) * kTileTokens <= share.span.start;
+    if (!early) await_previous_kernel();
+    if (fetches()) {
+      fence_copy_engine();
+      copy(op, stages, 0), copy(op, stages, 1);
+    }
+    await_previous_kernel();
+    release_next_kernel();
+  }
+
+  __device__ __forceinline__ const u8* await(const Attend& op, const u8* stages, u32 turn) {
+    barriers_[turn % 2].wait(turn / 2 % 2);
+    return static_cast<const u8*>(
+        __builtin_assume_aligned(stages + turn % 2 * op.cache.tile_bytes, 16));
+  }
+
+  // Follows a block-wide barrier that ended all reading of this turn's tile.
+  __device__ __forceinline__ void recycle(const Attend& op, u8* stages, u32 turn) {
+    if (!fetches()) return;
+    if ((turn + 2) % 32 == 0) look_up(op, turn + 2);
+    copy(op, stages, turn + 2);
+  }
+
+ private:
+  __device__ static bool fetches() { return thread_index() >= blockDim.x - 32; }
+
+  // Many at once: the block would wait a third of a turn for each.
+  __device__ void look_up(const Attend& op, int first_turn) {
+    const int lane = thread_index() % 32, turn = first_turn + lane;
+    const int tile = first_tile_ + turn * op.splits;
+    addresses_[lane] = nullptr;
+    if (turn < turns_)
+      addresses_[lane] = tile_address(op.cache, slot_, page_of(op.cache, slot_, tile), head_, tile);
+    __syncwarp();
+  }
+
+  __device__ void copy(const Attend& op, u8* stages, u32 turn) {
+    const u8* tile = addresses_[turn % 32];
+    if (!tile || thread_index() % 32) return;
+    barriers_[turn % 2].expect(op.cache.tile_bytes);
+    barriers_[turn % 2].copy(stages + turn % 2 * op.cache.tile_bytes, tile, op.cache.tile_bytes);
+  }
+
+  CopyBarrier barriers_[2];
+  const u8* addresses_[32];
+  int slot_, head_, first_tile_, turns_;
+};
+
+}  // namespace capy
