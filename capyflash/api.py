@@ -22,6 +22,7 @@ from capyflash.frontend.prepare import Frontend, Prompt
 from capyflash.frontend.task import Task
 from capyflash.runtime.settings import Settings
 from capyflash.weights.open import open_checkpoint, resolve
+from capyflash.weights.recipes import find_recipe
 
 Input = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What the user says, a list of messages in OpenAI's shape, or token ids."""
@@ -149,6 +150,8 @@ class Engine:
 
 def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
     """The same settings with local paths for hub ids, which are downloaded if need be."""
+    if settings.quantize is not None:
+        find_recipe(settings.quantize)  # A slip should cost no download.
     weights = fetch_weights and settings.random_weights is None
     model = resolve(settings.model, weights=weights)
     drafter = settings.drafter and resolve(settings.drafter, weights=weights)

@@ -81,7 +81,7 @@ class Arguments:
 
 def read_text(flag: str, path: str) -> str:
     try:
-        return decode_json_text(Path(path).expanduser().read_bytes())
+        return decode_json_text(Path(os.path.expanduser(path)).read_bytes())
     except OSError as error:
         problem = f"{error.strerror}; check the path"
     except UnicodeError:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 from capyflash.cli.arguments import Arguments
 from capyflash.cli.progress import progress, stopping_cleanly
 from capyflash.errors import SettingsError
+from capyflash.model.config import dflash_config, text_config
 from capyflash.runtime.devices import choose_devices
 from capyflash.runtime.settings import Settings
+from capyflash.weights.architecture import DRAFTER_COMPONENTS
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.ninfer.directory import Directory
-from capyflash.weights.ninfer.writer import lay_out
+from capyflash.weights.ninfer.writer import check_destination, lay_out
 from capyflash.weights.open import check_recipe, open_checkpoint, open_outline, resolve
 from capyflash.weights.recipes import find_recipe
 
@@ -25,9 +28,14 @@ def run(arguments: Arguments) -> None:
     given = arguments.given
     if "out" not in given and not given["dry_run"]:
         raise SettingsError("--out is missing; name the file to write, or add --dry-run")
-    path = Path(given.get("out", "model.ninfer")).expanduser()
+    path = Path(os.path.expanduser(given.get("out", "model.ninfer")))
+    if not given["dry_run"]:
+        check_destination(path)  # before any download
     recipe = find_recipe(given["recipe"])
     source = _open_source(given)
+    for name in DRAFTER_COMPONENTS if "drafter" in given else ():
+        if name in source.configs:
+            dflash_config(source.configs[name], text_config(source.configs["text"]))
     conversion = Conversion(source, check_recipe(recipe, source), given.get("components"))
     if not given["dry_run"]:
         if source.resource("tokenizer.json") is None:

@@ -1,6 +1,7 @@
 """`capyflash perplexity`: scores a text with the engine that serves."""
 
 import json
+import math
 from importlib.resources import files
 from typing import Any
 
@@ -22,7 +23,7 @@ from capyflash.weights.vocabulary import read_vocabulary
 
 _PLACEMENT = (
     *("tp", "device", "devices", "tp_split", "tp_mailbox", "cuda_graph", "cuda_sync"),
-    *("max_context", "kv_capacity", "vram_headroom_mib", "prefill_chunk"),
+    *("vram_headroom_mib", "prefill_chunk"),
 )
 
 
@@ -57,6 +58,8 @@ class _Model:
                 advance(len(targets))
 
             predict(core, self.tokens, window, stride, hear)
+        if not math.isfinite(likelihood.perplexity):
+            raise ModelError(f"{self.name} gives no finite perplexity; its weights are damaged")
         return likelihood
 
 

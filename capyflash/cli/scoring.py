@@ -1,6 +1,5 @@
 """How well an engine predicts a text, and how far its predictions lie from another engine's."""
 
-import math
 import os
 import shutil
 import tempfile
@@ -126,7 +125,7 @@ class Comparison:
     @property
     def kl_divergence(self) -> float:
         """KL(reference || other) in nats a token. Rounding alone could take it below zero."""
-        return self._nats if math.isnan(self._nats) else max(self._nats / self._rows, 0.0)
+        return max(self._nats / self._rows, 0.0)
 
     @property
     def top1_agreement(self) -> float:

@@ -1,6 +1,7 @@
 """`capyflash upgrade`: a version 2 `.ninfer` file into version 3."""
 
 import logging
+import os
 from pathlib import Path
 
 from capyflash.cli.arguments import Arguments
@@ -11,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Arguments) -> None:
-    old, new = (Path(arguments.given[name]).expanduser() for name in ("old", "new"))
+    old, new = (Path(os.path.expanduser(arguments.given[name])) for name in ("old", "new"))
     upgrade = Upgrade(old)
     with stopping_cleanly(), progress("Copying", upgrade.payload_bytes) as advance:
         upgrade.write(new, advance)

@@ -22,10 +22,9 @@ _MODEL_TYPES = ("qwen3_5_text", "qwen3_5", "qwen3_5_moe_text", "qwen3_5_moe", "l
 
 
 class Rope(msgspec.Struct, frozen=True):
-    rope_theta: Positive | None = None
+    rope_theta: Positive
     partial_rotary_factor: Positive | None = None
     rope_type: Literal["default", "llama3", "yarn"] = "default"
-    type: Literal["default", "mrope", "yarn"] = "default"
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
@@ -34,10 +33,15 @@ class Rope(msgspec.Struct, frozen=True):
     beta_slow: Positive = 1.0
     attention_factor: Positive | None = None
     mrope_section: list[int] | None = None
+    truncate: bool = True
+    mscale_all_dim: float | None = None
+
+    def __post_init__(self) -> None:
+        _need(self.truncate and not self.mscale_all_dim, "YaRN with truncation and no mscale")
 
     @property
     def is_yarn(self) -> bool:
-        return "yarn" in (self.rope_type, self.type)
+        return self.rope_type == "yarn"
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,10 +59,7 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
     layer_types: list[str] | None = None
-    rope_parameters: Rope | None = None
-    rope_scaling: Rope | None = None
-    rope_theta: Positive = 10000.0
-    partial_rotary_factor: Positive = 1.0
+    rope: Rope = msgspec.field(name="rope_parameters")
 
     def __post_init__(self) -> None:
         _need(not (self.attention_bias or self.mlp_bias), "no bias in its projections")
@@ -72,6 +73,9 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
         _need(
             self.rotary_size % 16 == 0 < self.rotary_size <= self.head_size,
             "a multiple of 16 rotary dimensions",
+        )
+        _need(
+            bool(self.rope.partial_rotary_factor) or not self.is_qwen3_5, "a partial_rotary_factor"
         )
         _need(len(self.layers) == self.num_hidden_layers, "one of layer_types for each layer")
 
@@ -93,12 +97,8 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.model_type.startswith("qwen3_5")
 
     @property
-    def rope(self) -> Rope:
-        return self.rope_parameters or self.rope_scaling or Rope()
-
-    @property
     def rotary_size(self) -> int:
-        return int(self.head_size * (self.rope.partial_rotary_factor or self.partial_rotary_factor))
+        return int(self.head_size * (self.rope.partial_rotary_factor or 1))
 
     @property
     def rotary_scale(self) -> float:
@@ -108,7 +108,7 @@ class StackConfig(msgspec.Struct, frozen=True, kw_only=True):
     def frequencies(self) -> Tensor:
         """Both kinds of scaling slow the slow pairs down by `factor` and keep the fast ones."""
         rope, pairs = self.rope, torch.arange(self.rotary_size // 2).float()
-        theta = rope.rope_theta or self.rope_theta
+        theta = rope.rope_theta
         frequencies = 1.0 / theta ** (2 * pairs / self.rotary_size)
         turns = rope.original_max_position_embeddings / (2 * math.pi)
         if rope.rope_type == "llama3":
@@ -219,7 +219,7 @@ def text_config(raw: dict[str, Any], yarn_factor: float = 1.0) -> TextConfig:
     rope = replace(
         config.rope, rope_type="yarn", factor=yarn_factor, original_max_position_embeddings=trained
     )
-    return replace(config, rope_parameters=rope, max_position_embeddings=int(yarn_factor * trained))
+    return replace(config, rope=rope, max_position_embeddings=int(yarn_factor * trained))
 
 
 def dflash_config(raw: dict[str, Any], target: TextConfig) -> DflashConfig:
@@ -245,7 +245,9 @@ def _convert(raw: dict[str, Any], kind: type[_Config], owner: str) -> _Config:
     try:
         return msgspec.convert(raw, kind)
     except msgspec.ValidationError as error:
-        raise ModelError(f"the config of {owner} is not supported: {error}") from None
+        raise ModelError(
+            f"the config of {owner} is not supported: {error}; use another model"
+        ) from None
 
 
 def _need(condition: bool, what: str) -> None:

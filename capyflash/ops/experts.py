@@ -22,7 +22,7 @@ def mix_experts(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: W
 
     `scores` is `[parts, tokens, experts + 1]`. A token visits its `chosen` best experts, best
     first, gated by the softmax of their scores, and then the shared one, gated by a sigmoid. On
-    the GPU nothing goes through the host, and in a round a token's bits do not depend on the others.
+    the GPU nothing goes through the host, and in a round a token's bits depend on no other token.
     """
     tokens, experts = len(x), scores.shape[2] - 1
     if not x.is_cuda:

@@ -1,6 +1,7 @@
 """Models from the Hugging Face hub, through its cache: checkpoints and `.ninfer` files."""
 
 import glob
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -8,28 +9,32 @@ from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from capyflash.errors import ModelError
-from capyflash.weights.huggingface.folder import CONFIG, INDEX, MTP_FILES, SINGLE_FILE, Folder
+from capyflash.weights.architecture import Architecture
+from capyflash.weights.huggingface.folder import CONFIG, EXTRA_FILES, INDEX, SINGLE_FILE, Folder
 from capyflash.weights.ninfer.reader import NinferCheckpoint
 
 SIDE_FILES = [
     CONFIG,
     INDEX,
     "chat_template.jinja",
+    "chat_template.json",
     "generation_config.json",
     "preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "video_preprocessor_config.json",
 ]
+_IN_SUBFOLDERS = ["*/*"]
 
 
 def download(repository: str, *, weights: bool) -> Path:
     """The model's folder or `.ninfer` file in the cache. The hub is asked if files are missing."""
     if path := _cached_folder(repository, weights) or _cached_artifact(repository):
         return path
-    if artifacts := _artifacts(_listing(repository)):
+    files = _listing(repository)
+    if artifacts := _artifacts(files):
         return _fetch_artifact(repository, artifacts, weights)
-    return _fetch_folder(repository, weights)
+    return _fetch_folder(repository, files, weights)
 
 
 def _listing(repository: str) -> list[str]:
@@ -46,16 +51,23 @@ def _artifacts(files: Iterable[str]) -> list[str]:
 
 
 def _cached_folder(repository: str, weights: bool) -> Path | None:
-    patterns = [*SIDE_FILES, MTP_FILES] if weights else SIDE_FILES
+    patterns = [*SIDE_FILES, *EXTRA_FILES] if weights else SIDE_FILES
     try:
-        path = Path(snapshot_download(repository, allow_patterns=patterns, local_files_only=True))
+        path = Path(
+            snapshot_download(
+                repository,
+                allow_patterns=patterns,
+                ignore_patterns=_IN_SUBFOLDERS,
+                local_files_only=True,
+            )
+        )
         folder = Folder(path)
         shards = folder.shard_names() if weights else []
     except (OSError, HFValidationError, ModelError):
         return None
     # The client can vouch for a snapshot only if it has kept the repository's listing.
     required = shards if folder.drafter else ["tokenizer.json", *shards]
-    return path if all((path / name).is_file() for name in required) else None
+    return path if all(os.path.isfile(path / name) for name in required) else None
 
 
 def _cached_artifact(repository: str) -> Path | None:
@@ -83,19 +95,25 @@ def _fetch_artifact(repository: str, names: list[str], weights: bool) -> Path:
     return _fetch(repository, [entry, f"{entry}.part-*"]) / names[0]
 
 
-def _fetch_folder(repository: str, weights: bool) -> Path:
+def _fetch_folder(repository: str, files: list[str], weights: bool) -> Path:
     """Side files come first: they name the shards, or rule the model out."""
     path = _fetch(repository, SIDE_FILES)
     if not weights:
         return path
     folder = Folder(path)
     folder.quantization()  # refuses what could not be read
-    return _fetch(repository, [*SIDE_FILES, *folder.shard_names(), MTP_FILES])
+    if not folder.drafter:
+        Architecture.of({"text": folder.model_configs()["text"]})
+    shards = folder.shard_names()
+    if SINGLE_FILE in files and SINGLE_FILE not in shards:
+        shards = [SINGLE_FILE]
+    patterns = [*SIDE_FILES, *map(glob.escape, shards), *EXTRA_FILES]
+    return _fetch(repository, patterns, ignored=_IN_SUBFOLDERS)
 
 
-def _fetch(repository: str, patterns: list[str]) -> Path:
+def _fetch(repository: str, patterns: list[str], ignored: list[str] | None = None) -> Path:
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
     except GatedRepoError:
         raise ModelError(
             f"{repository} is gated; accept its terms on the hub, then run `hf auth login`"

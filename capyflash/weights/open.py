@@ -115,7 +115,7 @@ def _stand_in(folder: Folder) -> Recipe | None:
     if folder.has_weights():
         return None
     caveat = ", though the real ones are quantised" if folder.quantization().quant_method else ""
-    log.warning("%s has no weights here, so sizes are those of BF16 ones%s", folder.name, caveat)
+    log.warning("%s lacks its weights here, so sizes are those of BF16 ones%s", folder.name, caveat)
     return find_recipe("bf16")
 
 

@@ -72,7 +72,10 @@ def plain_rows(
     source: Checkpoint, name: str, shape: tuple[int, int], rows: range, device: torch.device
 ) -> Tensor:
     """Whole rows of an unquantised matrix, fit to be quantised."""
-    values = source.matrix(name, shape, rows, range(shape[1]), device).codes
+    return finite(source, name, source.matrix(name, shape, rows, range(shape[1]), device).codes)
+
+
+def finite(source: Checkpoint, name: str, values: Tensor) -> Tensor:
     if not torch.stack(values.aminmax()).isfinite().all():
         raise ModelError(f"{source.name}: {name} holds an infinity or a NaN; download it again")
     return values

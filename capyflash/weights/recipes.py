@@ -1,5 +1,6 @@
 """Which format each parameter takes, by recipe."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterable
@@ -29,7 +30,7 @@ class Recipe:
         return replace(self, base=self.base.for_model(configs)) if self.base else self
 
     def format_of(self, name: str) -> Format:
-        if not re.fullmatch(_QUANTISABLE, name):
+        if not is_quantisable(name):
             return Format.DENSE
         for pattern, format in self.rules.items():
             if re.fullmatch(pattern, name):
@@ -48,7 +49,7 @@ class Recipe:
 
     def check_patterns(self, names: Iterable[str]) -> None:
         """A user's pattern that matches nothing is a slip."""
-        candidates = [name for name in names if re.fullmatch(_QUANTISABLE, name)]
+        candidates = [name for name in names if is_quantisable(name)]
         for pattern in self.rules if self.base else ():
             if not any(re.fullmatch(pattern, name) for name in candidates):
                 raise SettingsError(
@@ -149,6 +150,10 @@ class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
     base: str = "bf16"
 
 
+def is_quantisable(name: str) -> bool:
+    return re.fullmatch(_QUANTISABLE, name) is not None
+
+
 def usual_activation_bits(format: Format) -> int:
     """What published files allow the inputs of a projection in this format."""
     return 8 if format.is_gguf else {Format.NVFP4: 4, Format.FP8: 8}.get(format, 16)
@@ -157,7 +162,7 @@ def usual_activation_bits(format: Format) -> int:
 def find_recipe(name: str) -> Recipe:
     """A built-in recipe, or the one in a `.toml` file."""
     if name.endswith(".toml"):
-        return _read_recipe(Path(name).expanduser())
+        return _read_recipe(Path(os.path.expanduser(name)))
     if name not in _ALL_RECIPES:
         raise SettingsError(
             f"there is no recipe {name!r}; choose from {', '.join(RECIPES)}, or give a .toml file"
@@ -172,7 +177,7 @@ def _read_recipe(path: Path) -> Recipe:
             re.compile(pattern)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}; check the path") from None
-    except (ValueError, re.error, msgspec.ValidationError) as error:
+    except (ValueError, OverflowError, RecursionError, re.error, msgspec.ValidationError) as error:
         raise SettingsError(f"{path} is not a recipe: {error}; see docs/weights.md") from None
     for kind, chosen, known in (
         ("base", [file.base], _ALL_RECIPES),

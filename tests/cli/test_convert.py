@@ -47,10 +47,21 @@ def test_a_config_is_enough_for_a_dry_run_or_random_weights(command, qwen, tmp_p
         ("--recipe fp8 --out {qwen}/absent/a.ninfer", "cannot write"),
         ("--recipe fp8 --out {qwen}/model.safetensors", "model.safetensors exists"),
         ("--recipe fp8 --out {qwen}", "exists"),
+        ("--recipe fp8 --out {qwen}/a.json", "would be opened as a config"),
+        ("--recipe fp8 --out ~nobody-here/a.ninfer", "cannot write ~nobody-here"),
+        ("--recipe ~nobody-here/a.toml --dry-run", "cannot read ~nobody-here"),
     ],
 )
 def test_bad_command_lines(command, qwen, flags, cause):
     assert cause in command("convert", qwen, *flags.format(qwen=qwen).split(), fails=True)
+
+
+def test_a_drafter_for_another_model_is_refused(command, fixtures):
+    model, drafter = (
+        fixtures / "qwen" / name for name in ("Qwen3.8-27B", "Qwen3.6-35B-A3B-DFlash")
+    )
+    line = ["convert", model, "--drafter", drafter, "--recipe", "fp8", "--dry-run"]
+    assert "hidden_size 2048 does not fit" in command(*line, fails=True)
 
 
 def test_sigterm_clears_up_even_a_named_draft(command, qwen, tmp_path, monkeypatch):

@@ -3,12 +3,14 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 from capyflash.cli.perplexity import default_corpus
 from capyflash.cli.scoring import windows
 from tests.tiny_models import TOKEN_COUNT, write_qwen
+from tests.weights.test_huggingface import take_tensors
 
 CPU = ["--device", "cpu", "--json"]
 LENGTH = 300
@@ -81,6 +83,20 @@ def test_lossy_flags_spare_the_reference_and_two_ranks_quantise_alike(command, q
         assert lossy["kl_divergence"] > 1e-4
     pair = command("perplexity", qwen, "--max-tokens", 100, "--quantize", "nvfp4", "--tp", 2, *CPU)
     assert pair["perplexity"] == pytest.approx(quantised["perplexity"], rel=1e-4)
+
+
+def test_the_reference_need_not_reach_a_context_that_yarn_lengthens(command, qwen):
+    flags = ["--rope-yarn-factor", 2, "--max-context", 8000, "--max-tokens", 50]
+    assert command("perplexity", qwen, "--against", qwen, *flags, *CPU)["kl_divergence"] > 0
+
+
+def test_weights_that_give_nans_are_an_error_and_not_a_figure(command, qwen, tmp_path):
+    damaged = shutil.copytree(qwen, tmp_path / "damaged")
+    tensors = take_tensors(damaged)
+    tensors["model.norm.weight"][3] = torch.nan
+    save_file(tensors, damaged / "model.safetensors")
+    line = ["perplexity", damaged, "--max-tokens", 50, *CPU]
+    assert "no finite perplexity" in command(*line, fails=True)
 
 
 def test_capy_tiny_has_its_reference_perplexity(command, fixtures):

@@ -23,7 +23,7 @@ from tests.tiny_models import TOKEN_COUNT, write_llama, write_qwen
 from tests.weights import releases
 from tests.weights.checks import assert_same_bits, refused
 from tests.weights.parameters import parameter_shapes
-from tests.weights.test_huggingface import edit_config
+from tests.weights.test_huggingface import edit_config, take_tensors
 
 
 @pytest.fixture
@@ -127,6 +127,37 @@ def test_models_that_a_file_cannot_hold_are_refused(qwen, tmp_path, out):
         converted(qwen, "fp8", out)
 
 
+def test_quantised_delta_net_gates_are_stored_in_bf16(pristine_qwen, tmp_path, out, caplog):
+    meant = releases.compress(
+        pristine_qwen, tmp_path / "source", {"re:.*in_proj_.": releases.NVFP4}
+    )
+    gates = converted(tmp_path / "source", "bf16", out).tensor(
+        "text/layers/0/gdn/b_projection", (4, 128)
+    )
+    assert torch.equal(gates, meant.model.layers[0].linear_attn.in_proj_b.weight.bfloat16().float())
+    assert "6 small matrices" in caplog.text
+
+
+@pytest.mark.parametrize("home", ["chat_template.json", "tokenizer_config.json"])
+def test_a_template_is_kept_wherever_it_lay(qwen, out, home):
+    (qwen / "chat_template.jinja").unlink()
+    (qwen / home).write_text(json.dumps({"chat_template": "{{ 'é' }}"}))
+    assert converted(qwen, "fp8", out).resource("chat_template.jinja") == "{{ 'é' }}".encode()
+
+
+def test_a_norm_that_is_not_finite_is_refused(qwen, out):
+    tensors = take_tensors(qwen)
+    tensors["model.norm.weight"][3] = torch.nan
+    save_file(tensors, qwen / "model.safetensors")
+    with refused("text/final_norm holds an infinity or a NaN"):
+        converted(qwen, "fp8", out)
+
+
+def test_a_folder_whose_name_is_not_utf8_converts(qwen, out):
+    odd = qwen.rename(qwen.with_name(os.fsdecode(b"mod\xe8le")))
+    assert converted(odd, "fp8", out).name == "mod\ufffdle"
+
+
 def test_the_proposal_head_is_rows_of_the_output_head(pristine_qwen, out):
     ours = converted(pristine_qwen, "bf16", out)
     ids = ours.tensor("proposal/token_ids", (128,))
@@ -142,7 +173,7 @@ def test_a_tied_head_is_stored_once_and_end_tokens_survive(tmp_path, out):
     bindings = Container(out).directory.bindings
     assert bindings["text/output_head"] == bindings["text/token_embedding"]
     assert (list(ours.configs), ours.proposal_rows) == (["text"], None)
-    assert json.loads(ours.resource("generation_config.json")) == {"eos_token_id": 256}
+    assert json.loads(ours.resource("generation_config.json")) == {"eos_token_id": [256, 258]}
 
 
 def test_a_large_artifact_is_split_into_parts(pristine_qwen, out, monkeypatch):

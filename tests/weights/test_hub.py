@@ -9,11 +9,13 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from capyflash.cli.main import main
 from capyflash.weights.ninfer import writer
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint, resolve
 from capyflash.weights.recipes import find_recipe
 from tests.weights.checks import assert_same_bits, refused
+from tests.weights.test_huggingface import edit_config
 
 ID, COMMIT = "capy/tiny", "0" * 40
 
@@ -100,6 +102,7 @@ def test_only_needed_files_are_downloaded_and_only_once(hub, qwen):
     index = {"weight_map": {"any": "layers-0.safetensors"}}
     side_files["model.safetensors.index.json"] = json.dumps(index).encode()
     others = ("README.md", "pytorch_model.bin", "modeling.py", "spare.safetensors", "also.ninfer")
+    others += ("variants/mtp-int8/model.safetensors",)
     hub.files = side_files | shard | dict.fromkeys(others, b"unwanted")
 
     assert resolve(ID, weights=False) == resolved_without_a_request(hub, weights=False)
@@ -122,12 +125,35 @@ def test_a_cached_model_without_a_tokenizer_opens_offline(hub, qwen, monkeypatch
     assert resolve(ID) == path
 
 
-def test_an_unreadable_model_is_refused_before_its_weights_are_fetched(hub, qwen):
-    config = b'{"quantization_config": {"quant_method": "hqq"}}'
-    hub.files = files_of(qwen) | {"config.json": config}
-    with refused("quantised with 'hqq'"):
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'"),
+        ({"quantization_config": {"format": "mxfp4-pack-quantized"}}, "quantised with 'mxfp4"),
+        ({"model_type": "qwen3"}, "not supported: .*'qwen3'"),
+    ],
+)
+def test_an_unreadable_model_is_refused_before_its_weights_are_fetched(hub, qwen, config, cause):
+    edit_config(qwen, **config)
+    hub.files = files_of(qwen)
+    with refused(cause):
         resolve(ID)
     assert "model.safetensors" not in hub.fetched
+
+
+@pytest.mark.parametrize(
+    "line", ["{id} --prompt hi --quantize nvpf4", "convert {id} --recipe fp8 --out {existing}"]
+)
+def test_a_slip_in_the_command_costs_no_download(hub, qwen, line):
+    hub.files = files_of(qwen)
+    assert main(line.format(id=ID, existing=qwen / "tokenizer.json").split()) == 1
+    assert not hub.fetched
+
+
+def test_an_index_left_over_from_a_merge_is_not_followed(hub, qwen):
+    index = json.dumps({"weight_map": {"any": "gone.safetensors"}}).encode()
+    hub.files = files_of(qwen) | {"model.safetensors.index.json": index}
+    assert open_checkpoint(resolve(ID)).name == ID
 
 
 def test_a_model_that_cannot_be_had_is_named(hub, monkeypatch):

@@ -1,5 +1,7 @@
 import json
 import os
+import shutil
+from collections import defaultdict
 
 import pytest
 import torch
@@ -143,6 +145,55 @@ def test_shards_a_multimodal_prefix_and_an_unlisted_mtp_file(qwen, pristine_qwen
         assert_same_bits(sharded.tensor(name, shape), single.tensor(name, shape))
 
 
+@pytest.mark.parametrize("layout", ["indexed", "unlisted", "nested", "merged"])
+def test_every_component_is_found_however_a_release_stores_it(fixtures, tmp_path, layout):
+    source = fixtures / "capy-tiny/model"
+    shutil.copy(source / "config.json", tmp_path)
+    files = {"mtp.": "model_mtp", "model.visual.": "model_visual"}
+    if layout == "indexed":
+        files = {"mtp.": "b", "model.visual.": "c"}
+    shards = defaultdict(dict)
+    for name, tensor in load_file(source / "model.safetensors").items():
+        file = next((f for prefix, f in files.items() if name.startswith(prefix)), "model")
+        if layout == "nested":
+            file, name = "model", name.replace("model.", "model.language_model.", 1)
+        shards[f"{file}.safetensors"][name] = tensor
+    for file, tensors in shards.items():
+        save_file(tensors, tmp_path / file)
+    if layout == "indexed":
+        write_index(tmp_path, {name: file for file, shard in shards.items() for name in shard})
+    if layout == "merged":
+        write_index(tmp_path, {"lm_head.weight": "model-00001-of-00002.safetensors"})
+
+    ours, whole = open_checkpoint(str(tmp_path)), open_checkpoint(str(source))
+    assert ours.configs == whole.configs and "vision" in ours.configs
+    for name, shape in parameter_shapes(whole.configs).items():
+        assert_same_bits(ours.tensor(name, shape), whole.tensor(name, shape))
+
+
+def test_an_unlisted_file_replaces_nothing(qwen, pristine_qwen, caplog):
+    stray = {name: tensor + 1 for name, tensor in load_file(qwen / "model.safetensors").items()}
+    save_file(stray, qwen / "model-mtp-old.safetensors")
+    (qwen / "._model_mtp.safetensors").write_bytes(b"\0\5\x16\7 as macOS leaves it")
+    ours, pristine = open_checkpoint(str(qwen)), open_checkpoint(str(pristine_qwen))
+    for key in (("text/output_head", (384, 128)), ("mtp/final_norm", (128,))):
+        assert_same_bits(ours.tensor(*key), pristine.tensor(*key))
+    assert "model-mtp-old.safetensors are unused" in caplog.text
+
+
+@pytest.mark.parametrize("equal", [True, False])
+def test_a_stored_head_is_tied_only_if_it_is_the_embedding(qwen, equal):
+    tensors = take_tensors(qwen)
+    if equal:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    save_file(tensors, qwen / "model.safetensors")
+    edit_config(qwen, tie_word_embeddings=True)
+    checkpoint = open_checkpoint(str(qwen))
+    assert checkpoint.configs["text"]["tie_word_embeddings"] == equal
+    head = checkpoint.tensor("text/output_head", (384, 128))
+    assert_same_bits(head, tensors["lm_head.weight"].float())
+
+
 def test_resources_are_the_files_of_the_folder(qwen):
     checkpoint = open_checkpoint(str(qwen / "config.json"))
     assert checkpoint.name == "tiny-qwen"
@@ -174,6 +225,7 @@ def test_missing_and_truncated_files(qwen, name, size, cause):
     ("shard", "cause"),
     [
         ("part-2.safetensors", "part-2.safetensors is missing"),
+        pytest.param(300 * "a" + ".safetensors", "a.safetensors is missing", id="overlong"),
         ("../other.safetensors", "not a safetensors file beside it"),
         ("pytorch_model.bin", "not a safetensors file beside it"),
     ],

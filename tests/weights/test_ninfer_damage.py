@@ -45,6 +45,12 @@ def read_everything(path, values):
                 checkpoint.matrix(name, shape, rows, range(shape[1]), torch.device("cpu")).decode()
 
 
+def test_half_a_surrogate_pair_in_a_config_is_damage(artifact, tmp_path):
+    artifact.directory["components"]["text"]["config"]["model_type"] = "\ud800"
+    with refused("its directory is not valid"):
+        open_checkpoint(artifact.write(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("header", "cause"),
     [

@@ -1,5 +1,6 @@
 """Everything in a model folder but the weights themselves."""
 
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -7,11 +8,13 @@ import msgspec
 
 from capyflash.errors import ModelError
 from capyflash.weights.huggingface.quantization_config import QuantizationConfig
+from capyflash.weights.huggingface.rope import with_rope_parameters
 
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-MTP_FILES = "*mtp*.safetensors"  # added to some releases without updating their index
+EXTRA_FILES = {"*mtp*.safetensors": "mtp.", "*visual*.safetensors": "model.visual."}
+"""What some releases add without updating their index, and how its tensors' names start."""
 DRAFTERS = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
 
 T = TypeVar("T")
@@ -50,7 +53,7 @@ class Folder:
         repository = path.parent.parent.name
         if path.parent.name == "snapshots" and repository.startswith("models--"):
             return repository.removeprefix("models--").replace("--", "/")
-        return path.name
+        return os.fsencode(path.name).decode(errors="replace")
 
     def resource(self, name: str) -> bytes | None:
         path = self._config_path if name == CONFIG else self.path / name
@@ -66,7 +69,7 @@ class Folder:
             text["tie_word_embeddings"] = outline.tie_word_embeddings
         text.setdefault("tie_word_embeddings", False)
 
-        configs = {"text": text}
+        configs = {"text": with_rope_parameters(text)}
         if text.get("mtp_num_hidden_layers"):
             configs["mtp"] = mtp_config(text)
         if outline.vision_config:
@@ -80,7 +83,7 @@ class Folder:
 
     def drafter_configs(self) -> dict[str, dict[str, Any]]:
         if self.drafter:
-            return {self.drafter: self._config}
+            return {self.drafter: with_rope_parameters(self._config)}
         raise ModelError(
             f"{self.path} holds {self._outline.architectures or 'no architecture'}, not a drafter; "
             "give a DFlash or DFlash2 checkpoint"
@@ -102,13 +105,15 @@ class Folder:
         return quantization
 
     def has_weights(self) -> bool:
-        return any((self.path / name).is_file() for name in self.shard_names())
+        return all(os.path.isfile(self.path / name) for name in self.shard_names())
 
     def shard_names(self) -> list[str]:
         """The weight files that must be present."""
-        if (self.path / SINGLE_FILE).is_file() or not (self.path / INDEX).is_file():
+        if not (self.path / INDEX).is_file():
             return [SINGLE_FILE]
         names = sorted(set(_read_json(self.path / INDEX, Index).weight_map.values()))
+        if SINGLE_FILE not in names and (self.path / SINGLE_FILE).is_file():
+            return [SINGLE_FILE]  # The index is left over from before a merge.
         for name in names:
             if Path(name).name != name or not name.endswith(".safetensors"):
                 raise ModelError(

@@ -63,6 +63,7 @@ VISION = {  # modules, each with a weight and a bias
     "merger/norm": "merger.norm",
     "merger/(fc[12])": r"merger.linear_\1",
 }
+HEAD = "lm_head.weight"
 QKV = ("query", "key", "value")
 
 
@@ -86,9 +87,11 @@ class Names:
     def __init__(self, configs: dict[str, dict[str, Any]], stored: Collection[str]):
         self._configs = configs
         self._stored = stored
-        multimodal = any(name.startswith("model.language_model.") for name in stored)
+        text_prefix = _prefix(stored, r"(?=layers\.)") or "model."
+        self.vision_prefix = _prefix(stored, r"visual\.") or "model.visual."
+        self.embedding = text_prefix + TEXT["token_embedding"]
         self._components = {
-            "text": ("model.language_model." if multimodal else "model.", TEXT),
+            "text": (text_prefix, TEXT),
             "mtp": ("mtp.", MTP),
             "dflash": ("", DRAFTER),
             "dflash2": ("", DRAFTER),
@@ -99,7 +102,7 @@ class Names:
         if name == "text/output_head":
             if self._configs["text"]["tie_word_embeddings"]:
                 return self.locate("text/token_embedding", shape)
-            return Source("lm_head.weight", shape)
+            return Source(HEAD, shape)
         component, _, name = name.partition("/")
         if component == "vision":
             return self._in_vision(name, shape)
@@ -151,7 +154,7 @@ class Names:
         name = name.removesuffix(f"_{kind}")
         if (module := _translate(VISION, name)) is None:
             return None
-        tensor = f"model.visual.{module}.{kind}"
+        tensor = f"{self.vision_prefix}{module}.{kind}"
         if (third := name.rpartition("/")[2]) in QKV:
             return _band(tensor, shape, 3 * shape[0], first=QKV.index(third) * shape[0])
         if (name, kind) == ("patch_embedding", "weight"):
@@ -168,6 +171,12 @@ class Names:
         if not isinstance(size, int) or size <= 0:
             raise ModelError(f"config.json has no valid {field}; download it again")
         return size
+
+
+def _prefix(stored: Collection[str], ending: str) -> str | None:
+    """Some trainers nest the model once more each time that they save it."""
+    pattern = re.compile(rf"model\.(?:language_model\.)*{ending}")
+    return min((match[0] for name in stored if (match := pattern.match(name))), default=None)
 
 
 def _translate(table: dict[str, str], name: str) -> str | None:

@@ -23,6 +23,7 @@ class _Activations(msgspec.Struct):
 class _Group(msgspec.Struct):
     weights: _Weights | None = None
     input_activations: _Activations | None = None
+    format: str | None = None
 
 
 class QuantizationConfig(msgspec.Struct):
@@ -77,6 +78,9 @@ class QuantizationConfig(msgspec.Struct):
             return f"gptq in its {self.gptq_format!r} layout"
         if any(rule.get("sym", self.sym) != self.sym for rule in (self.dynamic or {}).values()):
             return "gptq whose symmetry differs by module"
+        formats = [self.format, *(group.format for group in (self.config_groups or {}).values())]
+        if microscaled := [name for name in formats if name and name.startswith("mx")]:
+            return repr(microscaled[0])
         for weights in self._weights():
             if (weights.type, weights.num_bits) not in (("int", 4), ("float", 4), ("float", 8)):
                 return f"{weights.num_bits}-bit {weights.type!r} weights"

@@ -10,7 +10,7 @@ from capyflash.ops.matrix import Format, Matrix
 from capyflash.weights.blocks import keep_rows
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.huggingface.folder import Folder, mtp_config
-from capyflash.weights.huggingface.names import Names, Source
+from capyflash.weights.huggingface.names import HEAD, Names, Source
 from capyflash.weights.huggingface.schemes import CODE_ROLES, Scheme, find_scheme
 from capyflash.weights.huggingface.shards import FLOATS, Shards
 
@@ -36,9 +36,13 @@ class HuggingFaceCheckpoint(Checkpoint):
             self.configs.pop("mtp", None)
         elif "text" in configs:
             self.configs["mtp"] = mtp_config(configs["text"])
-        if not self._stores("model.visual."):
-            self.configs.pop("vision", None)
         self._names = Names(self.configs, self._stored)
+        if not self._stores(self._names.vision_prefix):
+            self.configs.pop("vision", None)
+        # As in `transformers`, a head of its own outweighs a config that ties it.
+        if "text" in configs and configs["text"]["tie_word_embeddings"] and HEAD in self._stored:
+            tied = self._shards.hold_the_same(HEAD, self._names.embedding)
+            self.configs["text"] = configs["text"] | {"tie_word_embeddings": tied}
 
     def resource(self, name: str) -> bytes | None:
         return self._folder.resource(name)

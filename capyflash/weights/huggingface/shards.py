@@ -1,7 +1,9 @@
 """The tensors of a folder's safetensors files."""
 
 import logging
+import math
 import mmap
+import os
 import struct
 from collections import defaultdict
 from pathlib import Path
@@ -12,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from capyflash.errors import ModelError
-from capyflash.weights.huggingface.folder import MTP_FILES, Folder
+from capyflash.weights.huggingface.folder import EXTRA_FILES, Folder
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +50,39 @@ class Shards:
         self._places: dict[str, tuple[Path, int]] = {}
         self._warned: set[str] = set()
         shards = [folder.path / name for name in folder.shard_names()]
-        for path in dict.fromkeys([*shards, *sorted(folder.path.glob(MTP_FILES))]):
-            data_start, headers = _read_headers(path)
-            self.headers |= headers
-            self._places |= dict.fromkeys(headers, (path, data_start))
-        for name in self.headers:
+        for path in shards:
+            self._add(path, *_read_headers(path))
+        for pattern, prefix in EXTRA_FILES.items():
+            for path in sorted(folder.path.glob(pattern)):
+                if path not in shards and not path.name.startswith("."):
+                    self._add_extra(path, prefix)
+
+    def _add(self, path: Path, data_start: int, headers: dict[str, Header]) -> None:
+        self.headers |= headers
+        self._places |= dict.fromkeys(headers, (path, data_start))
+        for name in headers:
             module, _, role = name.rpartition(".")
             self.modules[module].add(role)
+
+    def _add_extra(self, path: Path, prefix: str) -> None:
+        """A file that no index lists may add its component's modules, and replace none."""
+        data_start, headers = _read_headers(path)
+        new = {
+            name: header
+            for name, header in headers.items()
+            if name.startswith(prefix) and name.rpartition(".")[0] not in self.modules
+        }
+        if unused := sorted(headers.keys() - new.keys()):
+            self.warn_once(f"{len(unused)} tensors of {path.name} are unused, such as {unused[0]}")
+        self._add(path, data_start, new)
+
+    def hold_the_same(self, first: str, second: str) -> bool:
+        """Whether both are stored unquantised, with equal values."""
+        one, other = self.headers.get(first), self.headers.get(second)
+        if not one or not other or not math.prod(one.shape):
+            return False
+        alike = one.dtype in FLOATS and (one.dtype, one.shape) == (other.dtype, other.shape)
+        return alike and torch.equal(self.view(first), self.view(second))
 
     def check(
         self, name: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]
@@ -102,7 +130,7 @@ class Shards:
 
 def _read_headers(path: Path) -> tuple[int, dict[str, Header]]:
     """Where a file's data starts, and what it holds."""
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise ModelError(
             f"{path} is missing; download the model's safetensors weights, "
             "or time it without them with --random-weights"

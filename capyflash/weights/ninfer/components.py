@@ -20,7 +20,7 @@ RESOURCE_ROLES = {
     "vision": ("preprocessor_config.json", "video_preprocessor_config.json"),
 }
 
-_IMPLIED = {"hidden_act": "silu", "attention_bias": False, "rope_scaling": None}
+_IMPLIED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
 _DRAFTER_CLASSES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
 
 

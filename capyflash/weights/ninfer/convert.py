@@ -20,7 +20,7 @@ from capyflash.weights.ninfer.layouts import LAYOUTS, BlockScale, Contiguous
 from capyflash.weights.ninfer.plan import Plan, Share
 from capyflash.weights.ninfer.writer import Write, write_artifact
 from capyflash.weights.proposal import ShortlistedCheckpoint
-from capyflash.weights.quantised import plain_rows
+from capyflash.weights.quantised import finite, plain_rows
 from capyflash.weights.recipes import Recipe
 from capyflash.weights.rounding import nvfp4_divisor, quantise
 from capyflash.weights.vocabulary import read_vocabulary
@@ -46,6 +46,7 @@ class Conversion:
             source = ShortlistedCheckpoint(source, read_vocabulary(source, rows).count)
         self._source = source
         self._rounded: list[str] = []
+        self._decoded: list[str] = []
         self.plan = Plan(source, ["text", *(components or present)], recipe)
 
     @property
@@ -74,6 +75,12 @@ class Conversion:
                 ".ninfer file has for them; their codes are unchanged",
                 len({*self._rounded}),
                 self._rounded[0],
+            )
+        if self._decoded:
+            log.warning(
+                "%d small matrices, such as %s, were quantised and are now rounded to BF16",
+                len({*self._decoded}),
+                self._decoded[0],
             )
 
     def _write_object(
@@ -108,9 +115,13 @@ class Conversion:
         return nvfp4_divisor(torch.stack(peaks).max()).item()
 
     def _words(self, share: Share, rows: range) -> Tensor:
-        if share.parameter.is_matrix:
+        name, shape = share.parameter.name, share.parameter.shape
+        if not share.parameter.is_matrix:
+            return finite(self._source, name, self._source.tensor(name, shape))
+        if not share.copied:
             return self._plain(share, rows, CPU)
-        return self._source.tensor(share.parameter.name, share.parameter.shape)
+        self._decoded.append(name)
+        return self._source.tensor(name, shape)[rows.start : rows.stop]
 
     def _plain(self, share: Share, rows: range, device: torch.device) -> Tensor:
         parameter = share.parameter

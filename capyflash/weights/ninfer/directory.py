@@ -104,6 +104,7 @@ def parse_directory(text: bytes) -> Directory:
         document = json.loads(
             text.decode(), object_pairs_hook=_members, parse_float=_finite, parse_constant=_finite
         )
+        msgspec.json.encode(document)  # refuses half of a surrogate pair
         directory = msgspec.convert(document, Directory)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise DamagedError(f"its directory is not valid: {error}") from None

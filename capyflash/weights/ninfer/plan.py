@@ -29,7 +29,9 @@ from capyflash.weights.ninfer.directory import (
 )
 from capyflash.weights.ninfer.layouts import LAYOUTS, STORED_NAMES, BlockScale
 from capyflash.weights.parameters import Parameter, list_parameters
-from capyflash.weights.recipes import Recipe
+from capyflash.weights.recipes import Recipe, is_quantisable
+from capyflash.weights.side_files import read_template
+from capyflash.weights.vocabulary import read_vocabulary
 
 _WORDS = {"a_log": "fp32", "dt_bias": "fp32", "token_ids": "int32"}
 """What is unquantised but not BF16, by the end of its name."""
@@ -45,7 +47,7 @@ class Share:
     rows: range
     format: Format
     copied: bool = False
-    """Whether the source holds them quantised."""
+    """Whether the source holds them quantised. With a dense `format` they are decoded."""
     divisor: float | None = None
     """That of copied NVFP4 rows."""
 
@@ -67,8 +69,8 @@ class Plan:
 
         configs = {name: config for name, config in source.configs.items() if name in components}
         proposal_rows = source.proposal_rows if "proposal" in components else None
-        described = describe_components(configs, proposal_rows, self._add_resources(configs))
         parameters = list_parameters(Architecture.of(configs), proposal_rows)
+        described = describe_components(configs, proposal_rows, self._add_resources(configs))
         self._add_weights(parameters)
         self.directory = Directory(
             components=described,
@@ -111,6 +113,8 @@ class Plan:
         for rows, stored in self._source.formats(name, shape):
             if stored is Format.DENSE:
                 shares.append(Share(parameter, rows, self._recipe.rounding_of(name)))
+            elif not is_quantisable(name) and not _fits_a_file(stored, len(rows), shape[1]):
+                shares.append(Share(parameter, rows, Format.DENSE, copied=True))
             elif stored is Format.NVFP4:
                 first = self._source.matrix(name, shape, rows[:1], range(shape[1]), CPU)
                 assert first.row_scales is not None
@@ -128,7 +132,7 @@ class Plan:
         first = shares[0]
         row_shape = first.parameter.shape[1:]
         for share in shares if first.format is Format.NVFP4 else ():
-            if len(share.rows) % BlockScale.TILE or row_shape[0] % 64:
+            if not _fits_a_file(share.format, len(share.rows), row_shape[0]):
                 raise SettingsError(
                     f"{share.parameter.name} has shape {list(share.parameter.shape)}, and NVFP4 in "
                     "a .ninfer file needs multiples of [128, 64]; give it another format"
@@ -196,13 +200,25 @@ class Plan:
         return {INPUT_COLUMNS: Binding(tensor.id)}
 
 
+def _fits_a_file(format: Format, rows: int, columns: int) -> bool:
+    if format is Format.NVFP4:
+        return rows % BlockScale.TILE == columns % 64 == 0
+    return format in STORED_NAMES
+
+
 def _outline(shares: list[Share]) -> list[object]:
     return [(share.rows, share.encoding) for share in shares]
 
 
 def _stand_in(source: Checkpoint, role: str) -> bytes | None:
-    """The end tokens are in some releases' config alone, and the stored config drops them."""
-    end_tokens = source.configs["text"].get("eos_token_id")
-    if role != "generation_config.json" or end_tokens is None:
+    """What readers look for in this file alone, and some releases keep elsewhere."""
+    if role == "chat_template.jinja":
+        return (read_template(source.resource) or "").encode(errors="replace")
+    if role != "generation_config.json":
         return None
-    return json.dumps({"eos_token_id": end_tokens}).encode()
+    config = source.configs["text"]
+    listed = config.get("eos_token_id")
+    of_turn = read_vocabulary(source, config["vocab_size"]).end_token
+    tokens = [*(listed if isinstance(listed, list) else [listed]), of_turn]
+    ids = sorted({token for token in tokens if isinstance(token, int)})
+    return json.dumps({"eos_token_id": ids}).encode() if ids else None

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -107,7 +108,9 @@ class NinferCheckpoint(Checkpoint):
         for use in directory.uses:
             self._uses[use.parameter].append(use)
 
-        self.name = directory.metadata.get("name") or path.stem
+        self.name = directory.metadata.get("name") or os.fsencode(path.stem).decode(
+            errors="replace"
+        )
         self.configs = {name: component.config for name, component in directory.components.items()}
         if "dflash2" in self.configs:  # The format implies what every such drafter's config says.
             self.configs["dflash2"].setdefault("is_causal", False)

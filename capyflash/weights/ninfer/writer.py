@@ -38,7 +38,10 @@ def lay_out(path: Path, directory: Directory) -> tuple[bytes, list[Segment]]:
             part = path.with_name(f"{path.name}.part-{index:04}")
             segments.append(Segment(part, PAGE, range(begin, min(begin + step, size))))
         files = [File(None if s.path == path else s.path.name, len(s.payload)) for s in segments]
-        text = msgspec.json.encode(msgspec.structs.replace(directory, files=files))
+        try:
+            text = msgspec.json.encode(msgspec.structs.replace(directory, files=files))
+        except UnicodeError:
+            raise SettingsError("the output's parts need a name in UTF-8; choose another") from None
         if HEADER.size + len(text) <= start:
             return text.ljust(start - HEADER.size), segments
         start = round_up(HEADER.size + len(text), PAGE)
@@ -79,9 +82,19 @@ def write_artifact(path: Path, directory: Directory) -> Iterator[Write]:
         ) from None
 
 
+def check_destination(path: Path) -> None:
+    _refuse_existing(path)
+    if path.suffix == ".json":
+        raise SettingsError(f"{path} would be opened as a config; end its name in .ninfer")
+    if not os.access(path.parent, os.W_OK):
+        raise SettingsError(
+            f"cannot write {path}: its folder is missing or read-only; choose another"
+        )
+
+
 def _check_room(segments: list[Segment]) -> None:
     for segment in segments:
-        _refuse_existing(segment.path)
+        check_destination(segment.path)
     folder = segments[0].path.parent
     needed, free = sum(segment.file_bytes for segment in segments), shutil.disk_usage(folder).free
     if needed > free:
