@@ -3,7 +3,8 @@ import torch
 
 from capyflash.doctor.kernels.attention import Layer, prefill_then_rounds, window_in_a_ring
 from capyflash.doctor.kernels.deviation import error, failures
-from capyflash.doctor.kernels.samples import GPU, normal
+from capyflash.doctor.kernels.samples import CPU, GPU, activations, batch_of, normal
+from capyflash.ops import attention
 from capyflash.ops.kv_formats import KV_FORMATS, Codec, round_trip
 
 SHAPES = {
@@ -53,3 +54,38 @@ def test_rounds_are_batch_invariant(format):
     singly = torch.cat([layer(qkv[16 + i, None], [(1, 2100 + i, 1)]) for i in range(16)])
     assert torch.equal(layer(qkv, [(0, 0, 9), (1, 2100, 16)])[16:], singly)
     assert torch.equal(layer(qkv[19:23], [(1, 2103, 4)]), singly[3:7])
+
+
+def filled(shape, format, tokens):
+    """A layer on the GPU and one on the CPU that have cached the same tokens."""
+    layers = [Layer(device, shape, format, pages=tokens // 64 + 2) for device in (GPU, CPU)]
+    for start in range(0, tokens, 4096):
+        qkv = normal(min(4096, tokens - start), layers[0].columns)
+        for layer in layers:
+            batch = batch_of([(0, start, len(qkv))], len(qkv), layer.device, prefill=True)
+            rows = activations(qkv, layer.device)
+            attention.store_kv(rows, layer.heads, layer.rotary, batch, layer.cache)
+    return layers
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "format", "tokens", "splits"),
+    [
+        pytest.param(256, "rk8v4", 2100, 2, id="ragged-packed", marks=pytest.mark.emulated),
+        pytest.param(64, "bf16", 2100, 1, id="ragged-plain", marks=pytest.mark.emulated),
+        pytest.param(256, "int8", 110_000, None, id="long"),
+    ],
+)
+def test_blocks_that_take_more_tiles_than_they_look_up_at_once(
+    monkeypatch, size, format, tokens, splits
+):
+    for chooser in ("decode_splits", "_prefill_splits") if splits else ():
+        monkeypatch.setattr(attention, chooser, lambda *_: splits)
+    ours, torchs = filled((6, 1, size), format, tokens)
+    qkv, results = normal(8, ours.columns), []
+    for width, prefill in ((8, True), (1, False), (4, False), (8, False)):
+        step = (qkv[:width], [(0, tokens, width)], prefill)
+        results.append(ours(*step))
+        assert error(results[-1], torchs(*step)) < (0.015 if format == "bf16" else 0.008)
+    assert all(torch.equal(narrow, results[-1][: len(narrow)]) for narrow in results[1:-1])
