@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -20,9 +21,9 @@ from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Options, OutputFormat, Policy
 from capyflash.frontend.prepare import Frontend, Prompt
 from capyflash.frontend.task import Task
+from capyflash.runtime.assembly import open_model
 from capyflash.runtime.settings import Settings
 from capyflash.weights.open import open_checkpoint, resolve
-from capyflash.weights.recipes import find_recipe
 
 Input = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What the user says, a list of messages in OpenAI's shape, or token ids."""
@@ -150,11 +151,17 @@ class Engine:
 
 def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
     """The same settings with local paths for hub ids, which are downloaded if need be."""
-    if settings.quantize is not None:
-        find_recipe(settings.quantize)  # A slip should cost no download.
     weights = fetch_weights and settings.random_weights is None
-    model = resolve(settings.model, weights=weights)
     drafter = settings.drafter and resolve(settings.drafter, weights=weights)
+
+    def vet(folder: Path) -> None:
+        open_model(
+            msgspec.structs.replace(
+                settings, model=str(folder), drafter=drafter, random_weights="bf16"
+            )
+        )
+
+    model = resolve(settings.model, weights=weights, vet=vet)
     return msgspec.structs.replace(settings, model=model, drafter=drafter)
 
 

@@ -19,7 +19,7 @@ from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.ninfer.directory import Directory
 from capyflash.weights.ninfer.writer import check_destination, lay_out
 from capyflash.weights.open import check_recipe, open_checkpoint, open_outline, resolve
-from capyflash.weights.recipes import find_recipe
+from capyflash.weights.recipes import Recipe, find_recipe
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,8 @@ def run(arguments: Arguments) -> None:
     if not given["dry_run"]:
         check_destination(path)  # before any download
     recipe = find_recipe(given["recipe"])
-    source = _open_source(given)
-    for name in DRAFTER_COMPONENTS if "drafter" in given else ():
-        if name in source.configs:
-            dflash_config(source.configs[name], text_config(source.configs["text"]))
-    conversion = Conversion(source, check_recipe(recipe, source), given.get("components"))
+    source = _open_source(given, recipe)
+    conversion = _plan(given, recipe, source)
     if not given["dry_run"]:
         if source.resource("tokenizer.json") is None:
             log.warning(
@@ -68,16 +65,25 @@ def summarise(path: Path, directory: Directory) -> dict[str, Any]:
     }
 
 
-def _open_source(given: dict[str, Any]) -> Checkpoint:
+def _open_source(given: dict[str, Any], recipe: Recipe) -> Checkpoint:
     """A dry run downloads no weights."""
     model, drafter, made_up = given["source"], given.get("drafter"), given.get("random_weights")
     if given["dry_run"] and not made_up:
         return open_outline(model, drafter)
-    return open_checkpoint(
-        resolve(model, weights=not made_up),
-        random_weights=made_up,
-        drafter=drafter and resolve(drafter, weights=not made_up),
-    )
+    drafter = drafter and resolve(drafter, weights=not made_up)
+
+    def vet(folder: Path) -> None:
+        _plan(given, recipe, open_checkpoint(str(folder), random_weights="bf16", drafter=drafter))
+
+    path = resolve(model, weights=not made_up, vet=vet)
+    return open_checkpoint(path, random_weights=made_up, drafter=drafter)
+
+
+def _plan(given: dict[str, Any], recipe: Recipe, source: Checkpoint) -> Conversion:
+    for name in DRAFTER_COMPONENTS if "drafter" in given else ():
+        if name in source.configs:
+            dflash_config(source.configs[name], text_config(source.configs["text"]))
+    return Conversion(source, check_recipe(recipe, source), given.get("components"))
 
 
 def _table(summary: dict[str, Any]) -> str:

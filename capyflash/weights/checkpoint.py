@@ -50,6 +50,10 @@ class Checkpoint(ABC):
         Column `j` multiplies input `j`, in whatever order the source keeps them.
         """
 
+    def is_decoded(self, name: str, shape: tuple[int, int]) -> bool:
+        """Whether a dense matrix is stored quantised, so that no recipe may round it again."""
+        return False
+
     def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
         """The fewest bits, of 16, 8 and 4, to which a projection's input may be rounded."""
         return 16

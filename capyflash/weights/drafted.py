@@ -36,6 +36,9 @@ class DraftedCheckpoint(Checkpoint):
     ) -> Matrix:
         return self._owner(name).matrix(name, shape, rows, columns, device)
 
+    def is_decoded(self, name: str, shape: tuple[int, int]) -> bool:
+        return self._owner(name).is_decoded(name, shape)
+
     def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
         return self._owner(name).activation_bits(name, shape)
 

@@ -2,14 +2,13 @@
 
 import glob
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from capyflash.errors import ModelError
-from capyflash.weights.architecture import Architecture
 from capyflash.weights.huggingface.folder import CONFIG, EXTRA_FILES, INDEX, SINGLE_FILE, Folder
 from capyflash.weights.ninfer.reader import NinferCheckpoint
 
@@ -27,14 +26,14 @@ SIDE_FILES = [
 _IN_SUBFOLDERS = ["*/*"]
 
 
-def download(repository: str, *, weights: bool) -> Path:
+def download(repository: str, *, weights: bool, vet: Callable[[Path], object]) -> Path:
     """The model's folder or `.ninfer` file in the cache. The hub is asked if files are missing."""
     if path := _cached_folder(repository, weights) or _cached_artifact(repository):
         return path
     files = _listing(repository)
     if artifacts := _artifacts(files):
         return _fetch_artifact(repository, artifacts, weights)
-    return _fetch_folder(repository, files, weights)
+    return _fetch_folder(repository, files, weights, vet)
 
 
 def _listing(repository: str) -> list[str]:
@@ -95,15 +94,16 @@ def _fetch_artifact(repository: str, names: list[str], weights: bool) -> Path:
     return _fetch(repository, [entry, f"{entry}.part-*"]) / names[0]
 
 
-def _fetch_folder(repository: str, files: list[str], weights: bool) -> Path:
+def _fetch_folder(
+    repository: str, files: list[str], weights: bool, vet: Callable[[Path], object]
+) -> Path:
     """Side files come first: they name the shards, or rule the model out."""
     path = _fetch(repository, SIDE_FILES)
     if not weights:
         return path
     folder = Folder(path)
     folder.quantization()  # refuses what could not be read
-    if not folder.drafter:
-        Architecture.of({"text": folder.model_configs()["text"]})
+    vet(path)
     shards = folder.shard_names()
     if SINGLE_FILE in files and SINGLE_FILE not in shards:
         shards = [SINGLE_FILE]

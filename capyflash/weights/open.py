@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,16 +25,19 @@ HUB_ID = r"\w[\w.-]*/[\w.-]+"
 FILE_SUFFIXES = (".ninfer", ".json", ".safetensors", ".gguf")
 
 
-def resolve(model: str, *, weights: bool = True) -> str:
+def resolve(
+    model: str, *, weights: bool = True, vet: Callable[[Path], object] = lambda _: None
+) -> str:
     """The local path of a `.ninfer` file, a model folder, its config, or a hub id.
 
     A hub model is downloaded if need be; with `weights=False`, only its config and tokenizer.
+    `vet` sees the folder of those before any weights are fetched, and may refuse it.
     """
     if not _is_hub_id(model):
         return str(_existing(model))
     from capyflash.weights.hub import download  # slow to import
 
-    return str(download(model, weights=weights))
+    return str(download(model, weights=weights, vet=vet))
 
 
 def open_checkpoint(

@@ -50,6 +50,9 @@ class ShortlistedCheckpoint(Checkpoint):
             return Matrix(Format.DENSE, self._head_rows(shape[1], rows, columns, device))
         return self._source.matrix(name, shape, rows, columns, device)
 
+    def is_decoded(self, name: str, shape: tuple[int, int]) -> bool:
+        return name != HEAD and self._source.is_decoded(name, shape)
+
     def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
         return 16 if name == HEAD else self._source.activation_bits(name, shape)
 

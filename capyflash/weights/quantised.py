@@ -37,7 +37,12 @@ class QuantisedCheckpoint(Checkpoint):
 
     def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
         return [
-            (rows, self._recipe.rounding_of(name) if stored is Format.DENSE else stored)
+            (
+                rows,
+                rounding(self._source, self._recipe, name, shape)
+                if stored is Format.DENSE
+                else stored,
+            )
             for rows, stored in self._source.formats(name, shape)
         ]
 
@@ -45,7 +50,10 @@ class QuantisedCheckpoint(Checkpoint):
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
         stored = next(kind for run, kind in self._source.formats(name, shape) if rows.start in run)
-        if stored is not Format.DENSE or (format := self._recipe.rounding_of(name)) is Format.DENSE:
+        format = (
+            rounding(self._source, self._recipe, name, shape) if stored is Format.DENSE else None
+        )
+        if format is None or format is Format.DENSE:
             return self._source.matrix(name, shape, rows, columns, device)
         # Whole rows are quantised, so that every split of the columns holds the same model.
         blocks = [
@@ -66,6 +74,11 @@ class QuantisedCheckpoint(Checkpoint):
 
     def input_divisor(self, name: str, shape: tuple[int, int]) -> float | None:
         return self._source.input_divisor(name, shape)
+
+
+def rounding(source: Checkpoint, recipe: Recipe, name: str, shape: tuple[int, int]) -> Format:
+    """The format that a dense matrix of the source is to take."""
+    return Format.DENSE if source.is_decoded(name, shape) else recipe.rounding_of(name)
 
 
 def plain_rows(

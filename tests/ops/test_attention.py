@@ -41,7 +41,10 @@ def test_prefill_then_rounds(shape, format):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("causal", [True, False])
-def test_ragged_window_in_a_ring(causal):
+@pytest.mark.parametrize("splits", [None, 1, 3])
+def test_ragged_window_in_a_ring(monkeypatch, causal, splits):
+    if splits:  # so few that a block takes several tiles, as it does in a real window
+        monkeypatch.setattr(attention, "decode_splits", lambda *_: splits)
     assert not failures(window_in_a_ring(causal))
 
 
@@ -74,6 +77,7 @@ def filled(shape, format, tokens):
     [
         pytest.param(256, "rk8v4", 2100, 2, id="ragged-packed", marks=pytest.mark.emulated),
         pytest.param(64, "bf16", 2100, 1, id="ragged-plain", marks=pytest.mark.emulated),
+        pytest.param(128, "int8", 1100, 1, id="ragged-128", marks=pytest.mark.emulated),
         pytest.param(256, "int8", 110_000, None, id="long"),
     ],
 )

@@ -47,7 +47,7 @@ class Mixture:
         pytest.param(CPU, (5, 2, 64, 48), INT4, 9, id="cpu"),
         pytest.param(GPU, (5, 2, 704, 96), INT4, 260, id="ragged", marks=small),
         pytest.param(GPU, (3, 3, 96, 48), NVFP4, 20, id="ragged-unpaired", marks=small),
-        pytest.param(GPU, (300, 10, 32, 16), NVFP4, 9, id="ragged-many", marks=small),
+        pytest.param(GPU, (300, 10, 32, 16), NVFP4, 34, id="ragged-many", marks=small),
         pytest.param(GPU, (256, 8, 2048, 512), INT4, 600, id="whole", marks=pytest.mark.gpu),
         pytest.param(GPU, (256, 8, 2048, 256), NVFP4, 600, id="half", marks=pytest.mark.gpu),
     ],
@@ -69,9 +69,10 @@ def test_mixture(device, shape, formats, most):
 
 @pytest.mark.gpu
 @pytest.mark.emulated
-def test_ragged_padding_of_nans_harms_no_token():
+@pytest.mark.parametrize("tokens", [4, 40])
+def test_ragged_padding_of_nans_harms_no_token(tokens):
     mixture = Mixture(GPU, 5, 2, 64, 32, INT4)
-    x, scores = normal(4, 64), torch.randn(1, 4, 6)
+    x, scores = normal(tokens, 64), torch.randn(1, tokens, 6)
     clean = mixture(x, scores)
     x[1:3], scores[:, 1] = torch.nan, torch.nan
     scores.view(torch.int32)[:, 2] = -1

@@ -122,7 +122,7 @@ def test_models_that_a_file_cannot_hold_are_refused(qwen, tmp_path, out):
     edit_config(qwen, intermediate_size=192)
     with pytest.raises(SettingsError, match=r"mlp/gate has shape \[192, 128\], and NVFP4"):
         Conversion(open_checkpoint(str(qwen), random_weights="bf16"), RECIPES["nvfp4"])
-    edit_config(qwen, rope_parameters={"rope_type": "yarn", "rope_theta": 1e7})
+    edit_config(qwen, rope_parameters={"rope_type": "yarn", "rope_theta": 1e7, "factor": 2})
     with refused("cannot hold the rope_parameters"):
         converted(qwen, "fp8", out)
 

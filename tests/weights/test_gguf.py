@@ -151,6 +151,20 @@ def test_scattered_columns_are_decoded_with_a_warning(artifact, tmp_path, caplog
     assert [OUTPUT in message for message in caplog.messages] == [True]
 
 
+def test_blocks_that_had_to_be_decoded_are_not_quantised_again(tmp_path):
+    artifact, rng = Artifact(), np.random.default_rng(0)
+    for name, shape in parameter_shapes({"text": CONFIG}).items():
+        if name != OUTPUT:
+            artifact.add(name, *words("fp32", np.ones(shape, "<f4")))
+    values = add_blocks(artifact, OUTPUT, "q4_k", OUTPUT_SHAPE, rng.permutation(768))
+    artifact.directory["components"] = {"text": {"config": CONFIG}}
+    path, out = artifact.write(tmp_path), tmp_path / "out.ninfer"
+    assert_same_bits(open_checkpoint(path, quantize="nvfp4").tensor(OUTPUT, OUTPUT_SHAPE), values)
+    Conversion(open_checkpoint(path), RECIPES["nvfp4"]).write(out)
+    stored = open_checkpoint(str(out)).tensor(OUTPUT, OUTPUT_SHAPE)
+    assert_same_bits(stored, values.bfloat16().float())
+
+
 def test_input_columns_reorder_plain_weights_too(artifact, tmp_path):
     stored = np.random.default_rng(0).normal(size=(4, 768)).astype("<f4")
     artifact.add(OUTPUT, *words("fp32", stored))

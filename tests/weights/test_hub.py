@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -9,7 +10,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, hf_hub_download
 
+from capyflash.api import locate
 from capyflash.cli.main import main
+from capyflash.runtime.settings import Settings
 from capyflash.weights.ninfer import writer
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint, resolve
@@ -130,24 +133,39 @@ def test_a_cached_model_without_a_tokenizer_opens_offline(hub, qwen, monkeypatch
     [
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'"),
         ({"quantization_config": {"format": "mxfp4-pack-quantized"}}, "quantised with 'mxfp4"),
-        ({"model_type": "qwen3"}, "not supported: .*'qwen3'"),
+        ({"model_type": "qwen3"}, "'qwen3' is not supported"),
+        ({"head_dim": 96}, "a head_dim of 64"),
     ],
 )
 def test_an_unreadable_model_is_refused_before_its_weights_are_fetched(hub, qwen, config, cause):
     edit_config(qwen, **config)
     hub.files = files_of(qwen)
     with refused(cause):
-        resolve(ID)
+        locate(Settings(model=ID))
     assert "model.safetensors" not in hub.fetched
 
 
 @pytest.mark.parametrize(
-    "line", ["{id} --prompt hi --quantize nvpf4", "convert {id} --recipe fp8 --out {existing}"]
+    "line",
+    [
+        "{id} --prompt hi --quantize nvpf4",
+        "{id} --prompt hi --spec dflash --drafter ./absent",
+        "convert {id} --recipe fp8 --out {qwen}/tokenizer.json",
+        "convert {id} --recipe fp8 --out {qwen}/a.ninfer --components vison",
+        "convert {id} --recipe gguf-2bit --out {qwen}/a.ninfer",
+    ],
 )
 def test_a_slip_in_the_command_costs_no_download(hub, qwen, line):
     hub.files = files_of(qwen)
-    assert main(line.format(id=ID, existing=qwen / "tokenizer.json").split()) == 1
-    assert not hub.fetched
+    assert main(line.format(id=ID, qwen=qwen).split()) == 1
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_hub_model_converts_and_answers(hub, qwen, tmp_path):
+    hub.files = files_of(qwen)
+    assert main(f"convert {ID} --recipe fp8 --device cpu --out {tmp_path}/a.ninfer".split()) == 0
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert main(f"{ID} --quantize fp8 --device cpu --prompt hi --max-new 1".split()) == 0
 
 
 def test_an_index_left_over_from_a_merge_is_not_followed(hub, qwen):

@@ -145,19 +145,23 @@ def test_shards_a_multimodal_prefix_and_an_unlisted_mtp_file(qwen, pristine_qwen
         assert_same_bits(sharded.tensor(name, shape), single.tensor(name, shape))
 
 
-@pytest.mark.parametrize("layout", ["indexed", "unlisted", "nested", "merged"])
+@pytest.mark.parametrize("layout", ["indexed", "unlisted", "together", "nested", "merged"])
 def test_every_component_is_found_however_a_release_stores_it(fixtures, tmp_path, layout):
     source = fixtures / "capy-tiny/model"
     shutil.copy(source / "config.json", tmp_path)
     files = {"mtp.": "model_mtp", "model.visual.": "model_visual"}
     if layout == "indexed":
         files = {"mtp.": "b", "model.visual.": "c"}
+    if layout == "together":
+        files = dict.fromkeys(files, "model-mtp-vision")
     shards = defaultdict(dict)
     for name, tensor in load_file(source / "model.safetensors").items():
         file = next((f for prefix, f in files.items() if name.startswith(prefix)), "model")
         if layout == "nested":
             file, name = "model", name.replace("model.", "model.language_model.", 1)
         shards[f"{file}.safetensors"][name] = tensor
+    if layout == "nested":
+        shards["model.safetensors"]["model.layers.0.stray"] = torch.zeros(1)
     for file, tensors in shards.items():
         save_file(tensors, tmp_path / file)
     if layout == "indexed":
@@ -169,6 +173,25 @@ def test_every_component_is_found_however_a_release_stores_it(fixtures, tmp_path
     assert ours.configs == whole.configs and "vision" in ours.configs
     for name, shape in parameter_shapes(whole.configs).items():
         assert_same_bits(ours.tensor(name, shape), whole.tensor(name, shape))
+
+
+def test_a_listed_component_that_was_deleted_is_just_absent(qwen):
+    tensors = take_tensors(qwen)
+    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+    save_file(kept, qwen / "model.safetensors")
+    write_index(
+        qwen, {name: f"model{'' if name in kept else '_mtp'}.safetensors" for name in tensors}
+    )
+    assert list(open_checkpoint(str(qwen)).configs) == ["text"]
+
+
+def test_a_tied_model_may_store_the_head_alone(qwen):
+    tensors = take_tensors(qwen)
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, qwen / "model.safetensors")
+    edit_config(qwen, tie_word_embeddings=True)
+    embedding = open_checkpoint(str(qwen)).tensor("text/token_embedding", (384, 128))
+    assert_same_bits(embedding, tensors["lm_head.weight"].float())
 
 
 def test_an_unlisted_file_replaces_nothing(qwen, pristine_qwen, caplog):

@@ -16,6 +16,11 @@ YARN = {"factor": 4.0, "original_max_position_embeddings": 1024}
 SPELLINGS = {
     "share-outside": {"rope_parameters": THETA, "partial_rotary_factor": 0.5},
     "share-absent": {"rope_parameters": THETA},
+    "share-null": {"rope_parameters": THETA, "partial_rotary_factor": None},
+    "yarn-trained-outside": {
+        "rope_parameters": THETA | YARN | {"rope_type": "yarn"},
+        "original_max_position_embeddings": 64,
+    },
     "version-4": {"rope_parameters": None, "rope_scaling": None, **THETA},
     "yarn-as-type": {"rope_parameters": THETA | YARN | {"type": "yarn"}},
     "yarn-beside": {"rope_scaling": THETA | YARN | {"rope_type": "yarn"}},
@@ -43,6 +48,7 @@ def test_a_folder_and_its_conversion_rotate_as_transformers_does(qwen, tmp_path,
     ("members", "cause"),
     [
         ({"type": "linear", "factor": 2.0}, "'linear'"),
+        ({"rope_type": "yarn", "factor": None}, "'yarn' no factor"),
         ({"rope_type": "yarn", "truncate": False, **YARN}, "YaRN with truncation"),
     ],
 )

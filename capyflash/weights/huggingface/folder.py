@@ -1,5 +1,6 @@
 """Everything in a model folder but the weights themselves."""
 
+import fnmatch
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,15 +14,15 @@ from capyflash.weights.huggingface.rope import with_rope_parameters
 CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
-EXTRA_FILES = {"*mtp*.safetensors": "mtp.", "*visual*.safetensors": "model.visual."}
-"""What some releases add without updating their index, and how its tensors' names start."""
+EXTRA_FILES = ("*mtp*.safetensors", "*visual*.safetensors")
+"""Components that releases add, or users delete, without updating the index."""
 DRAFTERS = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
 
 T = TypeVar("T")
 
 
 class Index(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: dict[str, str] = {}
 
 
 class Outline(msgspec.Struct):
@@ -111,7 +112,10 @@ class Folder:
         """The weight files that must be present."""
         if not (self.path / INDEX).is_file():
             return [SINGLE_FILE]
-        names = sorted(set(_read_json(self.path / INDEX, Index).weight_map.values()))
+        listed = set(_read_json(self.path / INDEX, Index).weight_map.values())
+        if SINGLE_FILE in listed:
+            listed -= {name for pattern in EXTRA_FILES for name in fnmatch.filter(listed, pattern)}
+        names = sorted(listed) or [SINGLE_FILE]
         if SINGLE_FILE not in names and (self.path / SINGLE_FILE).is_file():
             return [SINGLE_FILE]  # The index is left over from before a merge.
         for name in names:

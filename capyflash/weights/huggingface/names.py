@@ -1,6 +1,7 @@
 """Where each parameter lies among the tensors of a Hugging Face checkpoint."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -13,10 +14,7 @@ from capyflash.errors import ModelError
 Shape = tuple[int, ...]
 
 # Each table maps a pattern of our names to theirs, below the prefix of a component or a block.
-TEXT = {
-    "token_embedding": "embed_tokens.weight",
-    "final_norm": "norm.weight",
-}
+TEXT = {"final_norm": "norm.weight"}
 MTP = {
     "input_projection": "fc.weight",
     "(embedding|hidden)_norm": r"pre_fc_norm_\1.weight",
@@ -89,7 +87,7 @@ class Names:
         self._stored = stored
         text_prefix = _prefix(stored, r"(?=layers\.)") or "model."
         self.vision_prefix = _prefix(stored, r"visual\.") or "model.visual."
-        self.embedding = text_prefix + TEXT["token_embedding"]
+        self.embedding = text_prefix + "embed_tokens.weight"
         self._components = {
             "text": (text_prefix, TEXT),
             "mtp": ("mtp.", MTP),
@@ -99,10 +97,11 @@ class Names:
 
     def locate(self, name: str, shape: Shape) -> Source | None:
         """None for a parameter that such checkpoints never hold."""
-        if name == "text/output_head":
-            if self._configs["text"]["tie_word_embeddings"]:
-                return self.locate("text/token_embedding", shape)
-            return Source(HEAD, shape)
+        if name in ("text/output_head", "text/token_embedding"):
+            if not self._configs["text"]["tie_word_embeddings"]:
+                return Source(HEAD if name == "text/output_head" else self.embedding, shape)
+            only_head = HEAD in self._stored and self.embedding not in self._stored
+            return Source(HEAD if only_head else self.embedding, shape)
         component, _, name = name.partition("/")
         if component == "vision":
             return self._in_vision(name, shape)
@@ -176,7 +175,8 @@ class Names:
 def _prefix(stored: Collection[str], ending: str) -> str | None:
     """Some trainers nest the model once more each time that they save it."""
     pattern = re.compile(rf"model\.(?:language_model\.)*{ending}")
-    return min((match[0] for name in stored if (match := pattern.match(name))), default=None)
+    found = Counter(match[0] for name in stored if (match := pattern.match(name)))
+    return max(sorted(found), key=found.__getitem__, default=None)
 
 
 def _translate(table: dict[str, str], name: str) -> str | None:

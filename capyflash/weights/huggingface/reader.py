@@ -40,7 +40,8 @@ class HuggingFaceCheckpoint(Checkpoint):
         if not self._stores(self._names.vision_prefix):
             self.configs.pop("vision", None)
         # As in `transformers`, a head of its own outweighs a config that ties it.
-        if "text" in configs and configs["text"]["tie_word_embeddings"] and HEAD in self._stored:
+        both = {HEAD, self._names.embedding} <= self._stored
+        if both and "text" in configs and configs["text"]["tie_word_embeddings"]:
             tied = self._shards.hold_the_same(HEAD, self._names.embedding)
             self.configs["text"] = configs["text"] | {"tie_word_embeddings": tied}
 

@@ -4,6 +4,7 @@ import logging
 import math
 import mmap
 import os
+import re
 import struct
 from collections import defaultdict
 from pathlib import Path
@@ -27,6 +28,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "I32": torch.int32,
 }
+_OPTIONAL = re.compile(r"mtp\.|model\.(language_model\.)*visual\.")
 _HEADER_LENGTH = struct.Struct("<Q")
 
 
@@ -52,10 +54,9 @@ class Shards:
         shards = [folder.path / name for name in folder.shard_names()]
         for path in shards:
             self._add(path, *_read_headers(path))
-        for pattern, prefix in EXTRA_FILES.items():
-            for path in sorted(folder.path.glob(pattern)):
-                if path not in shards and not path.name.startswith("."):
-                    self._add_extra(path, prefix)
+        for path in sorted({path for pattern in EXTRA_FILES for path in folder.path.glob(pattern)}):
+            if path not in shards and not path.name.startswith("."):
+                self._add_extra(path)
 
     def _add(self, path: Path, data_start: int, headers: dict[str, Header]) -> None:
         self.headers |= headers
@@ -64,13 +65,13 @@ class Shards:
             module, _, role = name.rpartition(".")
             self.modules[module].add(role)
 
-    def _add_extra(self, path: Path, prefix: str) -> None:
-        """A file that no index lists may add its component's modules, and replace none."""
+    def _add_extra(self, path: Path) -> None:
+        """It may add modules of MTP and of the vision tower, and replace none."""
         data_start, headers = _read_headers(path)
         new = {
             name: header
             for name, header in headers.items()
-            if name.startswith(prefix) and name.rpartition(".")[0] not in self.modules
+            if _OPTIONAL.match(name) and name.rpartition(".")[0] not in self.modules
         }
         if unused := sorted(headers.keys() - new.keys()):
             self.warn_once(f"{len(unused)} tensors of {path.name} are unused, such as {unused[0]}")

@@ -29,6 +29,7 @@ from capyflash.weights.ninfer.directory import (
 )
 from capyflash.weights.ninfer.layouts import LAYOUTS, STORED_NAMES, BlockScale
 from capyflash.weights.parameters import Parameter, list_parameters
+from capyflash.weights.quantised import rounding
 from capyflash.weights.recipes import Recipe, is_quantisable
 from capyflash.weights.side_files import read_template
 from capyflash.weights.vocabulary import read_vocabulary
@@ -112,7 +113,8 @@ class Plan:
         name, shape, shares = parameter.name, parameter.matrix_shape, []
         for rows, stored in self._source.formats(name, shape):
             if stored is Format.DENSE:
-                shares.append(Share(parameter, rows, self._recipe.rounding_of(name)))
+                format = rounding(self._source, self._recipe, name, shape)
+                shares.append(Share(parameter, rows, format))
             elif not is_quantisable(name) and not _fits_a_file(stored, len(rows), shape[1]):
                 shares.append(Share(parameter, rows, Format.DENSE, copied=True))
             elif stored is Format.NVFP4:

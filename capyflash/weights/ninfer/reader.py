@@ -108,9 +108,8 @@ class NinferCheckpoint(Checkpoint):
         for use in directory.uses:
             self._uses[use.parameter].append(use)
 
-        self.name = directory.metadata.get("name") or os.fsencode(path.stem).decode(
-            errors="replace"
-        )
+        stem = os.fsencode(path.stem).decode(errors="replace")
+        self.name = directory.metadata.get("name") or stem
         self.configs = {name: component.config for name, component in directory.components.items()}
         if "dflash2" in self.configs:  # The format implies what every such drafter's config says.
             self.configs["dflash2"].setdefault("is_causal", False)
@@ -149,6 +148,10 @@ class NinferCheckpoint(Checkpoint):
                     local = range(begin - span.start, end - span.start)
                     blocks.append(piece.block(shape[1], local, columns, device))
         return stack(blocks)
+
+    def is_decoded(self, name: str, shape: tuple[int, int]) -> bool:
+        with naming_the_file(self._path):
+            return any(p.format is not p.layout.format for p in self._parameter(name, shape))
 
     def activation_bits(self, name: str, shape: tuple[int, int]) -> int:
         policies = (use.activation_policy for use in self._uses.get(name, ()))
