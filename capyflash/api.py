@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -21,9 +20,11 @@ from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Options, OutputFormat, Policy
 from capyflash.frontend.prepare import Frontend, Prompt
 from capyflash.frontend.task import Task
-from capyflash.runtime.assembly import open_model
+from capyflash.model.config import text_config
 from capyflash.runtime.settings import Settings
-from capyflash.weights.open import open_checkpoint, resolve
+from capyflash.weights.checkpoint import Checkpoint
+from capyflash.weights.open import check_recipe, open_checkpoint, resolve_pair
+from capyflash.weights.recipes import find_recipe
 
 Input = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What the user says, a list of messages in OpenAI's shape, or token ids."""
@@ -152,16 +153,13 @@ class Engine:
 def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
     """The same settings with local paths for hub ids, which are downloaded if need be."""
     weights = fetch_weights and settings.random_weights is None
-    drafter = settings.drafter and resolve(settings.drafter, weights=weights)
 
-    def vet(folder: Path) -> None:
-        open_model(
-            msgspec.structs.replace(
-                settings, model=str(folder), drafter=drafter, random_weights="bf16"
-            )
-        )
+    def vet(outline: Checkpoint) -> None:
+        text_config(outline.configs["text"], settings.rope_yarn_factor)
+        if settings.quantize is not None:
+            check_recipe(find_recipe(settings.quantize), outline)
 
-    model = resolve(settings.model, weights=weights, vet=vet)
+    model, drafter = resolve_pair(settings.model, settings.drafter, weights, vet)
     return msgspec.structs.replace(settings, model=model, drafter=drafter)
 
 

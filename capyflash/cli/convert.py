@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.ninfer.directory import Directory
 from capyflash.weights.ninfer.writer import check_destination, lay_out
-from capyflash.weights.open import check_recipe, open_checkpoint, open_outline, resolve
+from capyflash.weights.open import check_recipe, open_checkpoint, open_outline, resolve_pair
 from capyflash.weights.recipes import Recipe, find_recipe
 
 log = logging.getLogger(__name__)
@@ -70,12 +71,7 @@ def _open_source(given: dict[str, Any], recipe: Recipe) -> Checkpoint:
     model, drafter, made_up = given["source"], given.get("drafter"), given.get("random_weights")
     if given["dry_run"] and not made_up:
         return open_outline(model, drafter)
-    drafter = drafter and resolve(drafter, weights=not made_up)
-
-    def vet(folder: Path) -> None:
-        _plan(given, recipe, open_checkpoint(str(folder), random_weights="bf16", drafter=drafter))
-
-    path = resolve(model, weights=not made_up, vet=vet)
+    path, drafter = resolve_pair(model, drafter, not made_up, partial(_plan, given, recipe))
     return open_checkpoint(path, random_weights=made_up, drafter=drafter)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from capyflash.weights.side_files import Resource, read_object, read_template
+from capyflash.weights.side_files import Resource, end_token_ids, read_object, read_template
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,5 @@ class TextFiles:
         return {key: text for key, text in named.items() if isinstance(text, str)}
 
     def end_token_ids(self) -> set[int]:
-        listed = [c.get("eos_token_id") for c in (self.generation_config, self.model_config)]
-        flat = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids])]
-        return {token for token in flat if isinstance(token, int)}
+        configs = (self.generation_config, self.model_config)
+        return end_token_ids(*(config.get("eos_token_id") for config in configs))

@@ -40,6 +40,19 @@ def resolve(
     return str(download(model, weights=weights, vet=vet))
 
 
+def resolve_pair(
+    model: str, drafter: str | None, weights: bool, vet: Callable[[Checkpoint], object]
+) -> tuple[str, str | None]:
+    """Before a hub model's weights are fetched, or its drafter's, `vet` sees made-up ones."""
+    outline = drafter and resolve(drafter, weights=False)
+
+    def vet_folder(folder: Path) -> None:
+        vet(open_checkpoint(str(folder), random_weights="bf16", drafter=outline))
+
+    path = resolve(model, weights=weights, vet=vet_folder)
+    return path, drafter and resolve(drafter, weights=weights)
+
+
 def open_checkpoint(
     path: str,
     *,

@@ -1,5 +1,7 @@
 """A checkpoint quantised as it is read."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -36,24 +38,15 @@ class QuantisedCheckpoint(Checkpoint):
         return torch.cat([block.decode() for block in blocks])
 
     def formats(self, name: str, shape: tuple[int, int]) -> list[tuple[range, Format]]:
-        return [
-            (
-                rows,
-                rounding(self._source, self._recipe, name, shape)
-                if stored is Format.DENSE
-                else stored,
-            )
-            for rows, stored in self._source.formats(name, shape)
-        ]
+        runs = self._source.formats(name, shape)
+        rounding = functools.partial(format_under, self._recipe, self._source, name, shape)
+        return [(rows, rounding(stored)) for rows, stored in runs]
 
     def matrix(
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
         stored = next(kind for run, kind in self._source.formats(name, shape) if rows.start in run)
-        format = (
-            rounding(self._source, self._recipe, name, shape) if stored is Format.DENSE else None
-        )
-        if format is None or format is Format.DENSE:
+        if (format := format_under(self._recipe, self._source, name, shape, stored)) is stored:
             return self._source.matrix(name, shape, rows, columns, device)
         # Whole rows are quantised, so that every split of the columns holds the same model.
         blocks = [
@@ -76,9 +69,12 @@ class QuantisedCheckpoint(Checkpoint):
         return self._source.input_divisor(name, shape)
 
 
-def rounding(source: Checkpoint, recipe: Recipe, name: str, shape: tuple[int, int]) -> Format:
-    """The format that a dense matrix of the source is to take."""
-    return Format.DENSE if source.is_decoded(name, shape) else recipe.rounding_of(name)
+def format_under(
+    recipe: Recipe, source: Checkpoint, name: str, shape: tuple[int, int], stored: Format
+) -> Format:
+    """What was quantised once is not quantised again."""
+    plain = stored is Format.DENSE and not source.is_decoded(name, shape)
+    return recipe.rounding_of(name) if plain else stored
 
 
 def plain_rows(

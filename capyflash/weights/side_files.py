@@ -29,3 +29,9 @@ def read_template(resource: Resource) -> str | None:
         named = (entry for entry in stored if isinstance(entry, dict))
         stored = next((t.get("template") for t in named if t.get("name") == "default"), None)
     return stored if isinstance(stored, str) else None
+
+
+def end_token_ids(*listed: Any) -> set[int]:
+    """Each is an `eos_token_id`: one id, a list, or nothing."""
+    flat = [i for ids in listed for i in (ids if isinstance(ids, list) else [ids])]
+    return {token for token in flat if isinstance(token, int)}

@@ -150,6 +150,7 @@ def test_an_unreadable_model_is_refused_before_its_weights_are_fetched(hub, qwen
     [
         "{id} --prompt hi --quantize nvpf4",
         "{id} --prompt hi --spec dflash --drafter ./absent",
+        "./absent --prompt hi --spec dflash --drafter {id}",
         "convert {id} --recipe fp8 --out {qwen}/tokenizer.json",
         "convert {id} --recipe fp8 --out {qwen}/a.ninfer --components vison",
         "convert {id} --recipe gguf-2bit --out {qwen}/a.ninfer",

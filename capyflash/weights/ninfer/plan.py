@@ -29,9 +29,9 @@ from capyflash.weights.ninfer.directory import (
 )
 from capyflash.weights.ninfer.layouts import LAYOUTS, STORED_NAMES, BlockScale
 from capyflash.weights.parameters import Parameter, list_parameters
-from capyflash.weights.quantised import rounding
+from capyflash.weights.quantised import format_under
 from capyflash.weights.recipes import Recipe, is_quantisable
-from capyflash.weights.side_files import read_template
+from capyflash.weights.side_files import end_token_ids, read_template
 from capyflash.weights.vocabulary import read_vocabulary
 
 _WORDS = {"a_log": "fp32", "dt_bias": "fp32", "token_ids": "int32"}
@@ -113,7 +113,7 @@ class Plan:
         name, shape, shares = parameter.name, parameter.matrix_shape, []
         for rows, stored in self._source.formats(name, shape):
             if stored is Format.DENSE:
-                format = rounding(self._source, self._recipe, name, shape)
+                format = format_under(self._recipe, self._source, name, shape, stored)
                 shares.append(Share(parameter, rows, format))
             elif not is_quantisable(name) and not _fits_a_file(stored, len(rows), shape[1]):
                 shares.append(Share(parameter, rows, Format.DENSE, copied=True))
@@ -219,8 +219,6 @@ def _stand_in(source: Checkpoint, role: str) -> bytes | None:
     if role != "generation_config.json":
         return None
     config = source.configs["text"]
-    listed = config.get("eos_token_id")
     of_turn = read_vocabulary(source, config["vocab_size"]).end_token
-    tokens = [*(listed if isinstance(listed, list) else [listed]), of_turn]
-    ids = sorted({token for token in tokens if isinstance(token, int)})
-    return json.dumps({"eos_token_id": ids}).encode() if ids else None
+    ids = end_token_ids(config.get("eos_token_id"), of_turn)
+    return json.dumps({"eos_token_id": sorted(ids)}).encode() if ids else None
