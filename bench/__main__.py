@@ -13,7 +13,7 @@ import torch
 
 from bench import engine, experts, kernels, memory, pair, whole_model
 from bench.context import Context
-from capyflash.runtime.ceiling import read_ceiling
+from capyflash.device.bandwidth import read_ceiling
 
 SECTIONS = {
     "decode": engine.decode,

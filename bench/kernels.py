@@ -13,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import graph_ms, graph_replay_ms, repeated_ms
+from capyflash.device.bandwidth import read_ceiling
 from capyflash.doctor.kernels.samples import GPU, batch_of, random_matrix, weight_of
+from capyflash.formats.matrix import Format
 from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.delta_net import delta_net
 from capyflash.ops.linear import linear, linear_parts, linear_swiglu
-from capyflash.ops.matrix import Format
-from capyflash.runtime.ceiling import read_ceiling
 from tests.ops import test_attention, test_delta_net
 
 SHAPES = [(16384, 5120), (5120, 6144), (34816, 5120), (5120, 17408)]

@@ -12,11 +12,11 @@ import torch
 from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import covered_us, gpu_events, graph_replay_ms, repeated_ms
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.executor.worker import Worker
 from capyflash.ops.norm import Norm
 from capyflash.runtime import messages as m
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
-from capyflash.runtime.worker import Worker
 from capyflash.weights.open import open_checkpoint
 
 HIDDEN = 5120

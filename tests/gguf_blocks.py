@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from capyflash.ops.matrix import GGUF_FORMATS
+from capyflash.formats.matrix import GGUF_FORMATS
 
 GGUF_TYPES = {format.name.removeprefix("GGUF_").lower(): format for format in GGUF_FORMATS}
 

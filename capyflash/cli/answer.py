@@ -9,9 +9,9 @@ from typing import TextIO
 import msgspec
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import DEFAULT_MAX_NEW
 from capyflash.cli.report import Report, check_writable
 from capyflash.errors import CapyflashError, RequestError, SettingsError
+from capyflash.flags.table import DEFAULT_MAX_NEW
 from capyflash.frontend.chat import Chat, Message, read_chat
 from capyflash.frontend.events import Event, Progress, Reasoning, Text
 from capyflash.frontend.fields import Fields, invalid, parse_json

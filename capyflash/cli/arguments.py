@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
-from capyflash.cli import flags
-from capyflash.cli.flags import ANSWER, PLAN, SERVE
-from capyflash.cli.parser import USAGE, Given, parse_flags
 from capyflash.errors import SettingsError
+from capyflash.flags import table
+from capyflash.flags.parser import USAGE, Given, parse_flags
+from capyflash.flags.table import ANSWER, PLAN, SERVE
 from capyflash.frontend.fields import decode_json_text
 from capyflash.frontend.options import Options, Policy
 from capyflash.runtime.settings import CudaSync, Settings
@@ -24,19 +24,19 @@ class Arguments:
     def __init__(self, argv: list[str]) -> None:
         named = argv[0] if argv and argv[0] in USAGE else None
         given, self.notices = parse_flags(argv[bool(named) :], named)
-        inputs = [name for name in flags.INPUT_FIELDS if name in given]
+        inputs = [name for name in table.INPUT_FIELDS if name in given]
         if len(inputs) > 1:
             raise SettingsError(f"{' and '.join(map(_flag, inputs))} conflict; give one")
         self.command = named or (ANSWER if inputs else SERVE)
-        own = flags.fields_for(self.command)
+        own = table.fields_for(self.command)
         for field in given:
-            if field not in own and (flag := flags.flag_for(field)):
+            if field not in own and (flag := table.flag_for(field)):
                 raise SettingsError(_misplaced(flag, self.command))
         self.given: Given = {"log_level": "info", **given}
 
     @property
     def model(self) -> str:
-        return self.given.get("model", os.environ.get("CAPYFLASH_MODEL") or flags.DEFAULT_MODEL)
+        return self.given.get("model", os.environ.get("CAPYFLASH_MODEL") or table.DEFAULT_MODEL)
 
     def pick(self, names: Iterable[str]) -> Given:
         return {name: self.given[name] for name in names if name in self.given}
@@ -55,11 +55,11 @@ class Arguments:
         chosen = defaults | self.pick(Settings.__struct_fields__) | overrides
         chosen["model"] = self.model
         if chosen.get("spec") == "auto":
-            chosen.setdefault("ngram_draft_tokens", flags.LOOKUP_DRAFTS)
+            chosen.setdefault("ngram_draft_tokens", table.LOOKUP_DRAFTS)
         if self.command == ANSWER:
             chosen["prefix_reuse"] = False
         if self.command in (SERVE, PLAN):
-            chosen.setdefault("max_concurrency", flags.DEFAULT_SERVER_CONCURRENCY)
+            chosen.setdefault("max_concurrency", table.DEFAULT_SERVER_CONCURRENCY)
         return Settings(**chosen, cuda_sync=_cuda_sync())
 
     def policy(self, defaults: Options) -> Policy:
@@ -90,7 +90,7 @@ def read_text(flag: str, path: str) -> str:
 
 
 def _flag(field: str) -> str:
-    return flags.flag_for(field) or field
+    return table.flag_for(field) or field
 
 
 def _misplaced(flag: str, command: str) -> str:

@@ -12,14 +12,14 @@ import msgspec
 
 from capyflash.api import locate
 from capyflash.cli.arguments import Arguments
+from capyflash.device.bandwidth import read_ceiling
 from capyflash.engine.core import Core
 from capyflash.engine.request import Outcome, Request
 from capyflash.errors import CapyflashError
 from capyflash.ops.attention import PAGE_TOKENS
-from capyflash.ops.native import ceil_div
-from capyflash.runtime.ceiling import read_ceiling
-from capyflash.runtime.devices import choose_devices
+from capyflash.ranks.selection import choose_devices
 from capyflash.runtime.sampling import Logprobs, Sampling
+from capyflash.sizes import ceil_div
 
 _WARM_UP_TOKENS = 16
 

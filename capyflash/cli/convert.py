@@ -12,7 +12,7 @@ from capyflash.cli.arguments import Arguments
 from capyflash.cli.progress import progress, stopping_cleanly
 from capyflash.errors import SettingsError
 from capyflash.model.config import dflash_config, text_config
-from capyflash.runtime.devices import choose_devices
+from capyflash.ranks.selection import choose_devices
 from capyflash.runtime.settings import Settings
 from capyflash.weights.architecture import DRAFTER_COMPONENTS
 from capyflash.weights.checkpoint import Checkpoint

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import asdict
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.parser import installed_version
 from capyflash.doctor.examination import examine
+from capyflash.flags.parser import installed_version
 
 
 def doctor(arguments: Arguments) -> int:

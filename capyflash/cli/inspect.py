@@ -10,9 +10,9 @@ import torch
 
 from capyflash.cli.arguments import Arguments
 from capyflash.errors import CapyflashError, ModelError
-from capyflash.ops.matrix import Format
-from capyflash.ops.packing import COLUMN_UNIT, TILE_ROWS, tile_bytes
-from capyflash.runtime.assembly import Assembly
+from capyflash.executor.assembly import Assembly
+from capyflash.formats.matrix import Format
+from capyflash.formats.packing import COLUMN_UNIT, TILE_ROWS, tile_bytes
 from capyflash.runtime.settings import Settings
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import Checkpoint

@@ -7,9 +7,9 @@ import sys
 from importlib import import_module
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import ANSWER, DOCTOR, SERVE, flag_for
 from capyflash.cli.profiles.apply import apply_profile
 from capyflash.errors import CapyflashError, RequestError
+from capyflash.flags.table import ANSWER, DOCTOR, SERVE, flag_for
 
 log = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from capyflash.api import locate
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import DEFAULT_WINDOW
 from capyflash.cli.progress import progress
 from capyflash.cli.scoring import Comparison, Hear, Likelihood, predict
 from capyflash.engine.core import Core
 from capyflash.errors import ModelError, SettingsError
+from capyflash.executor.assembly import open_model
+from capyflash.flags.table import DEFAULT_WINDOW
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.tokenizer import Tokenizer
-from capyflash.runtime.assembly import open_model
 from capyflash.runtime.settings import Settings
 from capyflash.weights.vocabulary import read_vocabulary
 

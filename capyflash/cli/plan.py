@@ -9,12 +9,12 @@ import torch
 
 from capyflash.api import locate
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import PLAN
+from capyflash.device.devices import free_host_bytes
 from capyflash.errors import SettingsError
-from capyflash.runtime.assembly import Assembly, open_model
-from capyflash.runtime.devices import free_host_bytes
+from capyflash.executor.assembly import Assembly, open_model
+from capyflash.flags.table import PLAN
+from capyflash.planning.memory import describe, make_plan
 from capyflash.runtime.messages import Budget, Plan
-from capyflash.runtime.plan import describe, make_plan
 from capyflash.runtime.settings import Settings
 from capyflash.weights.vocabulary import read_vocabulary
 

@@ -4,8 +4,8 @@ import os
 from typing import NoReturn
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.parser import installed_version
 from capyflash.errors import SettingsError
+from capyflash.flags.parser import installed_version
 from capyflash.frontend.options import Options
 from capyflash.server.settings import ServerSettings
 

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
+from capyflash.device.extension import kernels, stream
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.native import kernels, stream
 from capyflash.ops.norm import Norm, add_norm, norm_outputs
 
 PATIENCE_SECONDS = 30.0

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
+from capyflash.device.extension import stream
 from capyflash.errors import EngineError
-from capyflash.ops.native import stream
 from capyflash.ops.norm import Norm, add_norm, sum_parts
 
 _UINT8, _BFLOAT16, _SUM = 1, 9, 0

@@ -3,8 +3,8 @@
 import torch
 
 from capyflash.comm.group import Group
+from capyflash.device.extension import activation_dtype
 from capyflash.errors import EngineError
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import Norm
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from capyflash.doctor import smi
-from capyflash.doctor.cards import Card
+from capyflash.device import smi
 from capyflash.doctor.finding import Verdict
 from capyflash.doctor.small_model import Reply, small_engine
 from capyflash.errors import SettingsError
+from capyflash.ranks.cards import Card
 from capyflash.runtime.sampling import Sampling
 
 

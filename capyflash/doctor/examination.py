@@ -8,7 +8,6 @@ import torch
 
 from capyflash.doctor import machine
 from capyflash.doctor.agreement import agreement
-from capyflash.doctor.cards import Card, find_cards
 from capyflash.doctor.contexts import contexts
 from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
@@ -16,6 +15,7 @@ from capyflash.doctor.kernels.suite import FAMILIES, judge_family
 from capyflash.doctor.pinning import locked_memory
 from capyflash.doctor.transports import transport
 from capyflash.errors import SettingsError
+from capyflash.ranks.cards import Card, find_cards
 
 _CPU = torch.device("cpu")
 _REPORT = "report this, with the output of `capyflash doctor --json`"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 
 from capyflash.doctor.finding import Check, Finding
-from capyflash.runtime.spawn import spawn
+from capyflash.ranks.spawn import spawn
 
 DEADLINE_SECONDS = 180.0
 _EXIT_SECONDS = 10

@@ -5,9 +5,9 @@ import shutil
 
 import torch
 
-from capyflash.doctor import smi
-from capyflash.doctor.cards import Card
+from capyflash.device import smi
 from capyflash.doctor.finding import Verdict
+from capyflash.ranks.cards import Card
 
 _LEAST_DRIVER = 580
 """The first for CUDA 13."""

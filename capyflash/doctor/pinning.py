@@ -4,10 +4,10 @@ import resource
 
 import torch
 
+from capyflash.device.devices import Device
+from capyflash.device.extension import host_bytes
 from capyflash.doctor.finding import Verdict
 from capyflash.errors import SettingsError
-from capyflash.ops.native import host_bytes
-from capyflash.runtime.devices import Device
 
 _TRIAL_MIB = 1024
 

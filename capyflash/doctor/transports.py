@@ -15,14 +15,14 @@ from capyflash.comm.group import Group
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
+from capyflash.device.devices import Device
+from capyflash.device.extension import activation_dtype
+from capyflash.device.graphs import Graphs
 from capyflash.doctor.finding import Verdict
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import Norm
-from capyflash.runtime.devices import Device
-from capyflash.runtime.graphs import Graphs
-from capyflash.runtime.spawn import spawn
+from capyflash.ranks.spawn import spawn
 
 _WIDTH = 5120
 _CHUNK_TOKENS = 512

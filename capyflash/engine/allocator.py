@@ -1,4 +1,4 @@
-"""Gives sequences slots and pages, from the prefix cache where it can, and takes them back."""
+"""Gives sequences ids and pages, from the prefix cache where it can, and takes them back."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +11,9 @@ from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot
 from capyflash.engine.sequence import Sequence
 from capyflash.ops.attention import PAGE_TOKENS
-from capyflash.ops.native import ceil_div
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
+from capyflash.sizes import ceil_div
 
 
 class Allocator:
@@ -31,7 +31,7 @@ class Allocator:
         files: Files,
         run: Callable[[m.Step], None],
     ):
-        self.free_slots = list(reversed(range(settings.max_concurrency)))
+        self.free_seq_ids = list(reversed(range(settings.max_concurrency)))
         self.cache = PrefixCache(plan, run)
         self.pool = self.cache.pool
         self.disk: DiskCache | None = None
@@ -45,7 +45,7 @@ class Allocator:
         self._settings, self._turn_token, self._run = settings, turn_token, run
 
     def admit(self, sequence: Sequence) -> bool:
-        if not self.free_slots:
+        if not self.free_seq_ids:
             return False
         output = min(sequence.limit, self._settings.kv_lease_window or sequence.limit)
         length = sequence.prompt_length + output
@@ -54,9 +54,9 @@ class Allocator:
         start = self._best_start(sequence.key[:-TOKEN_BYTES], pages) if caching else None
         if not start and pages > self.pool.available:
             return False
-        sequence.slot = self.free_slots.pop()
+        sequence.seq_id = self.free_seq_ids.pop()
         grids = tuple((p.start, p.rows, p.columns) for p in sequence.request.pictures)
-        self._run(m.Admit(sequence.slot, sequence.request.sampling, grids))
+        self._run(m.Admit(sequence.seq_id, sequence.request.sampling, grids))
         if caching:
             self._resume(sequence, start)
         return self.grow(sequence, length)
@@ -69,11 +69,11 @@ class Allocator:
             return False
         if missing > 0:
             sequence.pages += self.cache.take_pages(missing)
-            self._run(m.MapPages(sequence.slot, held, sequence.page_numbers(held)))
+            self._run(m.MapPages(sequence.seq_id, held, sequence.page_numbers(held)))
         return True
 
     def swap_out(self, sequence: Sequence) -> None:
-        self._run(m.SwapOut(sequence.slot, sequence.page_numbers()))
+        self._run(m.SwapOut(sequence.seq_id, sequence.page_numbers()))
         self.pool.release(sequence.pages)
         sequence.pages, sequence.swapped_pages = [], len(sequence.pages)
 
@@ -82,7 +82,7 @@ class Allocator:
         if sequence.swapped_pages + spare > self.pool.available:
             return False
         sequence.pages, sequence.swapped_pages = self.cache.take_pages(sequence.swapped_pages), 0
-        self._run(m.SwapIn(sequence.slot, sequence.page_numbers()))
+        self._run(m.SwapIn(sequence.seq_id, sequence.page_numbers()))
         return True
 
     def note_prefill(self, sequence: Sequence) -> None:
@@ -93,10 +93,10 @@ class Allocator:
         if sequence.marks is not None:
             self._keep_end(sequence)
         if sequence.swapped_pages:
-            self._run(m.SwapIn(sequence.slot, []))
+            self._run(m.SwapIn(sequence.seq_id, []))
         self.pool.release(sequence.pages)
         sequence.pages = []
-        self.free_slots.append(sequence.slot)
+        self.free_seq_ids.append(sequence.seq_id)
 
     def _best_start(self, key: bytes, pages: int) -> Snapshot | None:
         if self.disk and pages <= self.pool.available:
@@ -113,8 +113,8 @@ class Allocator:
         sequence.marks = choose_marks(prompt, self._turn_token, restored, agreed, chunk)
         sequence.consumed = sequence.outcome.cached_tokens = sequence.kept = restored
         if start:
-            sequence.pages = self.cache.restore(start, sequence.slot)
-            self._run(m.MapPages(sequence.slot, 0, sequence.page_numbers()))
+            sequence.pages = self.cache.restore(start, sequence.seq_id)
+            self._run(m.MapPages(sequence.seq_id, 0, sequence.page_numbers()))
         sequence.chat = self.chats.continued_by(sequence.key)
         if sequence.chat:
             sequence.chat.running += 1
@@ -128,7 +128,7 @@ class Allocator:
             if sequence.consumed <= sequence.prompt_length:
                 self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
             elif self._settings.endpoint_reuse:
-                self._run(m.Commit(sequence.slot, sequence.consumed, sequence.fresh))
+                self._run(m.Commit(sequence.seq_id, sequence.consumed, sequence.new_tokens))
                 self._keep(sequence, Kind.REPLY)
         if sequence.kept and not sequence.prefilling:
             chat = self.chats.remember(sequence.chat, sequence.key_of(sequence.kept))
@@ -136,7 +136,7 @@ class Allocator:
 
     def _keep(self, sequence: Sequence, kind: Kind) -> None:
         key = sequence.key_of(sequence.consumed)
-        if snapshot := self.cache.keep(key, kind, sequence.slot, sequence.pages):
+        if snapshot := self.cache.keep(key, kind, sequence.seq_id, sequence.pages):
             sequence.kept = sequence.consumed
             if self.disk and kind is not Kind.HISTORY:
                 self.disk.offer(snapshot)

@@ -18,7 +18,7 @@ from capyflash.engine.request import FinishReason, Request
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, EngineError, RequestError
-from capyflash.runtime.ranks import Ranks
+from capyflash.ranks.leader import Ranks
 from capyflash.runtime.settings import Settings
 
 log = logging.getLogger(__name__)

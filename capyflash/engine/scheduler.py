@@ -9,10 +9,10 @@ from capyflash.engine.draft_policy import DraftPolicy
 from capyflash.engine.request import FinishReason
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, RequestError
+from capyflash.executor.host_sampler import WholeRow
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import Speculation
-from capyflash.runtime.whole_row import WholeRow
 
 _SCORED_ROWS = 32
 
@@ -35,7 +35,7 @@ class Scheduler:
     ):
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        """Oldest first. Those swapped out keep their place and their slot."""
+        """Oldest first. Those swapped out keep their place and their `seq_id`."""
         self.allocator = allocator
         self._ranks, self._settings, self._speculation = ranks, settings, speculation
         self._policy = DraftPolicy(speculation.depths)
@@ -114,7 +114,7 @@ class Scheduler:
         tokens = sequence.tokens[sequence.consumed : stop]
         sample = last and sequence.limit > 0
         pictures = sequence.pictures_before(stop)
-        self._ranks.run(m.Prefill(sequence.slot, sequence.consumed, tokens, sample, pictures))
+        self._ranks.run(m.Prefill(sequence.seq_id, sequence.consumed, tokens, sample, pictures))
         self._deliver()
         if sequence.ngrams:
             sequence.ngrams.catch_up(stop)
@@ -138,14 +138,16 @@ class Scheduler:
 
     def _round(self, decoding: list[Sequence]) -> None:
         started = time.perf_counter()
-        given = [self._host_drafts(sequence) for sequence in decoding]
-        neural = (s.acceptance for s, drafts in zip(decoding, given, strict=True) if not drafts)
+        host_drafts = [self._host_drafts(sequence) for sequence in decoding]
+        neural = (
+            s.acceptance for s, drafts in zip(decoding, host_drafts, strict=True) if not drafts
+        )
         depth = self._policy.depth(neural, len(decoding))
         batch = []
-        for sequence, drafts in zip(decoding, given, strict=True):
-            wanted = 0 if drafts else min(depth, sequence.remaining - 1)
-            place = (sequence.slot, sequence.consumed, sequence.commit)
-            row = m.Row(*place, sequence.fresh, drafts, wanted)
+        for sequence, drafts in zip(decoding, host_drafts, strict=True):
+            draft_count = 0 if drafts else min(depth, sequence.remaining - 1)
+            place = (sequence.seq_id, sequence.consumed, sequence.commit)
+            row = m.Row(*place, sequence.new_tokens, drafts, draft_count)
             if self._make_room(sequence, row.start + row.count):
                 batch.append((sequence, row))
         if not batch:
@@ -194,5 +196,5 @@ class Scheduler:
         sequence.outcome.rounds += 1
         sequence.outcome.drafted += drafted
         sequence.outcome.accepted += accepted
-        if not row.given:
+        if not row.host_drafts:
             sequence.acceptance.observe(drafted, accepted)

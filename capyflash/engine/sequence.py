@@ -15,9 +15,9 @@ from capyflash.engine.draft_policy import Acceptance
 from capyflash.engine.ngram import NgramIndex
 from capyflash.engine.request import FinishReason, Outcome, Request
 from capyflash.errors import CapyflashError, RequestError
+from capyflash.executor.host_sampler import WholeRow, needs_whole_rows
 from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Logprobs
-from capyflash.runtime.whole_row import WholeRow, needs_whole_rows
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,16 @@ class Sequence:
         self.outcome = Outcome(FinishReason.CANCELLED, [], self.prompt_length)
         self.done = False
 
-        self.slot = -1
+        self.seq_id = -1
         self.pages: list[Page] = []
         self.swapped_pages = 0
         self.consumed = 0
         """Tokens whose state the model holds, once `commit` more have been folded in."""
         self.commit = 0
-        self.fresh: list[int] = []
+        self.new_tokens: list[int] = []
         self.forced: deque[int] = deque()
         self.settled = True
-        """Whether `consumed`, `commit` and `fresh` describe what the ranks hold."""
+        """Whether `consumed`, `commit` and `new_tokens` describe what the ranks hold."""
         self.key = as_key(request.prompt, request.pictures)
         self.marks: dict[int, Kind] | None = None
         """Snapshots still to take in the prompt; None if it has nothing to do with the cache."""
@@ -99,7 +99,7 @@ class Sequence:
 
         `samples[i]` is the device's draw after `inputs[: i + 1]`, and `row(i)` its logits.
         """
-        self.fresh = []
+        self.new_tokens = []
         try:
             for column, sample in enumerate(samples):
                 logits = _Logits(row, column)
@@ -112,7 +112,7 @@ class Sequence:
         except RequestError as error:
             self.settled = False
             self.fail(error)
-        return len(self.fresh)
+        return len(self.new_tokens)
 
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
@@ -163,7 +163,7 @@ class Sequence:
         request, outcome, now = self.request, self.outcome, time.perf_counter()
         self._first_token_at = self._first_token_at or now
         outcome.decode_seconds = now - self._first_token_at
-        for tokens in (self.tokens, self.fresh, outcome.token_ids):
+        for tokens in (self.tokens, self.new_tokens, outcome.token_ids):
             tokens.append(token)
         self._counts[token] += 1
         if request.constraint:

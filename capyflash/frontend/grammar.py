@@ -12,10 +12,10 @@ from llguidance.gbnf_to_lark import any_to_lark
 from capyflash.errors import RequestError
 from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
 from capyflash.frontend.chat import Tool
-from capyflash.frontend.closing import closed, rebased
 from capyflash.frontend.fields import invalid
 from capyflash.frontend.options import Options, OutputFormat
 from capyflash.frontend.schema import CLASH, SPELLINGS, Schema, branches, value_branches
+from capyflash.frontend.strict_schema import closed, rebased
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 LIMITS = LLParserLimits(verbose_errors=False)

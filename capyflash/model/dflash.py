@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
+from capyflash.device.extension import activation_dtype
+from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.model.config import DflashConfig, dflash_config
 from capyflash.model.drafter import Drafter, RoundInputs
 from capyflash.model.heads import Head
@@ -22,9 +24,7 @@ from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.attention import store_kv
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.block_draft import Selector, block_convolution, select_drafts
-from capyflash.ops.kv_formats import KV_FORMATS
 from capyflash.ops.linear import linear, linear_parts
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import add_norm
 from capyflash.ops.sampling import pick
 from capyflash.ops.vendor import expanded
@@ -112,8 +112,8 @@ class Dflash(Drafter):
         for attention in self.attentions:
             attention.allocate(pools)
 
-    def spans(self, verify: Span, fresh: int, drafts: int, depth: int) -> list[Span]:
-        return [Span(verify.slot, verify.start, drafts + 1 if drafts else 0)]
+    def spans(self, verify: Span, new_tokens: int, drafts: int, depth: int) -> list[Span]:
+        return [Span(verify.seq_id, verify.start, drafts + 1 if drafts else 0)]
 
     def draft(self, inputs: RoundInputs, group: Group) -> None:
         if inputs.depth == 0:
@@ -154,7 +154,7 @@ class Dflash(Drafter):
         for attention in self.attentions:
             # Tokens that a ring cannot hold would race with those that replace them.
             count = min(span.count, attention.window or span.count)
-            batch = batch_of(Span(span.slot, span.start + span.count - count, count))
+            batch = batch_of(Span(span.seq_id, span.start + span.count - count, count))
             with expanded((attention.context,), count):
                 attention.remember_context(context[-count:], batch)
 

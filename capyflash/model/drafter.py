@@ -21,7 +21,7 @@ class RoundInputs:
     batch: Batch
     tokens: Tensor
     """`[sequences, width]`: each anchor, then drafts; negative where the drafter is to fill in."""
-    fresh: Tensor
+    new_tokens: Tensor
     """`[sequences, any]`: the outputs since the last round, the anchor last, then negatives."""
     depth: int
     """Drafts to make; with 0 a drafter only keeps up."""
@@ -42,7 +42,7 @@ class Drafter(ABC):
     def allocate(self, pools: Pools) -> None: ...
 
     @abstractmethod
-    def spans(self, verify: Span, fresh: int, drafts: int, depth: int) -> list[Span]:
+    def spans(self, verify: Span, new_tokens: int, drafts: int, depth: int) -> list[Span]:
         """One sequence's span in each of the drafter's passes, worked out on the host."""
 
     @abstractmethod
@@ -54,9 +54,14 @@ class Drafter(ABC):
         """Takes in the target's pass, before anyone knows how much of it will be kept."""
 
     def commit(
-        self, slot: int, start: int, fresh: Tensor, group: Group, batch_of: Callable[[Span], Batch]
+        self,
+        seq_id: int,
+        start: int,
+        new_tokens: Tensor,
+        group: Group,
+        batch_of: Callable[[Span], Batch],
     ) -> None:
-        """Leaves a slot as a prefill up to `start` would. `fresh` is its last round's outputs."""
+        """Leaves a sequence as a prefill to `start` would, given its last round's outputs."""
         return
 
     @abstractmethod

@@ -3,15 +3,15 @@
 from torch import Tensor
 
 from capyflash.errors import ModelError
+from capyflash.formats.packing import SLAB_COLUMNS
 from capyflash.model.config import TextConfig
-from capyflash.model.joined import joined
 from capyflash.model.layers import Mlp, Sublayer, load_norm
 from capyflash.model.loader import Loader, Rows, swiglu_rows
+from capyflash.model.merged_rows import merge_runs
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.linear import linear_parts
 from capyflash.ops.norm import sum_parts
-from capyflash.ops.packing import SLAB_COLUMNS
 from capyflash.ops.weight import Weight
 
 
@@ -33,7 +33,7 @@ class Experts(Sublayer):
                     f"{unusable.name} is {unusable.format.name.lower()}, and experts cannot be in "
                     "gguf blocks; use a groupwise-int, NVFP4 or FP8 file"
                 )
-            return joined(runs)
+            return merge_runs(runs)
 
         gates, ups = (bank(role, (width, hidden), mine, None) for role in ("gate", "up"))
         alike = [len(run.span) for run in gates] == [len(run.span) for run in ups]
@@ -44,7 +44,7 @@ class Experts(Sublayer):
         self.output = loader.weight(bank("down", (hidden, width), None, mine))
         router = loader.rows(f"{name}/router", (self.count, hidden))
         self.router = loader.weight(
-            joined(router + loader.rows(f"{name}/shared_score", (1, hidden)))
+            merge_runs(router + loader.rows(f"{name}/shared_score", (1, hidden)))
         )
 
     @property

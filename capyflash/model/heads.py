@@ -7,10 +7,10 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.errors import ModelError
+from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.ops.linear import linear_logits
-from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.sampling import Draws, top_candidates
 from capyflash.ops.weight import Weight
 

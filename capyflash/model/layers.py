@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import activation_dtype
 from capyflash.model.config import StackConfig, TextConfig
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
@@ -13,7 +14,6 @@ from capyflash.ops.attention import Rotary, attend, store_kv
 from capyflash.ops.batch import Batch
 from capyflash.ops.delta_net import HEAD_DIM, RECORD_FLOATS, TAPS, DeltaRule, DeltaState, delta_net
 from capyflash.ops.linear import linear, linear_parts, linear_swiglu
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.norm import Norm
 from capyflash.ops.weight import Weight
 

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import host_bytes
 from capyflash.errors import SettingsError
+from capyflash.formats.gguf_layouts import STAGE_COLUMNS
+from capyflash.formats.matrix import Format, Matrix
+from capyflash.formats.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.model.shard import Shard
-from capyflash.ops.gguf_layouts import STAGE_COLUMNS
 from capyflash.ops.linear import GATE_INTERLEAVE
-from capyflash.ops.matrix import Format, Matrix
-from capyflash.ops.native import host_bytes
 from capyflash.ops.norm import Norm
-from capyflash.ops.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.weight import MAX_SEGMENTS, Weight
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.rounding import quantise
@@ -86,7 +86,7 @@ class Loader:
         rows: range | None = None,
         columns: range | None = None,
     ) -> list[Rows]:
-        wanted, inputs = rows or range(shape[0]), columns or range(shape[1])
+        outputs, inputs = rows or range(shape[0]), columns or range(shape[1])
 
         def read(part: range) -> Matrix:
             return self.checkpoint.matrix(name, shape, part, inputs, self.device)
@@ -95,7 +95,7 @@ class Loader:
         runs = [
             Rows(name, format, span, len(inputs), read, bits)
             for run, format in self.checkpoint.formats(name, shape)
-            if (span := range(max(run.start, wanted.start), min(run.stop, wanted.stop)))
+            if (span := range(max(run.start, outputs.start), min(run.stop, outputs.stop)))
         ]
         cuts = {inputs.start, inputs.stop} - {shape[1]}
         if any(run.format.is_gguf for run in runs) and any(cut % STAGE_COLUMNS for cut in cuts):
@@ -117,10 +117,10 @@ class Loader:
 
     def swiglu_weight(self, gate_runs: list[Rows], up_runs: list[Rows]) -> Weight:
         runs = gate_runs + up_runs
-        if len(runs) > 2 or not _can_be_woven(*runs):
+        if len(runs) > 2 or not _kernels_can_interleave(*runs):
             return self.weight(swiglu_rows(gate_runs, up_runs))
         segments = [(run.format, len(run.span)) for run in runs]
-        return self._enlist(Weight(segments, runs[0].inputs, self.device, woven=True), runs)
+        return self._enlist(Weight(segments, runs[0].inputs, self.device, interleaved=True), runs)
 
     def _enlist(self, weight: Weight, runs: list[Rows], on_host: bool = False) -> Weight:
         weight.activation_bits = max(run.activation_bits for run in runs)
@@ -181,14 +181,14 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _can_be_woven(gate: Rows, up: Rows) -> bool:
+def _kernels_can_interleave(gate: Rows, up: Rows) -> bool:
     """A tile has one format, so the kernels for ggml's types interleave two for themselves."""
     whole_tiles = len(gate.span) % TILE_ROWS == 0
     return gate.format != up.format and gate.format.is_gguf and up.format.is_gguf and whole_tiles
 
 
 def _interleave(gate: Matrix, up: Matrix) -> Matrix:
-    def weave(a: Tensor, b: Tensor) -> Tensor:
+    def alternate(a: Tensor, b: Tensor) -> Tensor:
         if a.dtype != b.dtype:
             a, b = a.float(), b.float()
         blocks = [
@@ -197,15 +197,15 @@ def _interleave(gate: Matrix, up: Matrix) -> Matrix:
         return torch.cat(blocks, dim=1).view(a.dtype).view(-1, *a.shape[1:])
 
     def optional(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-        return None if a is None or b is None else weave(a, b)
+        return None if a is None or b is None else alternate(a, b)
 
     if gate.format.is_gguf:
-        return dataclasses.replace(gate, codes=weave(gate.codes, up.codes))
+        return dataclasses.replace(gate, codes=alternate(gate.codes, up.codes))
     return Matrix(
         gate.format,
-        weave(gate.codes, up.codes),
+        alternate(gate.codes, up.codes),
         optional(gate.group_scales, up.group_scales),
-        weave(gate.row_scales_or_ones(), up.row_scales_or_ones()),
+        alternate(gate.row_scales_or_ones(), up.row_scales_or_ones()),
         optional(gate.group_zeros, up.group_zeros),
     )
 

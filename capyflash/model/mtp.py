@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group
+from capyflash.device.extension import activation_dtype
 from capyflash.model.drafter import Drafter, RoundInputs
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
@@ -18,7 +19,6 @@ from capyflash.model.pools import Pools
 from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.mtp_rows import join_normed, last_rows, to_slots
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.sampling import pick
 from capyflash.ops.vendor import expanded
 
@@ -42,13 +42,15 @@ class Mtp(Drafter):
         # Hidden states of the last step, waiting to learn which tokens followed them.
         self.waiting = pools.states.take(shape, activation_dtype(pools.device))
 
-    def spans(self, verify: Span, fresh: int, drafts: int, depth: int) -> list[Span]:
-        chain = [Span(verify.slot, verify.start + j - 1, int(j < drafts)) for j in range(1, depth)]
-        return [Span(verify.slot, verify.start - fresh, fresh), *chain]
+    def spans(self, verify: Span, new_tokens: int, drafts: int, depth: int) -> list[Span]:
+        chain = [
+            Span(verify.seq_id, verify.start + j - 1, int(j < drafts)) for j in range(1, depth)
+        ]
+        return [Span(verify.seq_id, verify.start - new_tokens, new_tokens), *chain]
 
     def draft(self, inputs: RoundInputs, group: Group) -> None:
-        batch = Batch(inputs.passes[0], inputs.fresh.shape[1])
-        stem = self._stem(Tokens(inputs.fresh), self.waiting, group, batch)
+        batch = Batch(inputs.passes[0], inputs.new_tokens.shape[1])
+        stem = self._stem(Tokens(inputs.new_tokens), self.waiting, group, batch)
         if inputs.depth == 0:
             self.attention.remember(stem[1], batch)
             return
@@ -72,27 +74,32 @@ class Mtp(Drafter):
         batch_of: Callable[[Span], Batch],
     ) -> None:
         first = int(span.start == 0)  # no hidden state precedes the first token
-        hidden = torch.cat((self.waiting[span.slot, :1], features.hidden[:-1]))[first:]
-        self.waiting[span.slot, 0] = features.hidden[-1]
+        hidden = torch.cat((self.waiting[span.seq_id, :1], features.hidden[:-1]))[first:]
+        self.waiting[span.seq_id, 0] = features.hidden[-1]
         if len(hidden):
-            batch = batch_of(Span(span.slot, span.start + first - 1, len(hidden)))
+            batch = batch_of(Span(span.seq_id, span.start + first - 1, len(hidden)))
             with expanded((self.stem.weight, self.attention.input), len(hidden)):
                 self.attention.remember(self._stem(tokens[first:], hidden, group)[1], batch)
 
     def commit(
-        self, slot: int, start: int, fresh: Tensor, group: Group, batch_of: Callable[[Span], Batch]
+        self,
+        seq_id: int,
+        start: int,
+        new_tokens: Tensor,
+        group: Group,
+        batch_of: Callable[[Span], Batch],
     ) -> None:
-        if paired := fresh.shape[1] - 1:
-            _, x = self._stem(Tokens(fresh[:, :paired]), self.waiting[slot, :paired], group)
-            self.attention.remember(x, batch_of(Span(slot, start - paired - 1, paired)))
-            self.waiting[slot, 0] = self.waiting[slot, paired]
+        if paired := new_tokens.shape[1] - 1:
+            _, x = self._stem(Tokens(new_tokens[:, :paired]), self.waiting[seq_id, :paired], group)
+            self.attention.remember(x, batch_of(Span(seq_id, start - paired - 1, paired)))
+            self.waiting[seq_id, 0] = self.waiting[seq_id, paired]
 
     def _stem(
-        self, tokens: Tokens, hidden: Tensor, group: Group, slots: Batch | None = None
+        self, tokens: Tokens, hidden: Tensor, group: Group, batch: Batch | None = None
     ) -> tuple[Tensor, Tensor]:
         _, embedded = self.target.embed(tokens, group)(None, self.embedding_norm)
-        joined = join_normed(embedded, hidden, self.hidden_norm, slots)
-        return group.all_reduce(self.stem(joined))(None, self.attention.norm)
+        both = join_normed(embedded, hidden, self.hidden_norm, batch)
+        return group.all_reduce(self.stem(both))(None, self.attention.norm)
 
     def _layer(self, residual: Tensor, x: Tensor, batch: Batch, group: Group) -> Tensor:
         residual, x = group.all_reduce(self.attention(x, batch))(residual, self.mlp.norm)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from capyflash.formats.kv_cache import KvFormat
 from capyflash.ops.attention import PAGE_TOKENS, KvCache
-from capyflash.ops.kv_formats import KvFormat
-from capyflash.ops.native import ceil_div
+from capyflash.sizes import ceil_div
 
 _ALIGNMENT = 256
 
@@ -42,16 +42,16 @@ class Pools:
     pages: Arena
     """Keys and values of 64 tokens, for every layer."""
     states: Arena
-    """For each slot, all that its sequence's past leaves behind besides pages."""
+    """For each sequence, all that its past leaves behind besides pages."""
     scratch: Arena
-    """For each slot, what belongs to the running request: its last round and its sampler."""
+    """For each sequence, what belongs to the running request: its last round and its sampler."""
     table: Tensor
-    """int32 `[slots, pages of a full context]`."""
+    """int32 `[seq_ids, pages of a full context]`."""
     round_width: int
     kv_format: KvFormat
     state_dtype: torch.dtype
     position_offsets: Tensor | None
-    """With vision, how far pictures move each slot's rotary positions; see `Rotary`."""
+    """With vision, how far pictures move each sequence's rotary positions; see `Rotary`."""
 
     @property
     def device(self) -> torch.device:

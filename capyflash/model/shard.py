@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from capyflash.errors import SettingsError
-from capyflash.ops.native import ceil_div
+from capyflash.sizes import ceil_div
 
 
 @dataclass(frozen=True)

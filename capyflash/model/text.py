@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
+from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
@@ -15,7 +16,6 @@ from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
-from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.vendor import expanded
 from capyflash.ops.weight import Weight
 

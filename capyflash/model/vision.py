@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from capyflash.device.extension import activation_dtype
 from capyflash.errors import ModelError, SettingsError
 from capyflash.model.config import TextConfig
-from capyflash.model.joined import joined
 from capyflash.model.loader import Loader
+from capyflash.model.merged_rows import merge_runs
 from capyflash.ops.linear import linear
-from capyflash.ops.native import activation_dtype
 from capyflash.ops.vendor import expanded
 from capyflash.weights.architecture import Architecture, Vision
 from capyflash.weights.checkpoint import Checkpoint
@@ -77,7 +77,7 @@ class _Affine:
 
     def __init__(self, loader: Loader, outputs: int, inputs: int, *names: str):
         runs = [run for name in names for run in loader.rows(name, (outputs, inputs))]
-        self.weight = loader.weight(joined(runs))
+        self.weight = loader.weight(merge_runs(runs))
         biases = [loader.checkpoint.tensor(f"{name}_bias", (outputs,)) for name in names]
         self._bias = loader.keep(torch.cat(biases), activation_dtype(loader.device))
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.device.extension import kernels, shared_bytes_per_sm, sm_count, stream
+from capyflash.formats.kv_cache import KvFormat, round_trip
 from capyflash.ops.batch import Batch, Span
-from capyflash.ops.kv_formats import KvFormat, round_trip
-from capyflash.ops.native import ceil_div, kernels, shared_bytes_per_sm, sm_count, stream
 from capyflash.ops.norm import Norm
+from capyflash.sizes import ceil_div
 
 PAGE_TOKENS = 64
 HEAD_DIMS = (64, 128, 256)
@@ -30,8 +31,8 @@ SPLIT_PREFILL_TOKENS = 2048
 class KvCache:
     """One layer's keys and values. Memory never written must hold zeros.
 
-    With a `table` (int32 `[slots, pages]`), row `table[slot, page]` of `memory` is one page.
-    Without, row `slot` is a ring of pages, for a layer that sees only a window.
+    With a `table` (int32 `[seq_ids, pages]`), row `table[seq_id, page]` of `memory` is one page.
+    Without, row `seq_id` is a ring of pages, for a layer that sees only a window.
     """
 
     memory: Tensor
@@ -64,21 +65,21 @@ class KvCache:
     def _rows(self) -> Tensor:
         return self.memory.view(torch.float32).unflatten(1, (-1, 2, self.heads, self.head_dim))
 
-    def write(self, slot: int, start: int, rows: Tensor) -> None:
+    def write(self, seq_id: int, start: int, rows: Tensor) -> None:
         """Stores `[tokens, 2, heads, head_dim]` on the CPU."""
-        self._rows[self._locate(slot, start, start + len(rows))] = rows
+        self._rows[self._locate(seq_id, start, start + len(rows))] = rows
 
-    def read(self, slot: int, start: int, stop: int) -> Tensor:
+    def read(self, seq_id: int, start: int, stop: int) -> Tensor:
         if self.table is None:
-            return self._rows[self._locate(slot, start, stop)]
-        pages = self.table[slot, : ceil_div(stop, PAGE_TOKENS)]
+            return self._rows[self._locate(seq_id, start, stop)]
+        pages = self.table[seq_id, : ceil_div(stop, PAGE_TOKENS)]
         return self._rows.index_select(0, pages).flatten(0, 1)[start:stop]
 
-    def _locate(self, slot: int, start: int, stop: int) -> tuple[Tensor | int, Tensor]:
+    def _locate(self, seq_id: int, start: int, stop: int) -> tuple[Tensor | int, Tensor]:
         positions = torch.arange(start, stop)
         if self.table is None:
-            return slot, positions % self._rows.shape[1]
-        return self.table[slot, positions // PAGE_TOKENS], positions % PAGE_TOKENS
+            return seq_id, positions % self._rows.shape[1]
+        return self.table[seq_id, positions // PAGE_TOKENS], positions % PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Rotary:
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     offsets: Tensor | None = None
-    """int32 `[slots, tokens, 3]`: pair `i` turns by its token's index plus offset `i % 3`."""
+    """int32 `[seq_ids, tokens, 3]`: pair `i` turns by its token's index plus offset `i % 3`."""
 
 
 def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache: KvCache) -> Tensor:
@@ -121,7 +122,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         queries[rows] = rotated[:, :query_heads]
         k = round_trip(rotated[:, query_heads:], cache.format.key, rotate=True)
         v = round_trip(v, cache.format.value, cache.format.rotate_values)
-        cache.write(span.slot, span.start, torch.stack((k, v), dim=1))
+        cache.write(span.seq_id, span.start, torch.stack((k, v), dim=1))
     return queries
 
 
@@ -129,7 +130,9 @@ def _rope(x: Tensor, span: Span, rotary: Rotary) -> Tensor:
     half, stop = len(rotary.frequencies), span.start + span.count
     positions = torch.arange(span.start, stop)[:, None]
     if rotary.offsets is not None:
-        positions = positions + rotary.offsets[span.slot, span.start : stop, torch.arange(half) % 3]
+        positions = (
+            positions + rotary.offsets[span.seq_id, span.start : stop, torch.arange(half) % 3]
+        )
     angles = positions[:, None] * rotary.frequencies
     cos, sin = rotary.scale * angles.cos(), rotary.scale * angles.sin()
     low, high, rest = x.tensor_split((half, 2 * half), dim=-1)
@@ -168,7 +171,7 @@ def attend(
     out = torch.zeros_like(queries)
     for span, rows in batch:
         first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.count
-        k, v = cache.read(span.slot, first, stop).permute(1, 2, 0, 3)[:, None]
+        k, v = cache.read(span.seq_id, first, stop).permute(1, 2, 0, 3)[:, None]
         mask = None
         if span.count > 1:
             behind = torch.arange(span.start, stop)[:, None] - torch.arange(first, stop)

@@ -12,7 +12,7 @@ MAX_ROUND_TOKENS = 256
 class Span(NamedTuple):
     """One sequence's part in a pass: `count` tokens from position `start`."""
 
-    slot: int
+    seq_id: int
     start: int
     count: int  # type: ignore[assignment]
     commit: int = 0

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.native import activation_dtype, kernels, stream
+from capyflash.device.extension import activation_dtype, kernels, stream
 from capyflash.ops.sampling import Draws, Rule, merge_candidates
 
 MAX_SELECTOR_CANDIDATES = 32
@@ -53,13 +53,13 @@ def select_drafts(candidates: Tensor, hidden: Tensor, selector: Selector, draws:
         books = (selector.predecessor, selector.successor, selector.top_k)
         kernels().select_drafts(candidates, len(candidates), hidden, *books, draws.native, stream())
         return
-    for row, (sequence, slot, column, position) in enumerate(draws.each()):
+    for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
         if draws.tokens[sequence, column + 1] >= 0:
             continue
         logits, ids = (t[: selector.top_k] for t in merge_candidates(candidates[:, row]))
         context = selector.predecessor[draws.tokens[sequence, column]] * hidden[:, row].sum(0)
         scores = logits + selector.successor[ids] @ context
-        rule = Rule.unpack(draws.state.rules[slot])
+        rule = Rule.unpack(draws.state.rules[seq_id])
         if rule.temperature:
             scores = scores / rule.temperature + rule.noise(ids, position)
         draws.tokens[sequence, column + 1] = ids[scores.argmax()]

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.device.extension import kernels, stream
 from capyflash.ops.batch import Batch, Span
-from capyflash.ops.native import kernels, stream
 from capyflash.ops.norm import Norm
 
 HEAD_DIM = 128
@@ -48,18 +48,18 @@ class DeltaRule:
 
 @dataclass(frozen=True)
 class DeltaState:
-    """One layer's state, all zeros for a new sequence. The slot axis may be strided.
+    """One layer's state, all zeros for a new sequence. The sequence axis may be strided.
 
     A round cannot know how many of its tokens will be kept, so it leaves `matrix` as it was and
     records its updates. The next round replays those that its span commits.
     """
 
     matrix: Tensor
-    """`[slots, value_heads, value, key]`: float32, or float16 rounded after each decoded token."""
+    """`[seq_ids, value_heads, value, key]`: float32, or float16 rounded after each token."""
     history: Tensor
-    """`[slots, width + TAPS - 1, channels]`: the convolution's inputs, a ring by position."""
+    """`[seq_ids, width + TAPS - 1, channels]`: the convolution's inputs, a ring by position."""
     records: Tensor
-    """float32 `[slots, width, value_heads, RECORD_FLOATS]`."""
+    """float32 `[seq_ids, width, value_heads, RECORD_FLOATS]`."""
 
     @functools.cached_property
     def native(self) -> Any:
@@ -92,15 +92,15 @@ def delta_net(
             kernels().delta_prefill(gates, projected, *layer, len(x), scratch, out, stream())
         return out
     out = x.new_zeros(shape)
-    for slot, _, _, commit in batch.spans.tolist():
-        for record in state.records[slot, :commit]:
-            state.matrix[slot] = _update(state.matrix[slot], record)
+    for seq_id, _, _, commit in batch.spans.tolist():
+        for record in state.records[seq_id, :commit]:
+            state.matrix[seq_id] = _update(state.matrix[seq_id], record)
     for span, rows in batch:
         inputs, z = projected[rows].tensor_split((rule.channels,), dim=1)
-        q, k, v = _convolve(inputs, rule, span, state.history[span.slot])
+        q, k, v = _convolve(inputs, rule, span, state.history[span.seq_id])
         a, b = F.linear(x[rows], rule.gates).chunk(2, dim=1)
         g, beta = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
-        matrix, records = state.matrix[span.slot], state.records[span.slot]
+        matrix, records = state.matrix[span.seq_id], state.records[span.seq_id]
         if batch.prefill_start is None:
             mixed = _recurrent(q, k, v, g, beta, matrix, records)
         else:

@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.device.extension import kernels, stream
+from capyflash.formats.packing import TILE_ROWS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.linear import swiglu
-from capyflash.ops.native import ceil_div, kernels, stream
-from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Weight
+from capyflash.sizes import ceil_div
 
 MAX_EXPERTS = 512
 MAX_CHOSEN = 15

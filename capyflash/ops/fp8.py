@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format
-from capyflash.ops.native import kernels, stream
+from capyflash.device.extension import kernels, stream
+from capyflash.formats.matrix import Format
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
 

@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.native import activation_dtype, ceil_div, kernels, sm_count, stream
-from capyflash.ops.packing import COLUMN_UNIT
+from capyflash.device.extension import activation_dtype, kernels, sm_count, stream
+from capyflash.formats.packing import COLUMN_UNIT
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Weight
+from capyflash.sizes import ceil_div
 
 GATE_INTERLEAVE = 16
 """A SwiGLU weight alternates this many gate rows with as many up rows."""

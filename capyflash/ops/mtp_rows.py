@@ -1,15 +1,15 @@
-"""How MTP moves hidden states between a batch's rows and its sequences' slots."""
+"""How MTP moves hidden states between a batch's rows and its sequences' states."""
 
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import kernels, stream
 from capyflash.ops.batch import Batch
-from capyflash.ops.native import kernels, stream
 from capyflash.ops.norm import Norm
 
 
 def join_normed(left: Tensor, hidden: Tensor, norm: Norm, batch: Batch | None = None) -> Tensor:
-    """`left` and `norm(hidden)` side by side. With a batch, `hidden` is `[slots, tokens, size]`."""
+    """`left` and `norm(hidden)` side by side. With a batch, `hidden` has a row per `seq_id`."""
     tokens, size = left.shape
     if not left.is_cuda:
         if batch:
@@ -35,11 +35,11 @@ def last_rows(x: Tensor, batch: Batch) -> Tensor:
     return out
 
 
-def to_slots(x: Tensor, batch: Batch, slots: Tensor) -> None:
-    """Writes each sequence's rows, padding too, to the start of its row of `slots`."""
+def to_slots(x: Tensor, batch: Batch, states: Tensor) -> None:
+    """Writes each sequence's rows, padding too, to the start of its row of `states`."""
     if x.is_cuda:
         kernels().to_slots(
-            x, batch.spans, batch.sequences, batch.width, x.shape[1], slots, stream()
+            x, batch.spans, batch.sequences, batch.width, x.shape[1], states, stream()
         )
     else:
-        slots[batch.spans[:, 0], : batch.width] = x.unflatten(0, (batch.sequences, batch.width))
+        states[batch.spans[:, 0], : batch.width] = x.unflatten(0, (batch.sequences, batch.width))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.native import kernels, stream
+from capyflash.device.extension import kernels, stream
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import kernels, stream
+from capyflash.formats.matrix import Format
+from capyflash.formats.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.fp8 import E4M3_MAX, TINY
-from capyflash.ops.matrix import Format
-from capyflash.ops.native import ceil_div, kernels, stream
-from capyflash.ops.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
+from capyflash.sizes import ceil_div
 
 _GROUP = Format.NVFP4.group
 _E2M1_MAX = 6

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capyflash.ops.native import kernels, stream
+from capyflash.device.extension import kernels, stream
 
 _GROUP = 16
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import kernels, stream
 from capyflash.ops.batch import Batch
-from capyflash.ops.native import ceil_div, kernels, stream
+from capyflash.sizes import ceil_div
 
 CANDIDATES = 64
 SLICE_LOGITS = 4096
@@ -24,7 +25,7 @@ NO_CANDIDATE = -(2**63)
 
 @dataclass(frozen=True)
 class Rule:
-    """One slot's settings; `pack` gives the floats that `csrc/sampling/draw.cuh` reads."""
+    """One sequence's settings; `pack` gives the floats that `csrc/sampling/draw.cuh` reads."""
 
     temperature: float
     top_p: float
@@ -71,12 +72,12 @@ class Rule:
 
 @dataclass(frozen=True)
 class SamplerState:
-    """The slot axis may be strided."""
+    """The sequence axis may be strided."""
 
     rules: Tensor
-    """float32 `[slots, RULE_FLOATS]`."""
+    """float32 `[seq_ids, RULE_FLOATS]`."""
     counts: Tensor
-    """int32 `[slots, vocabulary]`: how often each token has been output."""
+    """int32 `[seq_ids, vocabulary]`: how often each token has been output."""
 
 
 @dataclass(frozen=True)
@@ -99,21 +100,21 @@ class Draws:
         return kernels().Draws(self.state.rules, self.state.counts, *where, *columns)
 
     def each(self) -> list[tuple[int, int, int, int]]:
-        """Sequence, slot, column and predicted position of each row."""
+        """Index in the batch, `seq_id`, column and predicted position of each row."""
         return [
-            (sequence, slot, column, start + column + 1)
-            for sequence, (slot, start, *_) in enumerate(self.batch.spans.tolist())
+            (sequence, seq_id, column, start + column + 1)
+            for sequence, (seq_id, start, *_) in enumerate(self.batch.spans.tolist())
             for column in self.columns
         ]
 
 
 def count_outputs(state: SamplerState, batch: Batch, tokens: Tensor) -> None:
-    """Adds each sequence's row of `tokens` to its slot's counts; negative ids are padding."""
+    """Adds each sequence's row of `tokens` to its counts; negative ids are padding."""
     if tokens.is_cuda:
         kernels().count_outputs(state.counts, batch.spans, tokens, *tokens.shape, stream())
         return
-    for slot, row in zip(batch.spans[:, 0].tolist(), tokens, strict=True):
-        state.counts[slot].index_add_(0, row.clamp(min=0), (row >= 0).int())
+    for seq_id, row in zip(batch.spans[:, 0].tolist(), tokens, strict=True):
+        state.counts[seq_id].index_add_(0, row.clamp(min=0), (row >= 0).int())
 
 
 def top_candidates(
@@ -132,11 +133,11 @@ def top_candidates(
         kernels().top_candidates(*source, draws.native, raw_top_k, slices, out, stream())
         return out
     out.fill_(NO_CANDIDATE)
-    for row, (sequence, slot, column, _) in enumerate(draws.each()):
-        rule, values = Rule.unpack(draws.state.rules[slot]), logits[row]
+    for row, (sequence, seq_id, column, _) in enumerate(draws.each()):
+        rule, values = Rule.unpack(draws.state.rules[seq_id]), logits[row]
         if not raw_top_k and (rule.presence_penalty or rule.frequency_penalty):
             drafts = draws.tokens[sequence, 1 : column + 1]
-            counts = draws.state.counts[slot, ids] + (ids[:, None] == drafts).sum(1)
+            counts = draws.state.counts[seq_id, ids] + (ids[:, None] == drafts).sum(1)
             values = rule.penalise(values, counts)
         keys = _encode(values, ids).masked_fill(ids >= token_count, NO_CANDIDATE)
         keep = min(raw_top_k or rule.top_k, width)
@@ -152,10 +153,10 @@ def pick(candidates: Tensor, draws: Draws, out: Tensor) -> None:
     if candidates.is_cuda:
         kernels().pick(candidates, len(candidates), draws.native, out, stream())
         return
-    for row, (sequence, slot, column, position) in enumerate(draws.each()):
+    for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
         entry = (sequence, column - draws.columns.start)
         if out[entry] < 0:
-            rule = Rule.unpack(draws.state.rules[slot])
+            rule = Rule.unpack(draws.state.rules[seq_id])
             out[entry] = rule.draw(*merge_candidates(candidates[:, row]), position)
 
 

@@ -8,11 +8,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from capyflash.ops.gguf_layouts import LAYOUTS
-from capyflash.ops.gguf_packing import lookup_table, pack_blocks
-from capyflash.ops.matrix import PLAIN_FORMATS, Format, Matrix
-from capyflash.ops.native import ceil_div, kernels, stream
-from capyflash.ops.packing import TILE_ROWS, pack, tile_bytes
+from capyflash.device.extension import kernels, stream
+from capyflash.formats.gguf_layouts import LAYOUTS
+from capyflash.formats.gguf_packing import lookup_table, pack_blocks
+from capyflash.formats.matrix import PLAIN_FORMATS, Format, Matrix
+from capyflash.formats.packing import TILE_ROWS, pack, tile_bytes
+from capyflash.sizes import ceil_div
 
 MAX_SEGMENTS = 4
 
@@ -50,15 +51,19 @@ class Weight:
     It is sized first and given memory later, so that a model can be planned before it is read.
     Every run but the last is a multiple of 32 rows.
 
-    A `woven` weight has two equally long runs of ggml's types, and is filled one run after the
-    other. To every op its rows are 16 of the first run, 16 of the second, and so on.
+    An `interleaved` weight has two equally long runs of ggml's types, and is filled one run after
+    the other. To every op its rows are 16 of the first run, 16 of the second, and so on.
     """
 
     def __init__(
-        self, runs: list[tuple[Format, int]], inputs: int, device: torch.device, woven: bool = False
+        self,
+        runs: list[tuple[Format, int]],
+        inputs: int,
+        device: torch.device,
+        interleaved: bool = False,
     ):
         self.inputs = inputs
-        self.woven = woven
+        self.interleaved = interleaved
         self.activation_bits = 16
         """The fewest bits to which the model's makers allow its input to be rounded."""
         self.is_gguf = any(format.is_gguf for format, _ in runs)
@@ -106,7 +111,7 @@ class Weight:
             self._memory[start - len(table) : start] = table
 
     def _put_rows(self, into: Tensor, first_row: int, rows: Tensor) -> None:
-        if self.woven:
+        if self.interleaved:
             run, first_row = divmod(first_row, self.outputs // 2)
             into = into.unflatten(0, (-1, 2, TILE_ROWS // 2))[:, run]
             rows, first_row = rows.unflatten(0, (-1, TILE_ROWS // 2)), 2 * first_row // TILE_ROWS
@@ -119,7 +124,7 @@ class Weight:
             for s in self.segments
         ]
         weight = kernels().Weight(segments, self.factors, self.outputs, self.inputs)
-        return kernels().GgufWeight(weight, self.woven) if self.is_gguf else weight
+        return kernels().GgufWeight(weight, self.interleaved) if self.is_gguf else weight
 
     def expand(self) -> Tensor:
         """A GPU weight's values, rounded to BF16."""

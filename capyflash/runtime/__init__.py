@@ -1,1 +1,1 @@
-"""Rank processes and what each one runs."""
+"""The settings and messages that the scheduler and every rank share."""

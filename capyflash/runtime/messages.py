@@ -40,7 +40,7 @@ class Plan(Message, frozen=True):
 class Store(IntEnum):
     PAGE = 0
     HOST_PAGE = 1
-    SLOT = 2
+    SEQUENCE = 2
     """The state of a running sequence."""
     STATE = 3
     HOST_STATE = 4
@@ -80,16 +80,16 @@ class MeasureMemory(Message, frozen=True):
 
 
 class Admit(Message, frozen=True):
-    slot: int
+    seq_id: int
     sampling: Sampling
     grids: tuple[tuple[int, int, int], ...] = ()
     """Each picture's first token, rows and columns."""
 
 
 class MapPages(Message, frozen=True):
-    """Sets a slot's page table from entry `first` on."""
+    """Sets a sequence's page table from entry `first` on."""
 
-    slot: int
+    seq_id: int
     first: int
     pages: list[int]
 
@@ -99,27 +99,27 @@ class Copy(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    """Finish a slot's last round, whose outputs were `fresh`, so that its state can be copied."""
+    """Fold in a sequence's last round, which gave `new_tokens`, so that its state can be copied."""
 
-    slot: int
+    seq_id: int
     start: int
-    fresh: list[int]
+    new_tokens: list[int]
 
 
 class SwapOut(Message, frozen=True):
-    """Copies a slot's pages to host memory, so that others may use them."""
+    """Copies a sequence's pages to host memory, so that others may use them."""
 
-    slot: int
+    seq_id: int
     pages: list[int]
 
 
 class SwapIn(Message, frozen=True):
-    slot: int
+    seq_id: int
     pages: list[int]
 
 
 class Prefill(Message, frozen=True):
-    slot: int
+    seq_id: int
     start: int
     tokens: list[int]
     sample: bool
@@ -130,20 +130,20 @@ class Prefill(Message, frozen=True):
 class Row(msgspec.Struct, array_like=True, frozen=True):
     """One sequence in a round. The model has consumed `start` tokens; the next is the anchor."""
 
-    slot: int
+    seq_id: int
     start: int
     commit: int
     """Inputs of its last round that were kept."""
-    fresh: list[int]
+    new_tokens: list[int]
     """Outputs since its last round, ending with the anchor."""
-    given: list[int]
+    host_drafts: list[int]
     """Drafts that the host has."""
-    wanted: int
+    draft_count: int
     """Drafts to take from the drafter instead."""
 
     @property
     def count(self) -> int:
-        return 1 + len(self.given) + self.wanted
+        return 1 + len(self.host_drafts) + self.draft_count
 
 
 class Round(Message, frozen=True):
@@ -180,7 +180,7 @@ class Budget(Message, frozen=True):
     free: int
     weights: int
     workspace: int
-    per_slot: int
+    per_sequence: int
     per_state: int
     per_page: int
     read_per_token: int

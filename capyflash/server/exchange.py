@@ -72,7 +72,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         try:
-            async with self._service.residence.using(partial(self._inbox.put, 0)):
+            async with self._service.manager.using(partial(self._inbox.put, 0)):
                 try:
                     await self._answer(scope, receive, send)
                 finally:
@@ -101,7 +101,7 @@ class Exchange(Response):
             if self._client_gone:
                 raise ClientDisconnect
             try:
-                service.residence.core.submit(self._open[choice])
+                service.manager.core.submit(self._open[choice])
             except RequestError as error:
                 overflow = error.code == "context_length_exceeded"
                 if not (overflow and writer.stream and writer.streams_overflow):
@@ -116,7 +116,7 @@ class Exchange(Response):
 
     def _cancel(self) -> None:
         for request in self._open.values():
-            self._service.residence.core.cancel(request)
+            self._service.manager.core.cancel(request)
 
     async def _collect(self, record: Record) -> None:
         while self._open:

@@ -24,11 +24,11 @@ from capyflash.frontend.prepare import Frontend
 from capyflash.runtime.settings import Settings
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
-from capyflash.server.ending import Ending
+from capyflash.server.model_manager import ModelManager
 from capyflash.server.records import Ledger
-from capyflash.server.residence import Residence
 from capyflash.server.service import Service
 from capyflash.server.settings import ServerSettings
+from capyflash.server.shutdown import Shutdown
 from capyflash.server.slots import make_slot_folder
 from capyflash.server.store import ResponseStore
 from capyflash.server.workers import Workers
@@ -47,22 +47,26 @@ def run(
     engine: Settings, settings: ServerSettings, policy: Policy, template: str | None
 ) -> NoReturn:
     """Raises if the start fails, and otherwise ends the process."""
-    ending = Ending()
+    shutdown = Shutdown()
     try:
-        _serve(engine, settings, policy, template, ending)
+        _serve(engine, settings, policy, template, shutdown)
     except BaseException as error:
-        if ending.signalled:  # Interrupted imports may raise anything.
+        if shutdown.signalled:  # Interrupted imports may raise anything.
             log.info("Stopped")
         elif isinstance(error, EngineError):
             log.error("the engine stopped: %s", error)
-            ending.engine_failed()
+            shutdown.engine_failed()
         else:
             raise
-    ending.exit()
+    shutdown.exit()
 
 
 def _serve(
-    engine: Settings, settings: ServerSettings, policy: Policy, template: str | None, ending: Ending
+    engine: Settings,
+    settings: ServerSettings,
+    policy: Policy,
+    template: str | None,
+    shutdown: Shutdown,
 ) -> None:
     threading.stack_size(_STACK_BYTES)
     with ExitStack() as stack:
@@ -77,11 +81,11 @@ def _serve(
         if not (on_loopback or settings.api_key):
             log.warning("Anyone who can reach %s can use this server; set --api-key", url)
 
-        service = _load(stack, engine, settings, policy, template, ledger, ending)
-        app.state.service, context = service, service.residence.core.max_context
+        service = _load(stack, engine, settings, policy, template, ledger, shutdown)
+        app.state.service, context = service, service.manager.core.max_context
         sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
         log.info("Serving %s on %s, context %d", service.model_id, url, context)
-        service.residence.keep()
+        service.manager.keep()
 
 
 def _load(
@@ -91,7 +95,7 @@ def _load(
     policy: Policy,
     template: str | None,
     ledger: Ledger,
-    ending: Ending,
+    shutdown: Shutdown,
 ) -> Service:
     # Torch takes seconds to import, and the port should answer before that.
     from capyflash.api import describe, locate
@@ -107,16 +111,18 @@ def _load(
     if frontend.can_constrain:
         frontend.grammar_compiler()  # Building it later would stall the replies that are running.
     workers = stack.enter_context(closing(Workers(files, policy, settings)))
-    residence = Residence(partial(Core, engine), settings.idle_unload_seconds, ending.engine_failed)
-    ledger.residence = residence
-    stack.callback(residence.close)
-    ending.on_overdue = residence.end
+    manager = ModelManager(
+        partial(Core, engine), settings.idle_unload_seconds, shutdown.engine_failed
+    )
+    ledger.manager = manager
+    stack.callback(manager.close)
+    shutdown.on_overdue = manager.end
     store_bytes = settings.response_store_max_mib * 2**20
     return Service(
         settings=settings,
         model_id=settings.model_id or name,
         started=int(time.time()),
-        residence=residence,
+        manager=manager,
         frontend=frontend,
         receiver=Receiver(settings),
         workers=workers,

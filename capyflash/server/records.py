@@ -14,8 +14,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from capyflash.engine.request import Outcome
+from capyflash.server.model_manager import ModelManager
 from capyflash.server.protocols.base import new_id
-from capyflash.server.residence import Residence
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Ledger(Collector):
     def __init__(self, request_log: TextIO | None) -> None:
         self._request_log = request_log
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
-        self.residence: Residence | None = None
+        self.manager: ModelManager | None = None
         self.tokens_sent = 0
 
     def close(self, record: Record) -> None:
@@ -85,10 +85,10 @@ class Ledger(Collector):
     def collect(self) -> Iterator[Metric]:
         for key, (name, meaning) in _COUNTERS.items():
             yield CounterMetricFamily(name, meaning, self._totals[key])
-        loaded = self.residence is not None and self.residence.loaded
+        loaded = self.manager is not None and self.manager.loaded
         yield GaugeMetricFamily("capyflash:model_loaded", "1 if the model is loaded", loaded)
-        if self.residence is not None:
-            load = self.residence.core.load()
+        if self.manager is not None:
+            load = self.manager.core.load()
             yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "KV in use", load.kv_usage)
             yield GaugeMetricFamily("llamacpp:requests_processing", "Running", load.running)
             yield GaugeMetricFamily("llamacpp:requests_deferred", "Waiting", load.waiting)
@@ -97,7 +97,7 @@ class Ledger(Collector):
         while True:
             before = self.tokens_sent
             await asyncio.sleep(seconds)
-            if self.residence is not None and (load := self.residence.core.load()).running:
+            if self.manager is not None and (load := self.manager.core.load()).running:
                 rate = (self.tokens_sent - before) / seconds
                 figures = (rate, load.running, load.waiting, 100 * load.kv_usage)
                 log.info("%.1f tok/s; %d running, %d waiting; KV %.0f%% full", *figures)

@@ -134,31 +134,31 @@ async def get_model(request: Request, model_id: str) -> Response:
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
     service: Service | None = request.app.state.service
-    if service is None or not service.residence.healthy:
+    if service is None or not service.manager.healthy:
         return JSONResponse({"status": "unavailable"}, 503, {"Retry-After": "2"})
     # An unloaded server is healthy: it answers any request, only later.
-    state = {} if service.residence.loaded else {"engine": "unloaded"}
+    state = {} if service.manager.loaded else {"engine": "unloaded"}
     return JSONResponse({"status": "ok"} | state)
 
 
 @router.post("/unload")
 async def unload(request: Request) -> Response:
     started = time.monotonic()
-    await service_of(request).residence.unload()
+    await service_of(request).manager.unload()
     return JSONResponse({"engine": "unloaded", "seconds": time.monotonic() - started})
 
 
 @router.post("/load")
 async def load(request: Request) -> Response:
     started = time.monotonic()
-    async with service_of(request).residence.using():
+    async with service_of(request).manager.using():
         return JSONResponse({"engine": "loaded", "seconds": time.monotonic() - started})
 
 
 @router.get("/props")
 async def props(request: Request) -> Response:
     service = service_of(request)
-    core, policy = service.residence.core, service.frontend.policy
+    core, policy = service.manager.core, service.frontend.policy
     defaults = policy.defaults
     params = msgspec.structs.asdict(service.frontend.default_sampling())
     params |= {"seed": -1 if defaults.seed is None else defaults.seed}
@@ -170,7 +170,7 @@ async def props(request: Request) -> Response:
             "model_alias": service.model_id,
             "model_path": core.settings.model,
             "modalities": {"vision": policy.vision, "audio": False},
-            "is_sleeping": not service.residence.loaded,
+            "is_sleeping": not service.manager.loaded,
             "build_info": f"capyflash {service.settings.version}",
         }
     )
@@ -229,7 +229,7 @@ def _encoded(json: bytes) -> Response:
 
 def _model(service: Service) -> Json:
     """With the fields of both OpenAI and Anthropic, and each client's name for the context."""
-    context = service.residence.core.max_context
+    context = service.manager.core.max_context
     return {
         "id": service.model_id,
         "object": "model",

@@ -7,8 +7,8 @@ from starlette.requests import Request
 from capyflash.errors import RequestError
 from capyflash.frontend.prepare import Frontend
 from capyflash.server.body import Receiver
+from capyflash.server.model_manager import ModelManager
 from capyflash.server.records import Ledger
-from capyflash.server.residence import Residence
 from capyflash.server.settings import ServerSettings
 from capyflash.server.store import ResponseStore
 from capyflash.server.workers import Workers
@@ -19,7 +19,7 @@ class Service:
     settings: ServerSettings
     model_id: str
     started: int
-    residence: Residence
+    manager: ModelManager
     frontend: Frontend
     receiver: Receiver
     workers: Workers

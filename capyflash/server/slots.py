@@ -25,11 +25,11 @@ router = APIRouter()
 @router.get("/slots")
 async def list_slots(request: Request) -> Response:
     """Dashboards poll this, so it neither loads the model nor keeps it loaded."""
-    residence = service_of(request).residence
+    manager = service_of(request).manager
     try:
-        slots = await asyncio.to_thread(residence.core.slots) if residence.loaded else []
+        slots = await asyncio.to_thread(manager.core.slots) if manager.loaded else []
     except EngineError:
-        if residence.loaded:
+        if manager.loaded:
             raise
         slots = []
     return JSONResponse([asdict(slot) for slot in slots])
@@ -59,15 +59,15 @@ def make_slot_folder(folder: str) -> None:
 
 
 def _engine(request: Request, action: str) -> AbstractAsyncContextManager["Core"]:
-    residence = service_of(request).residence
-    if not residence.loaded and action != "restore":
+    manager = service_of(request).manager
+    if not manager.loaded and action != "restore":
         raise invalid("id_slot", "names no chat while the model is unloaded", "invalid_slot")
-    return residence.using()
+    return manager.using()
 
 
 async def _transfer(request: Request, slot: int, action: str) -> Json:
     service = service_of(request)
-    folder = service.residence.core.settings.slot_save_path
+    folder = service.manager.core.settings.slot_save_path
     if folder is None:
         problem = "slots cannot be saved or restored; start the server with --slot-save-path"
         raise RequestError(problem, "slot_persistence_disabled")

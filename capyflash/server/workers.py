@@ -25,7 +25,7 @@ from capyflash.frontend.fields import Fields, invalid
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
-from capyflash.runtime.spawn import spawn
+from capyflash.ranks.spawn import spawn
 from capyflash.server.body import Body, parse_body
 from capyflash.server.failures import BugError
 from capyflash.server.settings import ServerSettings

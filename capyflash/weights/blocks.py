@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 
 E4M3_NAN = 0x7F
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 
 CPU = torch.device("cpu")
 

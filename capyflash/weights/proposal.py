@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.checkpoint import CPU, Checkpoint
 
 HEAD, TOKEN_IDS = "proposal/head", "proposal/token_ids"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import in_runs, keep_columns, stack
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.recipes import Recipe, usual_activation_bits

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError, SettingsError
-from capyflash.ops.matrix import E2M1_VALUES, Format, Matrix
+from capyflash.formats.matrix import E2M1_VALUES, Format, Matrix
 from capyflash.weights.blocks import columns_of_blocks, groups_of
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.proposal import MAX_ROWS

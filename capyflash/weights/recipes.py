@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from capyflash.errors import SettingsError
-from capyflash.ops.matrix import GGUF_FORMATS, Format
+from capyflash.formats.matrix import GGUF_FORMATS, Format
 
 
 @dataclass(frozen=True)

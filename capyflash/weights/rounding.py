@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import cut, power_of_two_below
 
 _E4M3_MAX = 448.0

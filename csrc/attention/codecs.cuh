@@ -1,4 +1,4 @@
-// The cache's number formats; `ops/kv_formats.py` gives the maths.
+// The cache's number formats; `formats/kv_cache.py` gives the maths.
 //
 // A plane is one tile's keys or values: 32 rows of codes, then 32 rows of scales. BF16 rows are
 // stored swizzled, ready for the tensor cores. Integer codes are stored biased. Eight 4-bit codes

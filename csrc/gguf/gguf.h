@@ -1,4 +1,4 @@
-// The ops of `linear/linear.h` for weights in ggml's block types, laid out as `ops/gguf_layouts.py`
+// The ops of `linear/linear.h` for weights in ggml's block types, laid out as `formats/gguf_layouts.py`
 // says.
 #pragma once
 

@@ -10,7 +10,7 @@ constexpr int kStageSlabs = 2;
 
 enum class Code { kInteger, kPair, kGrid, kShiftedGrid };
 
-// As in `ops/gguf_layouts.py`, with the constants of `ops/gguf_blocks.py` that a decoder needs.
+// As in `formats/gguf_layouts.py`, with the constants of `formats/gguf_blocks.py` that a decoder needs.
 struct Layout {
   Code code;
   int code_bits, code_values, scale_bits, group, factors, signs, zero;

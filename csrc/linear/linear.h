@@ -1,4 +1,4 @@
-// Products with packed weights. Contracts are in `ops/linear.py`, the layout in `ops/packing.py`.
+// Products with packed weights. Contracts are in `ops/linear.py`, the layout in `formats/packing.py`.
 #pragma once
 
 #include "common/views.h"

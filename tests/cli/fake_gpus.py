@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from capyflash.runtime import devices
+from capyflash.ranks import selection as devices
 
 SCRIPT = """#!/bin/sh
 case "$1" in

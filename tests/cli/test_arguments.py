@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import GROUPS
 from capyflash.cli.main import main
+from capyflash.flags.table import GROUPS
 from capyflash.frontend.options import Options, Policy
 from capyflash.runtime.settings import Settings
 from capyflash.server.settings import ServerSettings

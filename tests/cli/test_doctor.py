@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from capyflash.cli.main import main
-from capyflash.doctor import examination, smi
-from capyflash.doctor.cards import find_cards
+from capyflash.device import smi
+from capyflash.doctor import examination
 from capyflash.doctor.contexts import judge_listing
 from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
+from capyflash.ranks.cards import find_cards
 from tests.cli import accidents, fake_gpus
 from tests.cli.fake_gpus import card
 

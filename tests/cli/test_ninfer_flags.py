@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from capyflash.cli import flags, retired
 from capyflash.cli.arguments import Arguments
 from capyflash.errors import SettingsError
+from capyflash.flags import retired, table
 from tests.server.harness import real_server
 
 MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text()
@@ -27,7 +27,7 @@ def listed(status):
 
 
 def test_the_table_and_the_code_agree():
-    assert listed("Works") - {*flags.by_name(flags.ANSWER, flags.SERVE)} == {"--help", "--version"}
+    assert listed("Works") - {*table.by_name(table.ANSWER, table.SERVE)} == {"--help", "--version"}
     assert listed("Ignored") == retired.IGNORED.keys()
     assert listed("Refused") == retired.REFUSED.keys()
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from capyflash.cli import flags
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.parser import parse_flags
 from capyflash.cli.profiles.apply import apply_profile
 from capyflash.cli.profiles.file import read_profile
 from capyflash.cli.profiles.named import PROFILES
+from capyflash.flags import table
+from capyflash.flags.parser import parse_flags
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[2]
@@ -100,7 +100,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     (path := tmp_path / "mein Profil é.toml").write_text(FILE, encoding, newline=newline)
     given = read_profile(str(path))
     assert given == parse_flags(shlex.split(MEANING))[0]
-    assert flags.spell(given) == shlex.split(MEANING)
+    assert table.spell(given) == shlex.split(MEANING)
 
 
 @pytest.mark.parametrize(

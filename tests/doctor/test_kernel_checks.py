@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from capyflash.device.extension import kernels
 from capyflash.doctor.agreement import agreement
 from capyflash.doctor.kernels.deviation import near
 from capyflash.doctor.kernels.suite import FAMILIES, judge, judge_family
 from capyflash.doctor.pinning import locked_memory
-from capyflash.ops.native import kernels
 
 GPU = torch.device("cuda", 0)
 WITHOUT_A_TORCH_VERSION = {

@@ -11,9 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from capyflash.ops import native
-from capyflash.runtime.graphs import Graphs
-from capyflash.runtime.spawn import spawn
+from capyflash.device.extension import kernels
+from capyflash.device.graphs import Graphs
+from capyflash.ranks.spawn import spawn
 from tests.emulator.build import extension
 from tests.emulator.cublas import STAND_INS
 
@@ -157,14 +157,14 @@ def emulated_gpu():
         mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
-        mock.patch("capyflash.runtime.peer.spawn", spawn_emulated),
+        mock.patch("capyflash.ranks.peer.spawn", spawn_emulated),
         mock.patch.object(Graphs, "run", replay),
         on_stream(),
     ):
         sys.modules["capyflash._C"] = extension()
-        native.kernels.cache_clear()
+        kernels.cache_clear()
         try:
             yield
         finally:
             del sys.modules["capyflash._C"]
-            native.kernels.cache_clear()
+            kernels.cache_clear()

@@ -41,58 +41,58 @@ class SimulatedRanks:
 
     def run(self, step):
         match step:
-            case m.Admit(slot):
-                self.rows[m.Store.SLOT, slot], self.tables[slot], self.pending[slot] = (
+            case m.Admit(seq_id):
+                self.rows[m.Store.SEQUENCE, seq_id], self.tables[seq_id], self.pending[seq_id] = (
                     (0, 0, 0),
                     [],
                     [],
                 )
-            case m.MapPages(slot, first, pages):
-                self.tables[slot][first:] = pages
+            case m.MapPages(seq_id, first, pages):
+                self.tables[seq_id][first:] = pages
             case m.Copy(moves):
                 for source, target in moves:
                     self.rows[target] = self.rows[source]
-            case m.SwapOut(slot, pages):
-                self.swapped[slot] = [self.rows.get((m.Store.PAGE, page), ()) for page in pages]
+            case m.SwapOut(seq_id, pages):
+                self.swapped[seq_id] = [self.rows.get((m.Store.PAGE, page), ()) for page in pages]
                 self.swaps += 1
-            case m.SwapIn(slot, pages):
-                saved = self.swapped.pop(slot)
+            case m.SwapIn(seq_id, pages):
+                saved = self.swapped.pop(seq_id)
                 self.rows.update(zip([(m.Store.PAGE, p) for p in pages], saved, strict=False))
-                self.tables[slot] = list(pages)
-            case m.Commit(slot, start, fresh):
-                self._commit(slot, len(fresh), start)
-            case m.Prefill(slot, start, tokens):
-                self._commit(slot, 0, start)
-                state = self.rows[m.Store.SLOT, slot] = self._consume(slot, tokens)[-1]
+                self.tables[seq_id] = list(pages)
+            case m.Commit(seq_id, start, new_tokens):
+                self._commit(seq_id, len(new_tokens), start)
+            case m.Prefill(seq_id, start, tokens):
+                self._commit(seq_id, 0, start)
+                state = self.rows[m.Store.SEQUENCE, seq_id] = self._consume(seq_id, tokens)[-1]
                 self.result = (tokens[-1:], [next_token(state[1])])
                 self.prefilled += len(tokens)
             case m.Round(rows, width):
                 self.result = ([], [])
                 for row in rows:
-                    self._commit(row.slot, row.commit, row.start)
-                    inputs = [row.fresh[-1], *row.given]
-                    state = digest(self.rows[m.Store.SLOT, row.slot][1], inputs)
-                    for _ in range(row.wanted):  # a drafter that is right two times in three
+                    self._commit(row.seq_id, row.commit, row.start)
+                    inputs = [row.new_tokens[-1], *row.host_drafts]
+                    state = digest(self.rows[m.Store.SEQUENCE, row.seq_id][1], inputs)
+                    for _ in range(row.draft_count):  # a drafter that is right two times in three
                         inputs.append(next_token(state) + (state % 3 == 0))
                         state = digest(state, inputs[-1:])
-                    self.pending[row.slot] = self._consume(row.slot, inputs)
+                    self.pending[row.seq_id] = self._consume(row.seq_id, inputs)
                     padding = [0] * (width - row.count)
                     self.result[0].extend(inputs + padding)
                     self.result[1].extend(
-                        [next_token(s[1]) for s in self.pending[row.slot]] + padding
+                        [next_token(s[1]) for s in self.pending[row.seq_id]] + padding
                     )
 
     def finish(self):
         return self.result
 
-    def _commit(self, slot, count, length):
+    def _commit(self, seq_id, count, length):
         if count:
-            self.rows[m.Store.SLOT, slot] = self.pending[slot][count - 1]
-        assert self.rows[m.Store.SLOT, slot][0] == length
+            self.rows[m.Store.SEQUENCE, seq_id] = self.pending[seq_id][count - 1]
+        assert self.rows[m.Store.SEQUENCE, seq_id][0] == length
 
-    def _consume(self, slot, tokens):
-        length, state, total = self.rows[m.Store.SLOT, slot]
-        places = [(m.Store.PAGE, page) for page in self.tables[slot]]
+    def _consume(self, seq_id, tokens):
+        length, state, total = self.rows[m.Store.SEQUENCE, seq_id]
+        places = [(m.Store.PAGE, page) for page in self.tables[seq_id]]
         if self._checks_pages:
             past = [value for place in places for value in self.rows.get(place, ())]
             assert sum(past[:length]) == total, "the pages belong to another prefix"

@@ -130,7 +130,7 @@ def test_a_disk_that_was_full_spoils_no_later_entry(model, tmp_path, monkeypatch
     failed, prompt = threading.Event(), words(0, 300)
     with start(model, **settings) as core:
         with monkeypatch.context() as patch:
-            patch.setattr("capyflash.runtime.records.write_atomically", full)
+            patch.setattr("capyflash.storage.records.write_atomically", full)
             generate(core, prompt[:200], 1)
             assert failed.wait(30)
         generate(core, prompt, 1)

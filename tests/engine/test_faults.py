@@ -12,9 +12,9 @@ import torch
 
 from capyflash.engine.request import Request
 from capyflash.errors import EngineError, RequestError, SettingsError
-from capyflash.runtime.heartbeat import Heartbeat, Stall
+from capyflash.ranks.heartbeat import Heartbeat, Stall
+from capyflash.ranks.peer import Peer
 from capyflash.runtime.messages import Connect
-from capyflash.runtime.peer import Peer
 from capyflash.runtime.sampling import Sampling
 from tests import tiny_models
 from tests.driver import Recorder, generate, setups, start, submit

@@ -9,10 +9,10 @@ import torch
 from capyflash.doctor.kernels import rounding
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import GPU
-from capyflash.ops.matrix import Format
+from capyflash.executor.prefill_precision import products_work
+from capyflash.formats.matrix import Format
 from capyflash.ops.nvfp4 import round_to_nvfp4
 from capyflash.ops.payload import add_payloads, pack_payload
-from capyflash.runtime.precision import products_work
 from tests import tiny_models
 from tests.driver import as_row, generate, setups, start
 

@@ -7,9 +7,9 @@ import torch
 
 from capyflash.cli.main import main
 from capyflash.errors import SettingsError
-from capyflash.ops.kv_formats import KV_FORMATS
+from capyflash.formats.kv_cache import KV_FORMATS
+from capyflash.planning.memory import make_plan
 from capyflash.runtime.messages import Budget
-from capyflash.runtime.plan import make_plan
 from capyflash.runtime.settings import Settings
 from tests import tiny_models
 from tests.driver import as_row, generate, on_gpu, setups, start

@@ -27,11 +27,11 @@ def ask(simulation, prompt, length=20):
 @pytest.mark.parametrize("seed", range(12))
 def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
     rng = random.Random(seed)
-    pages, slots = rng.choice((10, 14, 30)), rng.choice((2, 4, 7))
+    pages, max_sequences = rng.choice((10, 14, 30)), rng.choice((2, 4, 7))
     tiers = (rng.choice((0, 1, 4)), rng.choice((0, 2, 6)), rng.choice((0, 3, 40)))
     simulation = Simulation(
         m.Plan(pages, 640, *tiers),
-        max_concurrency=slots,
+        max_concurrency=max_sequences,
         prefill_chunk=128,
         kv_lease_window=rng.choice((1, 1, 100, 0)),
         spec=rng.choice(("off", "mtp", "auto")),
@@ -63,7 +63,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
     free = (*cache.free_states.values(), *reversed(cache.pool.free.values()))
     assert [sorted(rows) for rows in free] == [list(range(n)) for n in (*tiers, pages)]
     assert cache.pool.available == pages and not simulation.ranks.swapped
-    assert sorted(simulation.allocator.free_slots) == list(range(slots))
+    assert sorted(simulation.allocator.free_seq_ids) == list(range(max_sequences))
 
 
 def test_replies_that_outgrow_the_pool_take_turns():

@@ -4,8 +4,8 @@ import torch
 from capyflash.doctor.kernels.attention import Layer, prefill_then_rounds, window_in_a_ring
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import CPU, GPU, activations, batch_of, normal
+from capyflash.formats.kv_cache import KV_FORMATS, Codec, round_trip
 from capyflash.ops import attention
-from capyflash.ops.kv_formats import KV_FORMATS, Codec, round_trip
 
 SHAPES = {
     "whole": (24, 4, 256),

@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from capyflash.doctor.kernels.deviation import error
 from capyflash.doctor.kernels.samples import CPU, GPU, activations, normal, random_matrix, weight_of
+from capyflash.formats.matrix import Format
 from capyflash.ops.experts import mix_experts
-from capyflash.ops.matrix import Format
 from capyflash.ops.norm import sum_parts
 
 small = [pytest.mark.gpu, pytest.mark.emulated]

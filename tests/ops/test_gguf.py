@@ -8,10 +8,10 @@ import torch.nn.functional as F
 
 from capyflash.doctor.kernels.deviation import error
 from capyflash.doctor.kernels.samples import CPU, GPU, random_matrix, weight_of
+from capyflash.formats.matrix import Format, Matrix
+from capyflash.formats.packing import tile_bytes
 from capyflash.ops.fp8 import Fp8Prefill
 from capyflash.ops.linear import embed, linear, linear_logits, linear_parts, linear_swiglu
-from capyflash.ops.matrix import Format, Matrix
-from capyflash.ops.packing import tile_bytes
 from capyflash.ops.weight import Weight
 from tests.gguf_blocks import GGUF_TYPES, random_blocks
 
@@ -121,7 +121,7 @@ def test_ragged_mixed_formats(runs):
 )
 def test_ragged_gate_and_up_of_two_types(names, device):
     (gate, gate_values), (up, up_values) = (matrix_of(name, 128, 256, device) for name in names)
-    weight = Weight([(gate.format, 128), (up.format, 128)], 256, device, woven=True)
+    weight = Weight([(gate.format, 128), (up.format, 128)], 256, device, interleaved=True)
     weight.place(torch.empty(weight.nbytes, dtype=torch.uint8, device=device))
     for first, matrix in ((0, gate), (128, up)):
         for rows in (slice(32), slice(32, 128)):

@@ -1,15 +1,15 @@
 import pytest
 import torch
 
+from capyflash.device.extension import kernels, stream
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.linear import products, swiglu_and_embedding
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
+from capyflash.formats.matrix import PLAIN_FORMATS, Format
 from capyflash.ops.linear import (
     count_parts,
     linear_logits,
 )
-from capyflash.ops.matrix import PLAIN_FORMATS, Format
-from capyflash.ops.native import kernels, stream
 
 gpu = pytest.mark.gpu
 formats = pytest.mark.parametrize("format", PLAIN_FORMATS, ids=lambda format: format.name)

@@ -20,8 +20,8 @@ from bench.server import wait_for as wait_for
 from capyflash.engine.request import FinishReason, Outcome
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
+from capyflash.server.model_manager import ModelManager
 from capyflash.server.records import Ledger
-from capyflash.server.residence import Residence
 from capyflash.server.service import Service
 from capyflash.server.settings import ServerSettings
 from capyflash.server.store import ResponseStore
@@ -135,8 +135,8 @@ def scripted_server(frontend, port=0, **settings):
         closing(Workers(frontend.files, frontend.policy, settings)) as workers,
     ):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        residence = Residence(lambda _: core, None, lambda: None)
-        parts = (residence, frontend, Receiver(settings), workers, store, ledger)
+        manager = ModelManager(lambda _: core, None, lambda: None)
+        parts = (manager, frontend, Receiver(settings), workers, store, ledger)
         app.state.service = Service(settings, MODEL, 0, *parts)
         http = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=3600))
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)

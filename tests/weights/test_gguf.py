@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from capyflash.errors import SettingsError
+from capyflash.executor.assembly import Assembly
+from capyflash.formats.matrix import Format
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.shard import Shard
-from capyflash.ops.matrix import Format
-from capyflash.runtime.assembly import Assembly
 from capyflash.runtime.settings import Settings
 from capyflash.weights.ninfer.container import Container
 from capyflash.weights.ninfer.convert import Conversion

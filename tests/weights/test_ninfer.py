@@ -5,9 +5,9 @@ import os
 import pytest
 import torch
 
+from capyflash.formats.matrix import Format
 from capyflash.model.loader import Loader
 from capyflash.model.shard import Shard
-from capyflash.ops.matrix import Format
 from capyflash.weights.open import open_checkpoint
 from tests.weights.checks import DEVICES, assert_blocks_match_the_whole, assert_same_bits
 

@@ -3,7 +3,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from capyflash.ops.matrix import Format
+from capyflash.formats.matrix import Format
 from capyflash.weights.open import open_checkpoint, resolve
 from tests.weights.checks import assert_same_bits, refused
 

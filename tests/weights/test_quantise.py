@@ -8,7 +8,7 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
 from capyflash.errors import SettingsError
-from capyflash.ops.matrix import Format
+from capyflash.formats.matrix import Format
 from capyflash.weights import quantised
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.recipes import FORMATS

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from capyflash.errors import SettingsError
-from capyflash.ops.matrix import Format
+from capyflash.formats.matrix import Format
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.recipes import RECIPES
 from tests.tiny_models import write_llama, write_qwen

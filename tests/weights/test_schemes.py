@@ -8,7 +8,7 @@ from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.entrypoints.convert import AutoAWQConverter, FP8BlockDequantizer
 from safetensors.torch import save_file
 
-from capyflash.ops.matrix import Format
+from capyflash.formats.matrix import Format
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.huggingface.folder import Folder
 from capyflash.weights.huggingface.shards import Shards

@@ -3,26 +3,26 @@
 import logging
 import shlex
 
-from capyflash.cli import flags
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.parser import Given, parse_flags
 from capyflash.cli.profiles.file import read_profile
 from capyflash.cli.profiles.named import PROFILES, named_profile
 from capyflash.cli.profiles.precedence import not_overruled
 from capyflash.errors import SettingsError
+from capyflash.flags import table
+from capyflash.flags.parser import Given, parse_flags
 
 log = logging.getLogger(__name__)
 
 
 def apply_profile(arguments: Arguments) -> None:
     name = arguments.given["profile"]
-    own = flags.fields_for(arguments.command) | {"model"}
+    own = table.fields_for(arguments.command) | {"model"}
     offered = {field: value for field, value in _profile(name, arguments).items() if field in own}
     taken = not_overruled(offered, arguments.given)
     arguments.given |= taken
     shown = {field: value for field, value in taken.items() if field not in ("model", "api_key")}
-    line = f"--profile {name} chose: {shlex.join(flags.spell(shown))}"
-    if arguments.command == flags.PLAN:
+    line = f"--profile {name} chose: {shlex.join(table.spell(shown))}"
+    if arguments.command == table.PLAN:
         print(line)
     else:
         log.info("%s", line)

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.flags import PLAN, SERVE, fields_for
-from capyflash.cli.parser import Given
 from capyflash.cli.plan import Planner
 from capyflash.cli.profiles.placement import Placement, cards_in_view, placements
 from capyflash.cli.profiles.precedence import not_overruled
 from capyflash.errors import SettingsError
+from capyflash.flags.parser import Given
+from capyflash.flags.table import PLAN, SERVE, fields_for
 from capyflash.ops.attention import PAGE_TOKENS
 
 _WHOLE = 2**31

@@ -5,24 +5,24 @@ import logging
 import tomllib
 from typing import Any
 
-from capyflash.cli import flags, retired
 from capyflash.cli.arguments import read_text
-from capyflash.cli.parser import Given, parse_flags
 from capyflash.errors import SettingsError
+from capyflash.flags import retired, table
+from capyflash.flags.parser import Given, parse_flags
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_COMMAND_LINE_ONLY = ("profile", "log_level", *flags.INPUT_FIELDS)
+_COMMAND_LINE_ONLY = ("profile", "log_level", *table.INPUT_FIELDS)
 
 
 def read_profile(path: str) -> Given:
     text = read_text("--profile", path)
     try:
-        table = tomllib.loads(text)
-        _check_version(table.pop("version", None))
-        model = {"model": _text("model", table.pop("model"))} if "model" in table else {}
-        given, notices = parse_flags([word for item in table.items() for word in _words(*item)])
+        entries = tomllib.loads(text)
+        _check_version(entries.pop("version", None))
+        model = {"model": _text("model", entries.pop("model"))} if "model" in entries else {}
+        given, notices = parse_flags([word for item in entries.items() for word in _words(*item)])
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from None
     except SettingsError as error:
@@ -44,7 +44,7 @@ def _words(key: str, value: Any) -> list[str]:
     if isinstance(value, dict):
         raise SettingsError(f"a profile has no tables; delete the line [{key}]")
     name = "--" + key.removeprefix("--").replace("_", "-")
-    known = flags.by_name(flags.ANSWER, flags.SERVE)
+    known = table.by_name(table.ANSWER, table.SERVE)
     if name in retired.IGNORED or name in retired.REFUSED:
         return [] if value is False else [f"{name}={value}"]
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"

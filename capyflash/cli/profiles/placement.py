@@ -4,10 +4,10 @@ import itertools
 import logging
 from dataclasses import dataclass
 
-from capyflash.cli.parser import Given
 from capyflash.cli.plan import Planner, Room, rooms_of
-from capyflash.doctor.cards import Card, find_cards
 from capyflash.errors import SettingsError
+from capyflash.flags.parser import Given
+from capyflash.ranks.cards import Card, find_cards
 
 log = logging.getLogger(__name__)
 

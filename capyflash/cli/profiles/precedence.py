@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from capyflash.cli.flags import DRAFT_FIELDS
-from capyflash.cli.parser import Given
+from capyflash.flags.parser import Given
+from capyflash.flags.table import DRAFT_FIELDS
 
 _PLACEMENT = ("device", "devices", "vision_device")
 _CACHE_SIZES = (

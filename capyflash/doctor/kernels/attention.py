@@ -7,8 +7,8 @@ from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near
 from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
+from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, store_kv
-from capyflash.ops.kv_formats import KV_FORMATS
 from capyflash.ops.norm import Norm
 
 Heads = tuple[int, int, int]

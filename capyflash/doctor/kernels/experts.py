@@ -14,9 +14,9 @@ from capyflash.doctor.kernels.samples import (
     random_matrix,
     weight_of,
 )
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.experts import mix_experts
-from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.norm import sum_parts
 from capyflash.ops.weight import Weight
 

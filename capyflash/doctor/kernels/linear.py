@@ -8,6 +8,7 @@ from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
+from capyflash.formats.matrix import Format
 from capyflash.ops.linear import (
     GATE_INTERLEAVE,
     embed,
@@ -16,7 +17,6 @@ from capyflash.ops.linear import (
     linear_parts,
     linear_swiglu,
 )
-from capyflash.ops.matrix import Format
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
 _PREFILL_TOKENS = EXPAND_ABOVE_TOKENS + 9

@@ -1,4 +1,4 @@
-"""MTP's moves of hidden states between rows and slots."""
+"""MTP's moves of hidden states between rows and sequences' states."""
 
 from collections.abc import Iterator
 
@@ -16,9 +16,9 @@ def moves(size: int) -> Iterator[Deviation]:
     for device in (CPU, GPU):
         batch = batch_of([(2, 0, 3), (0, 0, 1), (3, 0, 2)], 3, device)
         x, beside, whole = (activations(t.clone(), device) for t in (rows, left, memory))
-        norm, slots = Norm(gain.to(device), 1e-6), whole[:, 1]
-        joined = torch.cat((join_normed(beside, x, norm), join_normed(beside, slots, norm, batch)))
-        to_slots(x, batch, slots)
+        norm, states = Norm(gain.to(device), 1e-6), whole[:, 1]
+        joined = torch.cat((join_normed(beside, x, norm), join_normed(beside, states, norm, batch)))
+        to_slots(x, batch, states)
         results.append((joined, last_rows(x, batch).float(), whole.float()))
     want, got = results
     yield near("joined", got[0], want[0], 4e-3)

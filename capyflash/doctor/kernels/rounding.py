@@ -7,9 +7,9 @@ from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import GPU, normal, random_matrix, weight_of
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.fp8 import Fp8Prefill, round_to_fp8
 from capyflash.ops.linear import linear
-from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.nvfp4 import (
     Fp4Rows,
     Nvfp4Prefill,

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import activation_dtype
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.batch import Batch
-from capyflash.ops.matrix import Format, Matrix
-from capyflash.ops.native import activation_dtype, ceil_div
 from capyflash.ops.weight import Weight
+from capyflash.sizes import ceil_div
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 Spans = Sequence[tuple[int, ...]]
-"""For each sequence: slot, start, length and, if any, the tokens to commit."""
+"""For each sequence: seq_id, start, length and, if any, the tokens to commit."""
 
 
 def normal(*shape: int, scale: float = 1.0) -> Tensor:

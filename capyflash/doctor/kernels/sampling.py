@@ -45,14 +45,17 @@ def tokens(vocabulary: int) -> Iterator[Deviation]:
     logits = normal(16, vocabulary, scale=2)  # full of ties
     favourites = logits.topk(4).indices.view(4, 16)
     logits[:, -3:] = 100
-    inputs, spans = favourites[:, ::4].clone(), [(slot, 1000 * slot, 4) for slot in (2, 0, 3, 1)]
+    inputs, spans = (
+        favourites[:, ::4].clone(),
+        [(seq_id, 1000 * seq_id, 4) for seq_id in (2, 0, 3, 1)],
+    )
     inputs[:, 1:] = favourites[:, 4::4]
     books, hidden = normal(2, vocabulary, 64, scale=0.5), normal(2, 12, 64, scale=0.5)
 
     def on(device: torch.device) -> dict[str, Tensor]:
         draws = draws_on(device, _RULES, spans, inputs, vocabulary, range(4))
-        fresh = favourites[:, 1::2].int().masked_fill(torch.eye(4, 8).bool(), -1)
-        count_outputs(draws.state, draws.batch, fresh.to(device))
+        new_tokens = favourites[:, 1::2].int().masked_fill(torch.eye(4, 8).bool(), -1)
+        count_outputs(draws.state, draws.batch, new_tokens.to(device))
         candidates = candidates_of(logits, draws, vocabulary - 3)
         picked = torch.full((4, 4), -1, dtype=torch.int32, device=device)
         picked[1, 2] = 5

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from capyflash.device.devices import Device
 from capyflash.doctor.finding import Verdict
 from capyflash.doctor.kernels import (
     attention,
@@ -17,10 +18,9 @@ from capyflash.doctor.kernels import (
     sampling,
 )
 from capyflash.doctor.kernels.deviation import Deviation, failures
-from capyflash.ops.kv_formats import KV_FORMATS
-from capyflash.ops.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
-from capyflash.runtime.devices import Device
-from capyflash.runtime.precision import products_work
+from capyflash.executor.prefill_precision import products_work
+from capyflash.formats.kv_cache import KV_FORMATS
+from capyflash.formats.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
 
 Comparison = Callable[[], Iterator[Deviation]]
 _FP4_SHAPES = ((160, 576), (5120, 8704))

@@ -22,7 +22,7 @@ from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_
 from capyflash.errors import SettingsError
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.runtime import messages as m
-from capyflash.runtime.records import write_atomically
+from capyflash.storage.records import write_atomically
 
 log = logging.getLogger(__name__)
 

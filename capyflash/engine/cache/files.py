@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from capyflash.runtime import messages as m
-from capyflash.runtime.records import HEADER_BYTES
+from capyflash.storage.records import HEADER_BYTES
 
 
 @dataclass(frozen=True)

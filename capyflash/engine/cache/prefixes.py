@@ -52,7 +52,7 @@ class PrefixCache:
         for snapshot in self.prefixes(key):
             snapshot.touched = self._clock
 
-    def keep(self, key: bytes, kind: Kind, slot: int, pages: list[Page]) -> Snapshot | None:
+    def keep(self, key: bytes, kind: Kind, seq_id: int, pages: list[Page]) -> Snapshot | None:
         """Snapshots a running sequence, unless everything else is worth more."""
         ancestors = self.prefixes(key)
         if ancestors and ancestors[0].key == key:
@@ -65,7 +65,7 @@ class PrefixCache:
         snapshot = Snapshot(key, kind, own, touched=self._clock, proven=proven)
         if not (state := self._claim_state(self._worth(snapshot))):
             return None
-        self._run(m.Copy([((m.Store.SLOT, slot), state)]))
+        self._run(m.Copy([((m.Store.SEQUENCE, seq_id), state)]))
         self._add(snapshot, state)
         return snapshot
 
@@ -99,9 +99,9 @@ class PrefixCache:
         # The last page is copied, so for a moment it exists twice.
         return max(total, len(shared) + 2) - sum(page.users > 0 for page in shared)
 
-    def restore(self, snapshot: Snapshot, slot: int) -> list[Page]:
-        """Puts the state in a slot and returns the pages, now in use, of which the last is new."""
-        self._run(m.Copy([(snapshot.state, (m.Store.SLOT, slot))]))
+    def restore(self, snapshot: Snapshot, seq_id: int) -> list[Page]:
+        """Gives a sequence the state; returns the pages, now in use, of which the last is new."""
+        self._run(m.Copy([(snapshot.state, (m.Store.SEQUENCE, seq_id))]))
         snapshot.proven = True
         # Making room may drop this very snapshot.
         held = list(snapshot.pages)

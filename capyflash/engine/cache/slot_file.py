@@ -16,7 +16,7 @@ from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
 from capyflash.errors import RequestError
 from capyflash.runtime import messages as m
-from capyflash.runtime.records import read_record
+from capyflash.storage.records import read_record
 
 MAGIC = b"CAPYSLOT"
 VERSION = 1

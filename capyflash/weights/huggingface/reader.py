@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import keep_rows
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.huggingface.folder import Folder, mtp_config

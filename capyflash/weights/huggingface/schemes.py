@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of, power_of_two_below
 from capyflash.weights.huggingface.quantization_config import QuantizationConfig
 from capyflash.weights.huggingface.shards import FLOATS, Shards

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError, SettingsError
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.blocks import in_runs
 from capyflash.weights.checkpoint import CPU, Checkpoint

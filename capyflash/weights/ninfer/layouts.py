@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import GGUF_FORMATS, Format, Matrix
+from capyflash.formats.matrix import GGUF_FORMATS, Format, Matrix
 from capyflash.weights.blocks import (
     E4M3_NAN,
     bit_fields,

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from capyflash.errors import ModelError, SettingsError
-from capyflash.ops.matrix import GGUF_FORMATS, Format
+from capyflash.formats.matrix import GGUF_FORMATS, Format
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.ninfer.components import RESOURCE_ROLES, describe_components

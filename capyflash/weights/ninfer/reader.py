@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
-from capyflash.ops.gguf_packing import moves_whole_stages
-from capyflash.ops.matrix import Format, Matrix
+from capyflash.formats.gguf_packing import moves_whole_stages
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import stack
 from capyflash.weights.checkpoint import CPU, Checkpoint
 from capyflash.weights.ninfer.container import Container, naming_the_file

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from capyflash.errors import ModelError
-from capyflash.ops.matrix import Format
+from capyflash.formats.matrix import Format
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.ninfer.components import describe_components
 from capyflash.weights.ninfer.container import (

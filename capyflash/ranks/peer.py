@@ -10,11 +10,11 @@ import torch
 import zmq
 
 from capyflash import errors
+from capyflash.ranks.follower import LAST_WORDS_MS, follow
+from capyflash.ranks.heartbeat import Heartbeat, Stall
+from capyflash.ranks.spawn import spawn
 from capyflash.runtime import messages as m
-from capyflash.runtime.follower import LAST_WORDS_MS, follow
-from capyflash.runtime.heartbeat import Heartbeat, Stall
 from capyflash.runtime.settings import Settings
-from capyflash.runtime.spawn import spawn
 
 PROCESS_NAME = "capyflash-rank1"
 _KINDS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}

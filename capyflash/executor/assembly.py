@@ -5,6 +5,8 @@ import hashlib
 import msgspec
 import torch
 
+from capyflash.formats.kv_cache import KV_FORMATS
+from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
 from capyflash.model.drafter import Drafter
@@ -17,13 +19,11 @@ from capyflash.model.shard import Shard
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower, vision_config
 from capyflash.ops.attention import MAX_DECODE_SPLITS, PAGE_TOKENS, SPLIT_PREFILL_TOKENS
-from capyflash.ops.kv_formats import KV_FORMATS
-from capyflash.ops.native import ceil_div
-from capyflash.ops.packing import TILE_ROWS
 from capyflash.ops.sampling import RULE_FLOATS, SamplerState
 from capyflash.runtime.messages import Budget
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
+from capyflash.sizes import ceil_div
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.proposal import ShortlistedCheckpoint
@@ -81,11 +81,11 @@ class Assembly:
         self._divide(Arena(0, 0, device), Arena(0, 0, device), Arena(0, 0, device), max_context=0)
 
     def allocate(self, pages: int, max_context: int) -> None:
-        slots, counted = self._settings.max_concurrency, self.pools
+        max_sequences, counted = self._settings.max_concurrency, self.pools
         self._divide(
             Arena(pages, counted.pages.used, counted.device),
-            Arena(slots, counted.states.used, counted.device),
-            Arena(slots, counted.scratch.used, counted.device),
+            Arena(max_sequences, counted.states.used, counted.device),
+            Arena(max_sequences, counted.scratch.used, counted.device),
             max_context,
         )
 
@@ -124,7 +124,7 @@ class Assembly:
             free,
             weights=self.loader.nbytes,
             workspace=self._workspace_bytes() + self._picture_bytes(),
-            per_slot=self.pools.states.used + self.pools.scratch.used,
+            per_sequence=self.pools.states.used + self.pools.scratch.used,
             per_state=self.pools.states.used,
             per_page=self.pools.pages.used,
             read_per_token=self._weights_per_token,

@@ -6,9 +6,9 @@ from collections import Counter
 
 import torch
 
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.fp8 import Fp8Prefill
 from capyflash.ops.linear import linear
-from capyflash.ops.matrix import Format, Matrix
 from capyflash.ops.nvfp4 import Nvfp4Prefill
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight

@@ -10,7 +10,7 @@ import torch
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.errors import EngineError
-from capyflash.runtime.spawn import spawn
+from capyflash.ranks.spawn import spawn
 
 NCCL_START_SECONDS = 45.0
 _PROBE_WIDTH = 4096

@@ -7,7 +7,7 @@ from capyflash.model.vision import VisionTower, patches_of
 from capyflash.runtime.messages import Prefill
 
 
-class PictureReader:
+class PictureEncoder:
     """One prompt is read at a time, so only one picture ever outlasts its chunk."""
 
     def __init__(self, tower: VisionTower):

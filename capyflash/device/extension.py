@@ -55,7 +55,3 @@ def host_bytes(size: int, device: torch.device) -> torch.Tensor:
     array = (ctypes.c_ubyte * size).from_address(address)
     weakref.finalize(array, kernels().free_pinned, address).atexit = False
     return torch.frombuffer(array, dtype=torch.uint8)
-
-
-def ceil_div(value: int, unit: int) -> int:
-    return -(-value // unit)

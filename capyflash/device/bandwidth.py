@@ -4,7 +4,7 @@ import statistics
 
 import torch
 
-from capyflash.ops.native import kernels, sm_count, stream
+from capyflash.device.extension import kernels, sm_count, stream
 
 _MOST_BYTES = 8 << 30
 _REPEATS = 9

@@ -14,16 +14,17 @@ from pathlib import Path
 
 import torch
 
+from capyflash.device.devices import free_host_bytes
 from capyflash.errors import EngineError, SettingsError
+from capyflash.executor.assembly import open_model
+from capyflash.executor.worker import Worker, warm_up_steps
+from capyflash.planning.memory import describe, make_plan
+from capyflash.ranks.nccl_trial import NCCL_START_SECONDS, nccl_works
+from capyflash.ranks.peer import Peer
+from capyflash.ranks.selection import choose_devices
 from capyflash.runtime import messages as m
-from capyflash.runtime.assembly import open_model
-from capyflash.runtime.devices import choose_devices, free_host_bytes
-from capyflash.runtime.nccl_trial import NCCL_START_SECONDS, nccl_works
-from capyflash.runtime.peer import Peer
-from capyflash.runtime.plan import describe, make_plan
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
-from capyflash.runtime.worker import Worker, warm_up_steps
 from capyflash.weights.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import host_bytes
 from capyflash.model.pools import Pools
-from capyflash.ops.native import host_bytes
 from capyflash.runtime import messages as m
-from capyflash.runtime.records import BackgroundWriter, read_record, write_record
+from capyflash.storage.records import BackgroundWriter, read_record, write_record
 
 
 class Storage:
@@ -17,7 +17,7 @@ class Storage:
         self._rank = rank
         self._stores = {
             m.Store.PAGE: pages,
-            m.Store.SLOT: states,
+            m.Store.SEQUENCE: states,
             m.Store.STATE: states.new_empty(plan.device_states, states.shape[1]),
             m.Store.HOST_PAGE: _host_rows(plan.host_pages, pages.shape[1], device),
             m.Store.HOST_STATE: _host_rows(plan.host_states, states.shape[1], device),
@@ -28,12 +28,12 @@ class Storage:
         for source, target in moves:
             self._row(target).copy_(self._row(source), non_blocking=True)
 
-    def swap_out(self, slot: int, pages: list[int]) -> None:
-        self._swapped[slot] = [self._on_host((m.Store.PAGE, page)) for page in pages]
+    def swap_out(self, seq_id: int, pages: list[int]) -> None:
+        self._swapped[seq_id] = [self._on_host((m.Store.PAGE, page)) for page in pages]
 
-    def swap_in(self, slot: int, pages: list[int]) -> None:
+    def swap_in(self, seq_id: int, pages: list[int]) -> None:
         """With no pages, forgets what was swapped out."""
-        for page, saved in zip(pages, self._swapped.pop(slot), strict=False):
+        for page, saved in zip(pages, self._swapped.pop(seq_id), strict=False):
             self._row((m.Store.PAGE, page)).copy_(saved)
 
     def transfer(self, query: m.Export | m.Import | m.Flush) -> m.Reply:

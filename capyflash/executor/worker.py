@@ -11,19 +11,19 @@ from capyflash.comm.group import Group
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
+from capyflash.device.devices import Device
 from capyflash.errors import EngineError, SettingsError
+from capyflash.executor.assembly import Assembly
+from capyflash.executor.prefill_precision import set_prefill_precision
+from capyflash.executor.runner import Runner
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.native import ceil_div
 from capyflash.runtime import messages as m
-from capyflash.runtime.assembly import Assembly
-from capyflash.runtime.devices import Device
 from capyflash.runtime.picture import TOKEN_PIXELS, Picture
-from capyflash.runtime.precision import set_prefill_precision
-from capyflash.runtime.runner import Runner
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
-from capyflash.runtime.storage import Storage
+from capyflash.sizes import ceil_div
+from capyflash.storage.tiers import Storage
 from capyflash.weights.checkpoint import Checkpoint
 
 _PROBE_SECONDS = 5.0
@@ -121,7 +121,9 @@ def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> l
     """The largest steps first, so that memory which will ever be needed is claimed now."""
     speculation = assembly.speculation
     chunk = min(settings.prefill_chunk, max_context)
-    steps: list[m.Step] = [m.Admit(slot, Sampling()) for slot in range(settings.max_concurrency)]
+    steps: list[m.Step] = [
+        m.Admit(seq_id, Sampling()) for seq_id in range(settings.max_concurrency)
+    ]
     steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
     steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in (chunk, 1)]
     if settings.vision:
@@ -132,6 +134,6 @@ def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> l
     shapes = [(settings.max_concurrency, speculation.round_width, deepest)]
     shapes += [(1, depth + 1, depth) for depth in speculation.depths]
     for sequences, width, depth in dict.fromkeys(shapes):
-        rows = [m.Row(slot, 1, 0, [0], [], 0) for slot in range(sequences)]
+        rows = [m.Row(seq_id, 1, 0, [0], [], 0) for seq_id in range(sequences)]
         steps.append(m.Round(rows, width, depth))
     return steps

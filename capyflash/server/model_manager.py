@@ -31,7 +31,7 @@ class _Change:
         await asyncio.shield(asyncio.wrap_future(self.done))
 
 
-class Residence:
+class ModelManager:
     """Requests ask for changes on the event loop, and the thread in `keep` makes them in turn."""
 
     def __init__(
@@ -141,7 +141,7 @@ class Residence:
         return self._changes[-1]
 
     def _make(self, change: _Change) -> None:
-        from capyflash.runtime.devices import release_caches  # It imports torch.
+        from capyflash.device.devices import release_caches  # It imports torch.
 
         refusal = None
         try:

@@ -7,11 +7,11 @@ import itertools
 import torch
 from torch import Tensor
 
+from capyflash.formats.matrix import Matrix
 from capyflash.model.loader import Rows
-from capyflash.ops.matrix import Matrix
 
 
-def joined(runs: list[Rows]) -> list[Rows]:
+def merge_runs(runs: list[Rows]) -> list[Rows]:
     """Neighbours of one format become one run, so they are packed together and share tiles."""
     groups = itertools.groupby(runs, lambda run: (run.format, run.format.is_gguf and id(run)))
     return [_one_run(list(same)) for _, same in groups]

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.comm.int8 import Int8Sums
+from capyflash.device.graphs import Graphs
+from capyflash.executor.assembly import Assembly
+from capyflash.executor.host_sampler import rule_of
+from capyflash.executor.picture_encoder import PictureEncoder
 from capyflash.model.drafter import RoundInputs
 from capyflash.model.text import Tokens
 from capyflash.model.vision import position_offsets
@@ -15,11 +19,7 @@ from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
 from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
 from capyflash.runtime import messages as m
-from capyflash.runtime.assembly import Assembly
-from capyflash.runtime.graphs import Graphs
-from capyflash.runtime.reading import PictureReader
-from capyflash.runtime.storage import Storage
-from capyflash.runtime.whole_row import rule_of
+from capyflash.storage.tiers import Storage
 
 _UNKNOWN = -1
 _LANE_ALIGNMENT = 64
@@ -29,12 +29,12 @@ class _Shape(NamedTuple):
     sequences: int
     width: int
     depth: int
-    fresh_width: int
+    new_token_width: int
     passes: int
 
     def sections(self) -> list[int]:
-        """The integers of a round: tokens, sampled, fresh, spans, the drafter's spans."""
-        widths = (self.width, self.width, self.fresh_width, 4, 4 * self.passes)
+        """The integers of a round: tokens, sampled, new tokens, spans, the drafter's spans."""
+        widths = (self.width, self.width, self.new_token_width, 4, 4 * self.passes)
         return [self.sequences * width for width in widths]
 
 
@@ -52,15 +52,15 @@ class Runner:
         self._device = device = self._pools.device
         self._graphs = Graphs() if graphs else None
         self._storage = storage
-        self._reader = PictureReader(assembly.tower) if assembly.tower else None
+        self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
 
-        slots, width = len(self._pools.table), self._pools.round_width
-        size = sum(_Shape(slots, width, 0, width, width).sections())
+        max_sequences, width = len(self._pools.table), self._pools.round_width
+        size = sum(_Shape(max_sequences, width, 0, width, width).sections())
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._host_array = self._host.numpy()
         self._staged = torch.zeros(size, dtype=torch.int32, device=device)
         self._all_logits = torch.zeros(
-            slots * width, max(map(len, self._vocabularies)), device=device
+            max_sequences * width, max(map(len, self._vocabularies)), device=device
         )
         self._logits = self._all_logits[:, : len(self._model.vocabulary)]
         self._result_size = 0
@@ -72,19 +72,19 @@ class Runner:
                 self._round(step)
             case m.Prefill():
                 self._prefill(step)
-            case m.Admit(slot, sampling, grids):
-                self._pools.states.memory[slot].zero_()
-                self._sampler.counts[slot].zero_()
-                self._sampler.rules[slot] = rule_of(sampling, most=CANDIDATES).pack()
+            case m.Admit(seq_id, sampling, grids):
+                self._pools.states.memory[seq_id].zero_()
+                self._sampler.counts[seq_id].zero_()
+                self._sampler.rules[seq_id] = rule_of(sampling, most=CANDIDATES).pack()
                 if (offsets := self._pools.position_offsets) is not None:
-                    offsets[slot] = position_offsets(grids, offsets.shape[1]) if grids else 0
-            case m.MapPages(slot, first, pages):
-                self._pools.table[slot, first : first + len(pages)] = self._upload(pages)
-            case m.SwapOut(slot, pages):
-                self._storage.swap_out(slot, pages)
-            case m.SwapIn(slot, pages):
-                self._storage.swap_in(slot, pages)
-                self.run(m.MapPages(slot, 0, pages))
+                    offsets[seq_id] = position_offsets(grids, offsets.shape[1]) if grids else 0
+            case m.MapPages(seq_id, first, pages):
+                self._pools.table[seq_id, first : first + len(pages)] = self._upload(pages)
+            case m.SwapOut(seq_id, pages):
+                self._storage.swap_out(seq_id, pages)
+            case m.SwapIn(seq_id, pages):
+                self._storage.swap_in(seq_id, pages)
+                self.run(m.MapPages(seq_id, 0, pages))
             case m.Copy(moves):
                 self._storage.copy(moves)
             case m.Commit():
@@ -122,16 +122,17 @@ class Runner:
         return Batch(self._upload([span]), span.count, prefill_start=span.start)
 
     def _prefill(self, step: m.Prefill) -> None:
-        span = Span(step.slot, step.start, len(step.tokens))
+        span = Span(step.seq_id, step.start, len(step.tokens))
         tokens = Tokens(
-            self._upload(step.tokens)[None], self._reader.embeddings(step) if self._reader else None
+            self._upload(step.tokens)[None],
+            self._encoder.embeddings(step) if self._encoder else None,
         )
         for picture in step.pictures:
             tokens.ids[:, max(picture.start - span.start, 0) : picture.stop - span.start] = _UNKNOWN
         half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
         overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
         lanes = [
-            (tokens[a:b], self._prefill_batch(Span(span.slot, span.start + a, b - a)))
+            (tokens[a:b], self._prefill_batch(Span(span.seq_id, span.start + a, b - a)))
             for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
         ]
         features = self._model(lanes, self._prefill_group, self._tap_layers)
@@ -141,33 +142,37 @@ class Runner:
         self._result_size = int(step.sample)
         if step.sample:
             result = self._upload([step.tokens[-1], _UNKNOWN])
-            last = self._prefill_batch(Span(span.slot, span.start + span.count - 1, 1))
+            last = self._prefill_batch(Span(span.seq_id, span.start + span.count - 1, 1))
             draws = Draws(self._sampler, last, result[None, :1], range(1))
             self._sample(features.hidden[-1:], draws, result[None, 1:])
             self._host[:2].copy_(result, non_blocking=True)
 
     def _commit(self, step: m.Commit) -> None:
-        batch = Batch(self._upload([Span(step.slot, step.start, 0, len(step.fresh))]), width=1)
+        batch = Batch(
+            self._upload([Span(step.seq_id, step.start, 0, len(step.new_tokens))]), width=1
+        )
         for sublayer in self._model.sublayers:
             sublayer.commit(batch)
         if self._drafter:
-            fresh = self._upload(step.fresh)[None]
-            self._drafter.commit(step.slot, step.start, fresh, self._group, self._prefill_batch)
+            new_tokens = self._upload(step.new_tokens)[None]
+            self._drafter.commit(
+                step.seq_id, step.start, new_tokens, self._group, self._prefill_batch
+            )
 
     def _round(self, step: m.Round) -> None:
         rows, width = step.rows, step.width
-        fresh_width = self._speculation.padded(max(len(row.fresh) for row in rows))
-        spans = [Span(row.slot, row.start, row.count, row.commit) for row in rows]
+        new_token_width = self._speculation.padded(max(len(row.new_tokens) for row in rows))
+        spans = [Span(row.seq_id, row.start, row.count, row.commit) for row in rows]
         values: list[int] = []
         for row in rows:
-            values += _padded([row.fresh[-1], *row.given], width)
+            values += _padded([row.new_tokens[-1], *row.host_drafts], width)
         values += [_UNKNOWN] * len(values)
         for row in rows:
-            values += _padded(row.fresh, fresh_width)
+            values += _padded(row.new_tokens, new_token_width)
         passes = [tuple(spans)]
         if self._drafter:
             by_row = [
-                self._drafter.spans(span, len(row.fresh), row.wanted, step.depth)
+                self._drafter.spans(span, len(row.new_tokens), row.draft_count, step.depth)
                 for span, row in zip(spans, rows, strict=True)
             ]
             passes += zip(*by_row, strict=True)
@@ -175,7 +180,7 @@ class Runner:
         self._host_array[: len(values)] = values
         self._result_size = len(rows) * width
 
-        shape = _Shape(len(rows), width, step.depth, fresh_width, len(passes) - 1)
+        shape = _Shape(len(rows), width, step.depth, new_token_width, len(passes) - 1)
         if self._graphs:
             self._graphs.run(shape, functools.partial(self._enqueue_round, shape))
         else:
@@ -187,12 +192,12 @@ class Runner:
         staged = self._staged[: sum(sections)]
         staged.copy_(self._host[: len(staged)], non_blocking=True)
         *tables, passes = staged.split(sections)
-        tokens, sampled, fresh, spans = (table.view(shape.sequences, -1) for table in tables)
+        tokens, sampled, new_tokens, spans = (table.view(shape.sequences, -1) for table in tables)
         batch = Batch(spans, shape.width)
         passes = passes.view(shape.passes, shape.sequences, 4)
-        inputs = RoundInputs(batch, tokens, fresh, shape.depth, passes, self._sampler)
+        inputs = RoundInputs(batch, tokens, new_tokens, shape.depth, passes, self._sampler)
 
-        count_outputs(self._sampler, batch, fresh)
+        count_outputs(self._sampler, batch, new_tokens)
         if self._drafter:
             self._drafter.draft(inputs, self._group)
         features = self._model([(Tokens(tokens), batch)], self._group, self._tap_layers)

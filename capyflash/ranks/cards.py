@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from capyflash.doctor import smi
+from capyflash.device import smi
 from capyflash.errors import SettingsError
-from capyflash.runtime.devices import choose_devices
+from capyflash.ranks.selection import choose_devices
 from capyflash.runtime.settings import Settings
 
 

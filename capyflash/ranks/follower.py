@@ -13,8 +13,8 @@ import msgspec
 import zmq
 
 from capyflash.errors import CapyflashError
+from capyflash.ranks.heartbeat import Heartbeat
 from capyflash.runtime import messages as m
-from capyflash.runtime.heartbeat import Heartbeat
 from capyflash.runtime.settings import Settings
 
 LAST_WORDS_MS = 200
@@ -47,8 +47,8 @@ def _obey(
     # Only now, so that rank 0 is watched during the seconds that these take.
     import torch
 
-    from capyflash.runtime.assembly import open_model
-    from capyflash.runtime.worker import Worker
+    from capyflash.executor.assembly import open_model
+    from capyflash.executor.worker import Worker
 
     decoder = msgspec.msgpack.Decoder(m.Step | m.Query)
     message = decoder.decode(control.recv())

@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.gguf_layouts import LAYOUTS, STAGE_COLUMNS
-from capyflash.ops.matrix import Format, Matrix
-from capyflash.ops.native import ceil_div
+from capyflash.formats.gguf_layouts import LAYOUTS, STAGE_COLUMNS
+from capyflash.formats.matrix import Format, Matrix
+from capyflash.sizes import ceil_div
 
 TILE_ROWS = 32
 SLAB_COLUMNS = 64

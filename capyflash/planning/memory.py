@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from capyflash.errors import SettingsError
 from capyflash.ops.attention import PAGE_TOKENS
-from capyflash.ops.native import ceil_div
 from capyflash.runtime.messages import Budget, Plan
 from capyflash.runtime.settings import Settings
+from capyflash.sizes import ceil_div
 
 DEFAULT_HEADROOM_MIB = 1024
 _HOST_STATES = 8
@@ -95,7 +95,8 @@ def _parts(settings: Settings, plan: Plan, budget: Budget) -> dict[str, int]:
     return {
         "weights": budget.weights,
         f"KV cache, {plan.pages * PAGE_TOKENS} tokens": plan.pages * budget.per_page,
-        f"state of {settings.max_concurrency} running": settings.max_concurrency * budget.per_slot,
+        f"state of {settings.max_concurrency} running": settings.max_concurrency
+        * budget.per_sequence,
         f"{plan.device_states} state snapshots": plan.device_states * budget.per_state,
         "workspace and graphs": budget.workspace,
     }
@@ -145,7 +146,7 @@ def _cards(
                 free=min(rank.free for rank in ranks),
                 weights=sum(rank.weights for rank in ranks),
                 fixed=sum(
-                    r.workspace + settings.max_concurrency * r.per_slot + states * r.per_state
+                    r.workspace + settings.max_concurrency * r.per_sequence + states * r.per_state
                     for r in ranks
                 ),
                 per_page=sum(rank.per_page for rank in ranks),

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.gguf_blocks import BlockType, level_table, scale_table
-from capyflash.ops.gguf_layouts import LAYOUTS, STAGE_COLUMNS, Code
-from capyflash.ops.matrix import Matrix
-from capyflash.ops.native import ceil_div
-from capyflash.ops.packing import SLAB_COLUMNS, TILE_ROWS, bit_stream
+from capyflash.formats.gguf_blocks import BlockType, level_table, scale_table
+from capyflash.formats.gguf_layouts import LAYOUTS, STAGE_COLUMNS, Code
+from capyflash.formats.matrix import Matrix
+from capyflash.formats.packing import SLAB_COLUMNS, TILE_ROWS, bit_stream
+from capyflash.sizes import ceil_div
 
 
 def lookup_table(kind: BlockType, device: torch.device) -> Tensor:

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 import torch
 from torch import Tensor
 
-from capyflash.ops.gguf_blocks import BLOCK_TYPES, BlockType
+from capyflash.formats.gguf_blocks import BLOCK_TYPES, BlockType
 
 _E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_VALUES = (*_E2M1_SIZES, *(-size for size in _E2M1_SIZES))

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import logging
 import os
 import resource
 from collections.abc import Iterator
@@ -11,39 +10,12 @@ from pathlib import Path
 
 import torch
 
-from capyflash.errors import SettingsError
-from capyflash.ops.native import kernels
-from capyflash.runtime.settings import CudaSync, Settings
+from capyflash.device.extension import kernels
 
-log = logging.getLogger(__name__)
-
-_CAPABILITIES = ((9, 0), (12, 0))
 # oneDNN and torch each keep 1,024 compiled products, one per shape at half a MiB apiece, so a
 # server would grow with every new prompt length. Compiling one again takes under a millisecond.
 _CPU_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
-
-
-def choose_devices(settings: Settings) -> list[torch.device]:
-    cpu = [torch.device("cpu")] * settings.tp
-    if settings.device == "cpu":
-        return cpu
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not present and settings.device is None and settings.devices is None:
-        log.warning("no GPU found; running on the CPU in float32")
-        return cpu
-    indices = settings.devices or ((0, 1) if settings.tp == 2 else (settings.device or 0,))
-    for index in indices:
-        if index >= present:
-            cure = "choose others with --devices, or use --tp 1" if present else "use --device cpu"
-            raise SettingsError(f"there is no GPU {index}: this machine has {present}; {cure}")
-        if (capability := torch.cuda.get_device_capability(index)) not in _CAPABILITIES:
-            raise SettingsError(
-                f"GPU {index} has compute capability {capability[0]}.{capability[1]} and the "
-                "kernels are built for 9.0 and 12.0; choose another GPU or use --device cpu"
-            )
-    kernels()
-    return [torch.device("cuda", index) for index in indices]
 
 
 def free_host_bytes() -> int:
@@ -64,7 +36,7 @@ def release_caches() -> None:
 class Device:
     """One rank's device. Every thread that touches it does so inside `bound`."""
 
-    def __init__(self, device: torch.device, ranks: int, sync: CudaSync):
+    def __init__(self, device: torch.device, ranks: int, sync: str):
         self.torch = device
         self.is_cuda = device.type == "cuda"
         self._threads = max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // ranks))

@@ -20,7 +20,7 @@ _GRACE_SECONDS = 3.0
 _LAST_ANSWERS_SECONDS = 1.0
 
 
-class Ending:
+class Shutdown:
     """A signal raises `KeyboardInterrupt` in the main thread, once. That, or the engine's failure,
     starts a countdown; if it runs out, `on_overdue` is called and the process exits as it is.
     """
@@ -35,7 +35,7 @@ class Ending:
         signal.set_wakeup_fd(self._bell.fileno())
         for number in _SIGNALS:
             signal.signal(number, self._interrupt)
-        threading.Thread(target=self._count_down, name="capyflash-ending", daemon=True).start()
+        threading.Thread(target=self._count_down, name="capyflash-shutdown", daemon=True).start()
 
     def engine_failed(self) -> None:
         """Any thread may call it."""

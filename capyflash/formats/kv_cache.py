@@ -7,7 +7,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from capyflash.ops.matrix import E2M1_VALUES
+from capyflash.formats.matrix import E2M1_VALUES
 
 _LLOYD_EDGES = (0.25825, 0.52245, 0.79960, 1.09930, 1.43715, 1.84355, 2.40080)
 _LLOYD_LEVELS = (6.0, 18.0, 31.0, 44.0, 58.0, 75.0, 96.0, 127.0)

@@ -4,8 +4,9 @@ from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NoReturn
 
-from capyflash.cli import flags, retired
-from capyflash.cli.flags import (
+from capyflash.errors import SettingsError
+from capyflash.flags import retired, table
+from capyflash.flags.table import (
     ANSWER,
     BENCH,
     CONVERT,
@@ -17,7 +18,6 @@ from capyflash.cli.flags import (
     SERVE,
     UPGRADE,
 )
-from capyflash.errors import SettingsError
 
 Given = dict[str, Any]
 """Options by the field that each sets."""
@@ -43,7 +43,7 @@ _OPERANDS: dict[str | None, dict[str, str]] = {  # of the commands that have no 
     DOCTOR: {},
 }
 _MODEL_HELP = f"""MODEL is a .ninfer file, a Hugging Face folder or a hub id.
-Left out, it is $CAPYFLASH_MODEL, else {flags.DEFAULT_MODEL}."""
+Left out, it is $CAPYFLASH_MODEL, else {table.DEFAULT_MODEL}."""
 
 
 class _Parser(ArgumentParser):
@@ -91,7 +91,7 @@ def _parser(command: str | None) -> ArgumentParser:
 
 def _joined(words: list[str]) -> list[str]:
     """argparse would take a value such as `---` for an option, unless it follows an `=`."""
-    takes_value = {name: flag.takes_value for name, flag in flags.by_name().items()}
+    takes_value = {name: flag.takes_value for name, flag in table.by_name().items()}
     takes_value |= {name: flag.takes_value for name, flag in retired.IGNORED.items()}
     joined: list[str] = []
     for word in words:

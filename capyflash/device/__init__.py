@@ -1,0 +1,1 @@
+"""The CPU or GPU that a rank runs on, and the CUDA extension."""

@@ -1,0 +1,1 @@
+"""The command-line flags: their table, their parser, and those of `ninfer` that are retired."""

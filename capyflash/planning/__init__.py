@@ -1,0 +1,1 @@
+"""What fits on which cards, worked out before any weight is read."""
