@@ -22,15 +22,15 @@ from capyflash.runtime.settings import Settings
 
 
 def answer(arguments: Arguments) -> None:
-    given = arguments.given
+    flags = arguments.flags
     arguments.check_thinking("reasoning_effort", "thinking_budget")
     options = Options(**arguments.fields_of(Options))
     policy = arguments.policy(Options(max_new=DEFAULT_MAX_NEW, seed=0)).for_own_requests()
     prompt = _read_prompt(arguments, policy.vision)
     template = arguments.read_file("chat_template")
     settings = arguments.settings()
-    if "report_json" in given:
-        check_writable(given["report_json"])
+    if "report_json" in flags:
+        check_writable(flags["report_json"])
 
     # Only now, so that a mistake above is reported without waiting for torch.
     from capyflash.api import Stream, describe, locate
@@ -44,29 +44,29 @@ def answer(arguments: Arguments) -> None:
     config = text_config(files.model_config, settings.rope_yarn_factor)
     with Core(_fitted(settings, task, config.max_position_embeddings)) as core:
         stream = Stream(core, frontend, task)
-        _show(stream.events(), len(task.prompt), progress=given["log_level"] == "info")
+        _show(stream.events(), len(task.prompt), progress=flags["log_level"] == "info")
         report = Report.of(name, core, stream.result().outcome)
-    print(report.table(with_ids="print_token_ids" in given), file=sys.stderr)
-    if "report_json" in given:
-        report.write(given["report_json"])
+    print(report.table(with_ids="print_token_ids" in flags), file=sys.stderr)
+    if "report_json" in flags:
+        report.write(flags["report_json"])
 
 
 def _read_prompt(arguments: Arguments, vision: bool) -> Prompt:
-    given = arguments.given
-    if "prompt_ids" in given:
-        return list(given["prompt_ids"])
-    if "prompt" in given:
-        if not given["prompt"].strip():
+    flags = arguments.flags
+    if "prompt_ids" in flags:
+        return list(flags["prompt_ids"])
+    if "prompt" in flags:
+        if not flags["prompt"].strip():
             raise invalid("prompt", "is empty; give it some text")
-        return Chat([Message("user", [given["prompt"]])])
+        return Chat([Message("user", [flags["prompt"]])])
     try:
         content = parse_json(arguments.read_file("messages") or "")
         chat = read_chat(Fields(content if isinstance(content, dict) else {"messages": content}))
         chat.refuse_unreadable(vision)
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{given['messages']} is not valid JSON: {error}") from None
+        raise SettingsError(f"{flags['messages']} is not valid JSON: {error}") from None
     except RequestError as error:
-        raise SettingsError(f"{given['messages']}: {error}") from None
+        raise SettingsError(f"{flags['messages']}: {error}") from None
     return chat
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from capyflash.errors import SettingsError
 from capyflash.flags import table
-from capyflash.flags.parser import USAGE, Given, parse_flags
+from capyflash.flags.parser import USAGE, FlagValues, parse_flags
 from capyflash.flags.table import ANSWER, PLAN, SERVE
 from capyflash.frontend.fields import decode_json_text
 from capyflash.frontend.options import Options, Policy
@@ -23,35 +23,43 @@ class Arguments:
 
     def __init__(self, argv: list[str]) -> None:
         named = argv[0] if argv and argv[0] in USAGE else None
-        given, self.notices = parse_flags(argv[bool(named) :], named)
-        inputs = [name for name in table.INPUT_FIELDS if name in given]
+        flags, self.notices = parse_flags(argv[bool(named) :], named)
+        inputs = [name for name in table.INPUT_FIELDS if name in flags]
         if len(inputs) > 1:
             raise SettingsError(f"{' and '.join(map(_flag, inputs))} conflict; give one")
         self.command = named or (ANSWER if inputs else SERVE)
         own = table.fields_for(self.command)
-        for field in given:
+        for field in flags:
             if field not in own and (flag := table.flag_for(field)):
                 raise SettingsError(_misplaced(flag, self.command))
-        self.given: Given = {"log_level": "info", **given}
+        self.flags: FlagValues = {"log_level": "info", **flags}
+
+    @property
+    def given(self) -> FlagValues:
+        return self.flags
+
+    @given.setter
+    def given(self, flags: FlagValues) -> None:
+        self.flags = flags
 
     @property
     def model(self) -> str:
-        return self.given.get("model", os.environ.get("CAPYFLASH_MODEL") or table.DEFAULT_MODEL)
+        return self.flags.get("model", os.environ.get("CAPYFLASH_MODEL") or table.DEFAULT_MODEL)
 
-    def pick(self, names: Iterable[str]) -> Given:
-        return {name: self.given[name] for name in names if name in self.given}
+    def pick(self, names: Iterable[str]) -> FlagValues:
+        return {name: self.flags[name] for name in names if name in self.flags}
 
-    def fields_of(self, kind: type) -> Given:
+    def fields_of(self, kind: type) -> FlagValues:
         return self.pick(field.name for field in dataclasses.fields(kind))
 
     def settings(self) -> Settings:
         settings = self.settings_with({})
-        if "model" not in self.given:
+        if "model" not in self.flags:
             origin = "$CAPYFLASH_MODEL" if os.environ.get("CAPYFLASH_MODEL") else "the default"
             log.info("No model was named, so using %s: %s", origin, settings.model)
         return settings
 
-    def settings_with(self, defaults: Given, **overrides: Any) -> Settings:
+    def settings_with(self, defaults: FlagValues, **overrides: Any) -> Settings:
         chosen = defaults | self.pick(Settings.__struct_fields__) | overrides
         chosen["model"] = self.model
         if chosen.get("spec") == "auto":
@@ -67,16 +75,16 @@ class Arguments:
 
     def check_thinking(self, effort: str, budget: str) -> None:
         """Takes the names of the two options, which differ between the commands."""
-        tier, off = self.given.get(effort), self.given.get("thinking") is False
+        tier, off = self.flags.get(effort), self.flags.get("thinking") is False
         if off and tier not in (None, "none"):
             raise SettingsError(f"--no-thinking conflicts with {_flag(effort)} {tier}; drop one")
-        if budget in self.given and self.command == ANSWER and (off or tier == "none"):
+        if budget in self.flags and self.command == ANSWER and (off or tier == "none"):
             other = "--no-thinking" if off else f"{_flag(effort)} none"
             raise SettingsError(f"{_flag(budget)} conflicts with {other}; drop one")
 
     def read_file(self, name: str) -> str | None:
         """The text of the file that an option names."""
-        return read_text(_flag(name), self.given[name]) if name in self.given else None
+        return read_text(_flag(name), self.flags[name]) if name in self.flags else None
 
 
 def read_text(flag: str, path: str) -> str:

@@ -70,7 +70,7 @@ def run(arguments: Arguments) -> None:
         default_corpus() if text is None else text,
         **arguments.pick(["window", "stride", "max_tokens", "against"]),
     )
-    if arguments.given["json"]:
+    if arguments.flags["json"]:
         print(json.dumps(figures))
         return
     for name, value in figures.items():

@@ -33,8 +33,8 @@ def serve(arguments: Arguments) -> NoReturn:
 
 
 def _api_key(arguments: Arguments) -> str | None:
-    key: str | None = arguments.given.get("api_key")
-    if "api_key_file" in arguments.given:
+    key: str | None = arguments.flags.get("api_key")
+    if "api_key_file" in arguments.flags:
         if key is not None:
             raise SettingsError("--api-key conflicts with --api-key-file; drop one")
         key = (arguments.read_file("api_key_file") or "").strip()

@@ -19,8 +19,9 @@ from capyflash.flags.table import (
     UPGRADE,
 )
 
-Given = dict[str, Any]
-"""Options by the field that each sets."""
+FlagValues = dict[str, Any]
+"""The value of each flag on a command line, keyed by the field that the flag sets."""
+Given = FlagValues
 
 USAGE = {
     None: "capyflash [MODEL] (--prompt TEXT | --messages FILE | --prompt-ids IDS) [flags]\n"
@@ -51,9 +52,9 @@ class _Parser(ArgumentParser):
         raise SettingsError(f"{message.removeprefix('argument ')}; see --help")
 
 
-def parse_flags(words: list[str], command: str | None = None) -> tuple[Given, list[str]]:
+def parse_flags(words: list[str], command: str | None = None) -> tuple[FlagValues, list[str]]:
     """The options, and notices of flags that have no effect. None is answering or serving."""
-    kept, notices = retired.sift(_joined(words))
+    kept, notices = retired.sift(_attach_values(words))
     return vars(_parser(command).parse_args(kept)), notices
 
 
@@ -89,14 +90,14 @@ def _parser(command: str | None) -> ArgumentParser:
     return parser
 
 
-def _joined(words: list[str]) -> list[str]:
+def _attach_values(words: list[str]) -> list[str]:
     """argparse would take a value such as `---` for an option, unless it follows an `=`."""
     takes_value = {name: flag.takes_value for name, flag in table.by_name().items()}
     takes_value |= {name: flag.takes_value for name, flag in retired.IGNORED.items()}
-    joined: list[str] = []
+    attached: list[str] = []
     for word in words:
-        if joined and takes_value.get(joined[-1]) and word not in takes_value:
-            joined[-1] += f"={word}"
+        if attached and takes_value.get(attached[-1]) and word not in takes_value:
+            attached[-1] += f"={word}"
         else:
-            joined.append(word)
-    return joined
+            attached.append(word)
+    return attached

@@ -93,11 +93,11 @@ def _effort_pairs(text: str) -> dict[str, str]:
 class _Spec(Action):
     """`off` also undoes the draft flags before it, so that it can end a stored command line."""
 
-    def __call__(self, _: ArgumentParser, given: Namespace, value: Any, __: Any = None) -> None:
-        given.spec = "off" if value == "none" else value
-        if given.spec == "off":
+    def __call__(self, _: ArgumentParser, flags: Namespace, value: Any, __: Any = None) -> None:
+        flags.spec = "off" if value == "none" else value
+        if flags.spec == "off":
             for field in DRAFT_FIELDS:
-                vars(given).pop(field, None)
+                vars(flags).pop(field, None)
 
 
 _int = _parser("an integer", int)
@@ -328,10 +328,10 @@ def fields_for(command: str) -> set[str]:
     return {flag.field for flag in by_name(command).values()}
 
 
-def spell(given: dict[str, Any]) -> list[str]:
+def spell(flags: dict[str, Any]) -> list[str]:
     """The words that would give these options to an answer or a server."""
     known, words = by_name(ANSWER, SERVE).values(), []
-    for field, value in given.items():
+    for field, value in flags.items():
         flag = next(
             f for f in known if f.field == field and (f.takes_value or f.keywords["const"] == value)
         )

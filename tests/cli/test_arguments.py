@@ -128,7 +128,7 @@ def test_defaults_that_depend_on_the_command():
 
 
 def test_a_value_may_start_with_a_dash():
-    given = Arguments(["--prompt", "-v", "--stop", "---", "--presence-penalty", "-1e-1"]).given
+    given = Arguments(["--prompt", "-v", "--stop", "---", "--presence-penalty", "-1e-1"]).flags
     assert (given["prompt"], given["stop"], given["presence_penalty"]) == ("-v", ["---"], -0.1)
 
 

@@ -44,7 +44,7 @@ def test_the_table_has_every_flag_of_ninfer(fixtures):
 def test_an_ignored_flag_gives_a_notice_and_changes_nothing(name):
     value = ["4"] * retired.IGNORED[name].takes_value
     arguments = Arguments([name, *value, "model", "--tp", "2"])
-    assert arguments.given == Arguments(["model", "--tp", "2"]).given
+    assert arguments.flags == Arguments(["model", "--tp", "2"]).given
     assert [notice.split()[0] for notice in arguments.notices] == [name]
 
 
@@ -58,7 +58,7 @@ def test_a_refusal_names_what_the_manual_says_to_use(name):
 
 def test_a_flag_inside_a_value_is_text():
     prompt = "--host-cache-mib=3 is what?"
-    assert Arguments(["--prompt", prompt]).given["prompt"] == prompt
+    assert Arguments(["--prompt", prompt]).flags["prompt"] == prompt
 
 
 @pytest.mark.parametrize("line", PUBLISHED, ids=["mtp", "dflash2"])
