@@ -1,0 +1,1 @@
+"""The chat page: its files in `static/`, and the routes that only it calls."""
