@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("<16sBxxxIQ")
 HEADER_BYTES = _HEADER.size
-_QUEUED_RECORDS = 8
+QUEUED_RECORDS = 8
 
 
 def _header(tag: bytes, rank: int, data: np.ndarray) -> bytes:
@@ -59,31 +59,35 @@ class BackgroundWriter:
 
     def __init__(self, rank: int):
         self._rank = rank
-        self._queue: queue.Queue[tuple[str, bytes, np.ndarray] | threading.Event | None]
-        self._queue = queue.Queue(_QUEUED_RECORDS)
+        self._queue = queue.Queue[tuple[str, bytes, np.ndarray] | None](QUEUED_RECORDS)
         self._warned = False
         threading.Thread(target=self._drain, name="capyflash-disk", daemon=True).start()
 
+    @property
+    def busy(self) -> bool:
+        return self._queue.unfinished_tasks > 0
+
     def write(self, path: str, tag: bytes, data: np.ndarray) -> None:
+        """Blocks only if `QUEUED_RECORDS` are waiting already."""
         self._queue.put((path, tag, data))
 
     def flush(self, seconds: float | None) -> None:
-        done = threading.Event()
-        self._queue.put(done)
-        done.wait(seconds)
+        with self._queue.all_tasks_done:
+            self._queue.all_tasks_done.wait_for(lambda: not self.busy, seconds)
 
     def close(self) -> None:
         self._queue.put(None)
 
     def _drain(self) -> None:
-        while job := self._queue.get():
-            if isinstance(job, threading.Event):
-                job.set()
-                continue
-            path, tag, data = job
-            try:
-                write_atomically(Path(path), _header(tag, self._rank, data), data.data)
-            except OSError as error:
-                if not self._warned:
-                    log.warning("cannot write to the disk cache: %s", error)
-                self._warned = True
+        while record := self._queue.get():
+            self._write(*record)
+            del record  # A state is large, and the next record may be long in coming.
+            self._queue.task_done()
+
+    def _write(self, path: str, tag: bytes, data: np.ndarray) -> None:
+        try:
+            write_atomically(Path(path), _header(tag, self._rank, data), data.data)
+        except OSError as error:
+            if not self._warned:
+                log.warning("cannot write to the disk cache: %s", error)
+            self._warned = True
