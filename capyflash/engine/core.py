@@ -1,9 +1,12 @@
 """The engine: ranks, a scheduler and the thread that drives them. Any thread may call it."""
 
+import ctypes
 import logging
 import math
+import os
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -31,6 +34,20 @@ _NGRAM_MATCHES_ALONE = (12, 4)
 
 _Result = TypeVar("_Result")
 
+_engines: "weakref.WeakSet[Core]" = weakref.WeakSet()
+
+
+def _leak_engines() -> None:
+    """A forked child must never free its copies of the engines, not even as it exits.
+
+    Their destructors would wait for threads that the child lacks, and shut the parent's sockets.
+    """
+    for engine in _engines:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+
+
+os.register_at_fork(after_in_child=_leak_engines)
+
 
 @dataclass(frozen=True)
 class Load:
@@ -43,6 +60,8 @@ class Core:
     def __init__(self, settings: Settings, on_failure: Callable[[], None] = lambda: None):
         """`on_failure` hears, on any thread and perhaps twice, that a started engine will stop."""
         self.settings = settings
+        self._pid = os.getpid()
+        _engines.add(self)
         self.failure: EngineError | None = None
         self.stopped = threading.Event()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -80,6 +99,7 @@ class Core:
 
     def submit(self, request: Request) -> None:
         """Queues a request, or refuses it at once with `RequestError`."""
+        self.require_own_process()
         matches = _NGRAM_MATCHES_WITH_DRAFTER if self.drafter else _NGRAM_MATCHES_ALONE
         ngrams = self._ranks.speculation.ngram_drafts
         self._validate(request)
@@ -107,7 +127,14 @@ class Core:
                 if sequence.request is request:
                     sequence.finish(FinishReason.CANCELLED)
 
-        self._inbox.put(drop)
+        if os.getpid() == self._pid:
+            self._inbox.put(drop)
+
+    def require_own_process(self) -> None:
+        """A forked child has a copy of this object, but none of the threads that would answer."""
+        if os.getpid() != self._pid:
+            problem = f"this engine belongs to process {self._pid}, and cannot be used after a fork"
+            raise EngineError(f"{problem}; use threads, or a new engine in a spawned process")
 
     def load(self) -> Load:
         if self.stopped.is_set():
@@ -136,6 +163,8 @@ class Core:
 
     def close(self, disk_seconds: float = _DISK_GRACE_SECONDS) -> None:
         """Fails the open requests, flushes the disk cache, and frees the ranks and their memory."""
+        if os.getpid() != self._pid:
+            return
         with self._lock:
             self._closing, self._disk_seconds = True, disk_seconds
         self._inbox.put(lambda: None)
@@ -146,6 +175,7 @@ class Core:
 
     def _between_steps(self, work: Callable[[], _Result]) -> _Result:
         """Runs `work` on the engine's thread and waits, so a listener must not call it."""
+        self.require_own_process()
         answer: Future[_Result] = Future()
 
         def run() -> None:
