@@ -3,9 +3,8 @@
 import re
 from typing import Any
 
-import tokenizers
-
-from capyflash.errors import ModelError, RequestError
+from capyflash.errors import RequestError
+from capyflash.frontend.bpe import Bpe, is_control
 from capyflash.frontend.fields import well_formed
 
 _FIRST_STAND_IN = 0xD800
@@ -30,36 +29,20 @@ class Tokenizer:
     """
 
     def __init__(self, definition: bytes, config: dict[str, Any]) -> None:
-        try:
-            self._bpe = tokenizers.Tokenizer.from_buffer(definition)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(f"tokenizer.json is damaged ({error}); fetch it again") from None
-        if not isinstance(self._bpe.decoder, tokenizers.decoders.ByteLevel):
-            raise ModelError("tokenizer.json is not byte-level BPE; use a Qwen3.5 or Llama 3 kind")
-        self._bpe.no_truncation()
-        self._bpe.no_padding()
-
-        known = self._bpe.get_added_tokens_decoder()
+        self._bpe = Bpe(definition)
         added = {
             int(token): (entry["content"], entry.get("special", False))
             for token, entry in config.get("added_tokens_decoder", {}).items()
-        } | {token: (entry.content, entry.special) for token, entry in known.items()}
+        } | self._bpe.added
         self._added = {token: text for token, (text, _) in added.items()}
         self.special = frozenset(token for token, (_, special) in added.items() if special)
-        # Qwen's think and tool tags are control tokens, though not marked special.
         self.controls = {
-            text: token
-            for token, text in self._added.items()
-            if token in self.special or re.fullmatch("<.+>", text)
+            text: token for token, (text, special) in added.items() if is_control(text, special)
         }
-        self.count = max(self._bpe.get_vocab_size(), max(added, default=0) + 1)
-        self.start: list[int] = self._bpe.encode("").ids
+        self.count = max(self._bpe.size, max(added, default=0) + 1)
+        self.start = self._bpe.start
         """What opens a prompt that has no template, such as Llama 3's BOS."""
 
-        self._bpe.add_special_tokens(
-            [t.content for t in known.values() if t.content in self.controls]
-        )
-        self._bpe.encode_special_tokens = True  # That is: encode them as ordinary text.
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         openers = sorted({text[0] for text in self.controls})
@@ -83,19 +66,19 @@ class Tokenizer:
         pieces = self._control.split(markup)
         # There is an empty text between each two of a picture's thousands of pads.
         texts = [self.unshield(text) for text in pieces[::2] if text]
-        encodings = iter(self._bpe.encode_batch_fast(texts, add_special_tokens=False))
+        encodings = iter(self._bpe.encode(texts))
         ids: list[int] = []
         for index, piece in enumerate(pieces):
             if index % 2:
                 ids.append(self.controls[piece])
             elif piece:
-                ids += next(encodings).ids
+                ids += next(encodings)
         return ids
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
             return self._added[token].encode()
-        return bytes(map(_BYTES.__getitem__, self._bpe.id_to_token(token) or ""))
+        return bytes(map(_BYTES.__getitem__, self._bpe.spelling(token)))
 
     def decode(self, ids: list[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")

@@ -66,7 +66,7 @@ class Gate:
                 if not all(_is_loopback(prefix + value) for value in headers.getlist(name)):
                     problem = f"{name} is not loopback; start the server with --cors to allow it"
                     raise RequestError(problem, "forbidden", name)
-        if self._key is not None and path not in _KEYLESS:
+        if self._key is not None and path not in _KEYLESS and not path.startswith("/static/"):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offered = [bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
             if not any(

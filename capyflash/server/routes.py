@@ -1,18 +1,13 @@
 """The routes."""
 
-import base64
-import hashlib
-import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from functools import cache
-from importlib.resources import files
 from typing import TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from capyflash.errors import RequestError
@@ -21,6 +16,7 @@ from capyflash.frontend.prepare import Frontend
 from capyflash.server import jobs
 from capyflash.server.body import Body
 from capyflash.server.exchange import Exchange
+from capyflash.server.page.document import page_response
 from capyflash.server.protocols.base import Context, Json, Protocol
 from capyflash.server.protocols.chat import CHAT
 from capyflash.server.protocols.completions import COMPLETIONS
@@ -183,8 +179,7 @@ async def metrics(request: Request) -> Response:
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def chat_page() -> Response:
-    page, policy = _page()
-    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+    return page_response()
 
 
 async def _generate(request: Request, protocol: Protocol) -> Response:
@@ -243,14 +238,3 @@ def _model(service: Service) -> Json:
         "context_length": context,
         "meta": {"n_ctx": context},
     }
-
-
-@cache
-def _page() -> tuple[str, str]:
-    """The page, and a policy under which only its own script and style can run."""
-    page = (files("capyflash.server") / "page.html").read_text("utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return page, "; ".join(rules)
