@@ -17,6 +17,8 @@ class ServerSettings:
     model_id: str | None = None
     api_key: str | None = field(default=None, repr=False)
     cors: bool = False
+    cors_origins: tuple[str, ...] = ()
+    """The only web pages that may call. Empty leaves the choice to `cors`."""
     max_request_mib: int = 384
     max_request_json_depth: int = 1000
     response_store_max_records: int = 1024
