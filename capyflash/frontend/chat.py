@@ -1,13 +1,15 @@
 """A conversation, whatever protocol carried it, and its most common spelling: OpenAI's."""
+# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from capyflash.frontend.fields import Fields, invalid, parse_json, quoted
+from msgspec import Meta
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+from capyflash.frontend.fields import JsonObject, invalid, parse_json, quoted, validate
+
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
 _MEDIA_KINDS = {
     **dict.fromkeys(("image", "image_url", "imageurl", "input_image"), "image"),
@@ -53,12 +55,18 @@ class Message:
     def media(self) -> list[Media]:
         return [part for part in self.parts if isinstance(part, Media)]
 
+    def extend(self, other: "Message") -> None:
+        """Makes one turn of this and the next."""
+        self.parts += ["\n", *other.parts] if self.parts and other.parts else other.parts
+        self.reasoning += other.reasoning
+        self.tool_calls += other.tool_calls
+
 
 @dataclass(frozen=True)
 class Tool:
     name: str
     parameters: dict[str, Any]
-    shown: dict[str, Any]
+    definition: dict[str, Any]
     """What the template prints, in the client's key order."""
     strict: bool = False
 
@@ -90,41 +98,88 @@ class Chat:
         return [part for message in self.messages for part in message.media if part.visual]
 
 
-def read_chat(body: Fields) -> Chat:
-    messages = [_read_message(message) for message in body.objects("messages")]
-    if not messages:
-        raise body.invalid("messages", "must be a non-empty array")
-    tools = [_read_tool(tool) for tool in body.objects("tools")]
-    return Chat(in_call_order(messages), tools)
+class Block(JsonObject):
+    """One part of a message's content, before its type has been looked at."""
+
+    type: str = "text"
 
 
-def _read_message(message: Fields) -> Message:
-    role = message.choice("role", _ROLES)
-    role = {"developer": "system", "function": "tool"}.get(role, role)
-    calls = [_read_call(call) for call in message.objects("tool_calls")]
+Content = str | list[str | Block]
+
+
+class _TextBlock(JsonObject):
+    text: str
+
+
+class _RefusalBlock(JsonObject):
+    refusal: str
+
+
+class _Wrapper(JsonObject):
+    """A tool or a call. Its own fields are inside `function`, or beside its type."""
+
+    id: str | None = None
+    function: JsonObject | None = None
+
+
+class _WrappedTool(_Wrapper):
+    type: Literal["function"] = "function"
+
+
+class _Function(JsonObject):
+    name: str
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class _Call(JsonObject):
+    name: str
+    arguments: Any = None
+
+
+class _Message(JsonObject):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content | None = None
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: list[_Wrapper] = []
+    tool_call_id: str | None = None
+
+
+class _Chat(JsonObject):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    tools: list[_WrappedTool] = []
+
+
+def read_chat(body: Any) -> Chat:
+    """From an object with `messages` and perhaps `tools`, in the shape of Chat Completions."""
+    chat = validate(body, _Chat)
+    messages = [_read_message(message) for message in chat.messages]
+    return Chat(in_call_order(messages), [_read_tool(tool) for tool in chat.tools])
+
+
+def _read_message(message: _Message) -> Message:
+    role = {"developer": "system", "function": "tool"}.get(message.role, message.role)
+    calls = [_read_call(call) for call in message.tool_calls]
     if calls and role != "assistant":
         raise message.invalid("tool_calls", "belongs only in an assistant message")
-    if "content" not in message and role in ("system", "user"):
+    if message.content is None and role in ("system", "user"):
         raise message.invalid("content", "is required")
-    reasoning = message.text(message.first_of("reasoning_content", "reasoning")) or ""
-    parts = read_parts(message, "content")
-    return Message(role, parts, reasoning, calls, message.text("tool_call_id"))
+    reasoning = message.reasoning_content or message.reasoning
+    return Message(role, read_parts(message.content), reasoning, calls, message.tool_call_id)
 
 
-def _read_call(call: Fields) -> ToolCall:
-    function = call.object("function") if "function" in call else call
-    arguments = read_arguments(function.get("arguments"))
-    return ToolCall(function.required_text("name"), arguments, call.text("id"))
+def _read_call(wrapper: _Wrapper) -> ToolCall:
+    call = (wrapper.function or wrapper).read_as(_Call)
+    return ToolCall(call.name, read_arguments(call.arguments), wrapper.id)
 
 
-def _read_tool(tool: Fields) -> Tool:
-    tool.choice("type", ["function"], default="function")
-    function = tool.object("function") if "function" in tool else tool
+def _read_tool(wrapper: _WrappedTool) -> Tool:
+    function = (wrapper.function or wrapper).read_as(_Function)
     hidden = (*_CACHE_MARKS, "type")
-    shown = {k: v for k, v in function.raw.items() if v is not None and k not in hidden}
-    parameters = function.object("parameters").raw
-    strict = bool(function.flag("strict"))
-    return Tool(tool_name(function), parameters, {"type": "function", "function": shown}, strict)
+    fields = {k: v for k, v in function.raw.items() if v is not None and k not in hidden}
+    definition = {"type": "function", "function": fields}
+    return Tool(tool_name(function), function.parameters, definition, function.strict)
 
 
 def function_tool(
@@ -135,8 +190,9 @@ def function_tool(
     return Tool(name, parameters, {"type": "function", "function": function}, strict)
 
 
-def tool_name(tool: Fields) -> str:
-    name = tool.required_text("name")
+def tool_name(tool: JsonObject) -> str:
+    """The name must fit inside the model's markup for a call."""
+    name = tool.read_as(_Call).name
     if not 0 < len(name) <= 256 or name != name.strip() or any(c in name for c in "<>\n"):
         raise tool.invalid("name", "must be 1 to 256 characters on one line, without < or >")
     return name
@@ -153,33 +209,25 @@ def read_arguments(value: Any) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"invalid_arguments": value}
 
 
-def read_parts(owner: Fields, key: str) -> list[Part]:
-    """Content that is a string, or an array of strings and typed parts."""
-    content = owner.get(key)
-    if isinstance(content, str):
-        return [content]
-    if content is not None and not isinstance(content, list):
-        raise owner.invalid(key, "must be a string or an array of parts")
-    return [
-        part if isinstance(part, str) else read_part(Fields(part, f"{owner.param(key)}[{i}]"))
-        for i, part in enumerate(content or [])
-    ]
+def read_parts(content: Content | None) -> list[Part]:
+    parts = [content] if isinstance(content, str) else content or []
+    return [part if isinstance(part, str) else read_part(part) for part in parts]
 
 
-def read_part(part: Fields) -> Part:
-    kind = part.text("type") or "text"
-    if kind in ("text", "input_text", "output_text"):
-        return part.required_text("text")
-    if kind == "refusal":
-        return part.required_text("refusal")
-    if kind in _MEDIA_KINDS:
-        return Media(_MEDIA_KINDS[kind], part.path, _read_source(part, _MEDIA_KINDS[kind]))
-    raise part.invalid("type", f"{quoted(kind)} is not a known kind of content")
+def read_part(block: Block) -> Part:
+    if block.type in ("text", "input_text", "output_text", ""):
+        return block.read_as(_TextBlock).text
+    if block.type == "refusal":
+        return block.read_as(_RefusalBlock).refusal
+    if kind := _MEDIA_KINDS.get(block.type):
+        return Media(kind, block.path, _read_source(block, kind))
+    raise block.invalid("type", f"{quoted(block.type)} is not a known kind of content")
 
 
-def _read_source(part: Fields, kind: str) -> str | bytes | None:
+def _read_source(block: Block, kind: str) -> str | bytes | None:
     """From any protocol's spelling. Only Python's callers can give bytes or a path object."""
-    source = part.get(part.first_of(kind, f"{kind}_url", f"{kind}url", "source", "url", "path"))
+    values = map(block.raw.get, (kind, f"{kind}_url", f"{kind}url", "source", "url", "path"))
+    source = next((value for value in values if value is not None), None)
     if isinstance(source, dict):
         data = source.get("data")
         source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")

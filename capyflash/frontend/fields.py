@@ -1,11 +1,13 @@
-"""JSON from clients and files: lenient about what is harmless, exact in naming what is not."""
+"""JSON from clients and files, validated by msgspec, with errors that name the field."""
 
-import codecs
 import json
-import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
+
+import msgspec
+from msgspec import inspect as types
 
 from capyflash.errors import RequestError
 
@@ -13,6 +15,10 @@ T = TypeVar("T")
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ERROR_PATH = re.compile(r" - at (?:`key` in )?`\$([\w.\[\]]*)`\Z")
+_MISSING_FIELD = re.compile(r"Object missing required field `(\w+)`")
+
+_type_info: Callable[[Any], types.Type] = cache(types.type_info)
 
 
 def well_formed(text: str) -> str:
@@ -21,8 +27,12 @@ def well_formed(text: str) -> str:
 
 
 def decode_json_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    return codecs.decode(data, json.detect_encoding(data), errors)
+    return data.decode(json.detect_encoding(data), errors)
+
+
+class Fields(dict[str, Any]):
+    def __new__(cls, value: Any) -> Any:
+        return value
 
 
 def parse_json(text: str) -> Any:
@@ -42,97 +52,103 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:80] + "…")
 
 
-class Fields:
-    """One JSON object and the path to it. Null counts as absent; unknown keys are ignored."""
+class JsonObject(msgspec.Struct, kw_only=True):
+    """The base of every object in a request. `validate` fills in these two fields."""
 
-    def __init__(self, value: Any, path: str = "") -> None:
-        if not isinstance(value, dict):
-            raise invalid(path or "body", "must be a JSON object")
-        self.raw: dict[str, Any] = value
-        self.path = path
-
-    def __contains__(self, key: str) -> bool:
-        return self.get(key) is not None
-
-    def get(self, key: str) -> Any:
-        return self.raw.get(key)
+    path: str = ""
+    """Where the request holds this object, such as `messages[2]`."""
+    raw: Any = {}
+    """The object as the client sent it, unknown keys included."""
 
     def param(self, key: str) -> str:
-        return f"{self.path}.{key}" if self.path else key
+        return _member(self.path, key)
 
     def invalid(self, key: str, problem: str, code: str = "invalid_request") -> RequestError:
         return invalid(self.param(key), problem, code)
 
-    def first_of(self, *keys: str) -> str:
-        """Which of several spellings is present; the first if none is."""
-        return next((key for key in keys if key in self), keys[0])
+    def read_as(self, kind: type[T]) -> T:
+        """For an object whose `type` decides which other fields it has."""
+        return validate(self.raw, kind, self.path)
 
-    def text(self, key: str) -> str | None:
-        return self._typed(key, str, "a string")
 
-    def required_text(self, key: str) -> str:
-        text = self.text(key)
-        if text is None:
-            raise self.invalid(key, "is required")
-        return text
+def validate(value: Any, kind: type[T], path: str = "") -> T:
+    """Null counts as absent, 5.0 is an integer, and unknown keys are ignored."""
+    info = _type_info(kind)
+    try:
+        return msgspec.convert(_tidied(value, info, path), kind)
+    except msgspec.ValidationError as error:
+        raise _explained(str(error), info, path) from None
 
-    def flag(self, key: str) -> bool | None:
-        return self._typed(key, bool, "true or false")
 
-    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
-        value = self.text(key) or default
-        if value not in choices:
-            raise self.invalid(key, f"must be one of {', '.join(choices)}")
-        assert value is not None
-        return value
+def _tidied(value: Any, info: types.Type, path: str) -> Any:
+    for option in _options(info):
+        match option, value:
+            case types.StructType(), dict():
+                fields = (field for field in option.fields if value.get(field.name) is not None)
+                members = {
+                    f.name: _tidied(value[f.name], f.type, _member(path, f.name)) for f in fields
+                }
+                return members | {"path": path, "raw": value}
+            case types.ListType(), list() if _holds_objects(option):
+                return [_tidied(v, option.item_type, f"{path}[{i}]") for i, v in enumerate(value)]
+            case types.IntType(), float() if value.is_integer():
+                return int(value)
+    return value
 
-    def number(self, key: str) -> float | None:
-        value = self.get(key)
-        if value is None:
-            return None
-        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e30:
-            raise self.invalid(key, "must be a number")
-        return float(value)
 
-    def integer(self, key: str, least: float = -math.inf, most: float = math.inf) -> int | None:
-        value = self.get(key)
-        if value is None:
-            return None
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if isinstance(value, bool) or not isinstance(value, int):
-            raise self.invalid(key, "must be an integer")
-        if not least <= value <= most:
-            bounds = f"at least {least}" if most == math.inf else f"{least} to {most}"
-            raise self.invalid(key, f"must be {bounds}")
-        return value
+def _explained(message: str, info: types.Type, path: str) -> RequestError:
+    """Follows msgspec's path through the declared type, and says what belongs there."""
+    location = _ERROR_PATH.search(message)
+    for name, index in re.findall(r"\.(\w+)|(\[[\d.]+\])", location[1] if location else ""):
+        for option in _options(info):
+            if name and isinstance(option, types.StructType):
+                info = next(field.type for field in option.fields if field.name == name)
+                path = _member(path, name)
+            elif index and isinstance(option, types.ListType) and _holds_objects(option):
+                info, path = option.item_type, path + index
+    if missing := _MISSING_FIELD.match(message):
+        return invalid(_member(path, missing[1]), "is required")
+    return invalid(path or "body", f"must be {_described(info)}")
 
-    def object(self, key: str) -> "Fields":
-        """Empty if absent."""
-        return Fields(self.get(key) if key in self else {}, self.param(key))
 
-    def array(self, key: str) -> list[Any]:
-        return self._typed(key, list, "an array") or []
+def _described(info: types.Type) -> str:
+    match info:
+        case types.UnionType():
+            options = (option for option in info.types if not isinstance(option, types.NoneType))
+            return ", or ".join(map(_described, options))
+        case types.LiteralType():
+            return f"one of {', '.join(map(str, info.values))}"
+        case types.BoolType():
+            return "true or false"
+        case types.IntType() | types.FloatType():
+            noun = "an integer" if isinstance(info, types.IntType) else "a number"
+            if info.le is not None:
+                return f"{noun} from {info.ge} to {info.le}"
+            return noun if info.ge is None else f"{noun} of at least {info.ge}"
+        case types.StrType() if info.max_length:
+            return f"a string of {info.min_length or 0} to {info.max_length} characters"
+        case types.StrType():
+            return "a string"
+        case types.CollectionType():
+            noun = "a non-empty array" if info.min_length else "an array"
+            return _container(noun, info.max_length, info.item_type)
+        case types.DictType():
+            return _container("a JSON object", info.max_length, info.value_type)
+    return "a JSON object"
 
-    def objects(self, key: str) -> list["Fields"]:
-        return [Fields(item, f"{self.param(key)}[{i}]") for i, item in enumerate(self.array(key))]
 
-    def texts(self, key: str) -> tuple[str, ...]:
-        """An array of strings, or one string."""
-        value = self.get(key)
-        items = [value] if isinstance(value, str) else self.array(key)
-        if not all(isinstance(item, str) for item in items):
-            raise self.invalid(key, "must hold only strings")
-        return tuple(items)
+def _container(noun: str, most: int | None, items: types.Type) -> str:
+    noun += f" of up to {most} values" if most else ""
+    return noun if isinstance(items, types.AnyType) else f"{noun}, each value {_described(items)}"
 
-    def integers(self, key: str) -> list[int]:
-        items = self.array(key)
-        if not all(type(item) is int for item in items):
-            raise self.invalid(key, "must hold only integers")
-        return items
 
-    def _typed(self, key: str, kind: type[T], wording: str) -> T | None:
-        value = self.get(key)
-        if value is not None and not isinstance(value, kind):
-            raise self.invalid(key, f"must be {wording}")
-        return value
+def _options(info: types.Type) -> tuple[types.Type, ...]:
+    return info.types if isinstance(info, types.UnionType) else (info,)
+
+
+def _holds_objects(array: types.ListType) -> bool:
+    return any(isinstance(option, types.StructType) for option in _options(array.item_type))
+
+
+def _member(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key

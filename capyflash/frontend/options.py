@@ -1,39 +1,33 @@
 """What a caller may choose about one reply, and how choices, defaults and presets combine."""
 
 import dataclasses
-import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from capyflash.frontend.fields import invalid
+from msgspec import Meta
+
+from capyflash.frontend.fields import invalid, validate
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import MAX_VISION_TOKENS
 
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-MAX_TOP_LOGPROBS = 20
-MAX_LOGIT_BIASES = 1024
-MAX_STOPS = 64
-MAX_STOP_LENGTH = 256
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
+
+Count = Annotated[int, Meta(ge=0)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
+Phrases = Annotated[
+    Sequence[Annotated[str, Meta(min_length=1, max_length=256)]], Meta(max_length=64)
+]
+LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)]
 
 _DEFAULT_TOP_K = 20
 _EVERY_TOKEN = 2**31 - 1
-_RANGES = {
-    "temperature": (0, 2),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "top_k": (-1, math.inf),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "seed": (-(2**63), 2**64 - 1),
-    "max_new": (0, math.inf),
-    "thinking_budget": (1, math.inf),
-    "top_logprobs": (0, MAX_TOP_LOGPROBS),
-}
-_INTEGERS = ("top_k", "seed", "max_new", "thinking_budget", "top_logprobs")
+_SEEDS = range(-(2**63), 2**64)  # msgspec's bounds stop at 2**63.
 
 
 @dataclass(frozen=True)
@@ -50,28 +44,28 @@ class OutputFormat:
 class Options:
     """None leaves a choice to the defaults. Impossible values raise `RequestError`."""
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Probability | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
     """0 is the preset's 20; -1 keeps every token."""
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] = field(default_factory=dict)
+    min_p: Probability | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: LogitBias = field(default_factory=dict)
     seed: int | None = None
 
-    max_new: int | None = None
-    stop: Sequence[str] = ()
-    reasoning_stop: Sequence[str] = ()
+    max_new: Count | None = None
+    stop: Phrases = ()
+    reasoning_stop: Phrases = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     raw_output: bool = False
-    top_logprobs: int | None = None
+    top_logprobs: TopCount | None = None
 
     thinking: bool | None = None
-    reasoning_effort: str | None = None
-    thinking_budget: int | None = None
+    reasoning_effort: Effort | None = None
+    thinking_budget: Annotated[int, Meta(ge=1)] | None = None
     preserve_thinking: bool | None = None
     template_variables: dict[str, Any] = field(default_factory=dict)
 
@@ -81,44 +75,20 @@ class Options:
     output_format: OutputFormat | None = None
 
     def __post_init__(self) -> None:
-        for name in _RANGES:
-            self._check_number(name)
-        for name in ("stop", "reasoning_stop"):
-            self._check_stops(name)
-        for name in ("stop_token_ids", "logit_bias"):
-            ids = getattr(self, name)
-            if not (isinstance(ids, Collection) and all(isinstance(id, Integral) for id in ids)):
-                raise invalid(name, "must hold token ids, as integers")
-        if self.reasoning_effort not in (None, *EFFORTS):
-            raise invalid("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
+        for name, kind in _VALIDATED.items():
+            value = getattr(self, name)
+            if kind is Phrases and isinstance(value, str):
+                value = [value]
+            if value is not None:
+                object.__setattr__(self, name, validate(_builtin(value), kind, name))
+        if self.seed is not None and self.seed not in _SEEDS:
+            raise invalid("seed", f"must be an integer from {_SEEDS[0]} to {_SEEDS[-1]}")
         if self.thinking and self.reasoning_effort == "none":
             problem = "is none, but thinking is asked for; drop one"
             raise invalid("reasoning_effort", problem, "conflicting_template_option")
-        if self.tool_choice not in ("auto", "none", "required"):
-            raise invalid("tool_choice", "must be one of auto, none, required")
-        biases = self.logit_bias.values()
-        if len(biases) > MAX_LOGIT_BIASES or not all(-100 <= bias <= 100 for bias in biases):
-            raise invalid("logit_bias", f"takes up to {MAX_LOGIT_BIASES} values of -100 to 100")
         if self.output_format and self.stop:
             problem = "cannot be combined with structured output, which it could cut short"
             raise invalid("stop", problem, "unsupported_output_combination")
-
-    def _check_number(self, name: str) -> None:
-        value = getattr(self, name)
-        least, most = _RANGES[name]
-        kinds, noun = (int, "an integer") if name in _INTEGERS else (int | float, "a number")
-        if value is not None and not (isinstance(value, kinds) and least <= value <= most):
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise invalid(name, f"must be {noun} {bounds}")
-
-    def _check_stops(self, name: str) -> None:
-        stops = getattr(self, name)
-        if isinstance(stops, str):
-            stops = (stops,)
-            object.__setattr__(self, name, stops)
-        if len(stops) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
-            problem = f"takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
-            raise invalid(name, problem)
 
     @property
     def wants_thinking(self) -> bool | None:
@@ -130,11 +100,30 @@ class Options:
     def over(self, defaults: "Options") -> "Options":
         """These options, with each open choice taken from `defaults`."""
         chosen = {name: value for name, value in vars(self).items() if value is not None}
-        wishes = (self.wants_thinking, defaults.wants_thinking)
-        chosen["thinking"] = next((wish for wish in wishes if wish is not None), None)
+        switches = (self.wants_thinking, defaults.wants_thinking)
+        chosen["thinking"] = next((switch for switch in switches if switch is not None), None)
         if chosen["thinking"] and defaults.reasoning_effort == "none":
             chosen.setdefault("reasoning_effort", None)
         return dataclasses.replace(defaults, **chosen)
+
+
+# Python's callers may give any truth value for a switch, and any object to the template.
+_VALIDATED: dict[str, Any] = {
+    option.name: option.type
+    for option in dataclasses.fields(Options)
+    if option.type not in (bool, bool | None, dict[str, Any], OutputFormat | None)
+}
+
+
+def _builtin(value: Any) -> Any:
+    """NumPy's and torch's values, and any collection, as the types that msgspec takes."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {_builtin(key): _builtin(item) for key, item in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, str):
+        return [_builtin(item) for item in value]
+    return int(value) if isinstance(value, Integral) else value
 
 
 @dataclass(frozen=True, kw_only=True)

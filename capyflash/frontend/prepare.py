@@ -112,7 +112,7 @@ class Frontend:
         self._check_size(part for m in chat.messages for part in m.parts if isinstance(part, str))
         options = options.over(self.policy.defaults)
         thinking = False if chat.continues else options.thinking
-        effort = options.reasoning_effort if thinking else None
+        effort: str | None = options.reasoning_effort if thinking else None
         if effort is not None:
             effort = self._template.nearest_effort(self.policy.effort_map.get(effort, effort))
         chosen = {

@@ -49,7 +49,7 @@ class Template:
         for message in messages[1:]:
             if message["role"] == "system" and not self._takes_late_system_turns:
                 message.update(role="user", content=_DISGUISE.format(message["content"].strip()))
-        tools = [_shielded(tool.shown, shield) for tool in chat.tools]
+        tools = [_shielded(tool.definition, shield) for tool in chat.tools]
         markup = self._run(messages, _shielded(variables, shield) | {"tools": tools or None})
         if not markup:
             problem = "the chat template made an empty prompt; give another with --chat-template"

@@ -4,6 +4,8 @@ import hmac
 import ipaddress
 import logging
 import re
+from collections.abc import Collection
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -12,6 +14,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from capyflash.errors import RequestError
+from capyflash.frontend.fields import quoted
 from capyflash.server.failures import BugError, Failure
 from capyflash.server.records import Ledger, Record
 
@@ -20,22 +23,35 @@ log = logging.getLogger(__name__)
 CLIENT_CLOSED = 499
 # A browser cannot send a key for the page, which holds nothing of the server's and asks for it.
 _KEYLESS = ("/", "/health")
+_VERSIONED = re.compile("/(chat/completions|models|responses|messages)(/|$)")
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, ledger: Ledger, api_key: str | None, local_only: bool) -> None:
-        """`local_only` keeps out web pages, which reach loopback through a visitor's browser."""
+    def __init__(
+        self,
+        app: ASGIApp,
+        ledger: Ledger,
+        api_key: str | None,
+        local_only: bool,
+        origins: Collection[str] = (),
+    ) -> None:
+        """`local_only` keeps out web pages, which reach loopback through a visitor's browser.
+
+        The pages of `origins` are let in all the same.
+        """
         self._app = app
         self._ledger = ledger
         self._key = api_key.encode(errors="surrogateescape") if api_key else None
         self._local_only = local_only
+        self._trusted = {"Origin": {*origins}, "Host": {urlsplit(o).netloc for o in origins}}
+        self._noticed: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        # Base URLs are often given with a /v1 or a slash too many.
-        path = re.sub("/+", "/", scope["path"]).rstrip("/") or "/"
-        scope["path"] = path = path.removeprefix("/v1") if path.startswith("/v1/v1/") else path
+        requested = scope["path"]
+        scope["path"] = path = _route_path(requested)
+        scope["notice_once"] = self._notice_once
         headers = Headers(scope=scope)
         anthropic = path.startswith("/v1/messages") or "anthropic-version" in headers
         record = scope["record"] = Record()
@@ -54,17 +70,27 @@ class Gate:
             record.status = CLIENT_CLOSED
         except Exception as error:
             failure = explain(error, record)
+            if failure.code == "not_found":
+                record.route = f"{scope['method']} {quoted(requested)}"
+                problem = f"there is no route {record.route}; check the base URL"
+                failure = replace(failure, message=problem)
             if not record.status:
                 await _response(failure, anthropic, record.id)(scope, receive, send_marked)
         finally:
-            record.route = getattr(scope.get("route"), "path", "-")
+            record.route = record.route or getattr(scope.get("route"), "path", "-")
             self._ledger.close(record)
+
+    def _notice_once(self, notice: str) -> None:
+        if notice not in self._noticed:
+            self._noticed.add(notice)
+            log.warning("%s", notice)
 
     def _admit(self, path: str, headers: Headers) -> None:
         if self._local_only:
             for name, prefix in (("Host", "//"), ("Origin", "")):
-                if not all(_is_loopback(prefix + value) for value in headers.getlist(name)):
-                    problem = f"{name} is not loopback; start the server with --cors to allow it"
+                values = {value.lower() for value in headers.getlist(name)} - self._trusted[name]
+                if not all(_is_loopback(prefix + value) for value in values):
+                    problem = f"{name} is not loopback; allow it with --cors"
                     raise RequestError(problem, "forbidden", name)
         if self._key is not None and path not in _KEYLESS and not path.startswith("/static/"):
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
@@ -74,6 +100,16 @@ class Gate:
             ):
                 problem = "the API key is missing or wrong; send it as a bearer token or x-api-key"
                 raise RequestError(problem, "invalid_api_key")
+
+
+def _route_path(requested: str) -> str:
+    """Clients' base URLs often have a slash too many, or a /v1 too many or too few."""
+    path = re.sub("/+", "/", requested).rstrip("/") or "/"
+    bare = re.sub("^(/v1)+(?=/)", "", path)
+    # llama-server answers /completions in a shape of its own, so that path is a route of its own.
+    if _VERSIONED.match(bare) or (bare == "/completions" and bare != path):
+        return f"/v1{bare}"
+    return "/health" if bare == "/ping" else bare  # vLLM has both.
 
 
 def explain(error: Exception, record: Record) -> Failure:

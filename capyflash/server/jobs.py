@@ -2,18 +2,38 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any, Literal
 
 from msgspec.json import encode
 
 from capyflash.frontend.chat import Chat
-from capyflash.frontend.fields import Fields, invalid
+from capyflash.frontend.fields import JsonObject, invalid, validate
 from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.task import Task
 from capyflash.server.protocols.base import Context, Protocol, Writer
 
 
+class _Tokenize(JsonObject):
+    content: str
+    add_special: bool = False
+    parse_special: bool = True
+
+
+class _Detokenize(JsonObject):
+    tokens: list[int]
+
+
+class _SlotFile(JsonObject):
+    filename: Any = None
+    if_digest: str | None = None
+
+
+class _Paging(JsonObject):
+    order: Literal["asc", "desc"] = "desc"
+
+
 def prepare(
-    frontend: Frontend, body: Fields, protocol: Protocol, context: Context
+    frontend: Frontend, body: Any, protocol: Protocol, context: Context
 ) -> tuple[Task, Writer]:
     ask = protocol.read(body, context)
     task = frontend.prepare(ask.prompt, ask.options)
@@ -21,47 +41,45 @@ def prepare(
     return task, ask.writer
 
 
-def count_tokens(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> int:
+def count_tokens(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> int:
     return len(frontend.tokenizer.encode_markup(_render(frontend, body, protocol, context)))
 
 
-def apply_template(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> bytes:
+def apply_template(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> bytes:
     markup = _render(frontend, body, protocol, context)
     return encode({"prompt": frontend.tokenizer.unshield(markup)})
 
 
-def tokenize(frontend: Frontend, body: Fields) -> bytes:
-    tokenizer, text = frontend.tokenizer, body.required_text("content")
-    tokens = frontend.encode(
-        tokenizer.shield(text) if body.flag("parse_special") is False else text
-    )
-    return encode({"tokens": tokenizer.start + tokens if body.flag("add_special") else tokens})
+def tokenize(frontend: Frontend, body: Any) -> bytes:
+    tokenizer, request = frontend.tokenizer, validate(body, _Tokenize)
+    text = request.content if request.parse_special else tokenizer.shield(request.content)
+    tokens = frontend.encode(text)
+    return encode({"tokens": tokenizer.start + tokens if request.add_special else tokens})
 
 
-def detokenize(frontend: Frontend, body: Fields) -> bytes:
-    if "tokens" not in body:
-        raise body.invalid("tokens", "is required")
-    tokens = body.integers("tokens")
+def detokenize(frontend: Frontend, body: Any) -> bytes:
+    tokens = validate(body, _Detokenize).tokens
     frontend.check_ids("tokens", tokens)
     return encode({"content": frontend.tokenizer.decode(tokens)})
 
 
-def slot_file(frontend: Frontend, body: Fields) -> tuple[str, str | None]:
+def slot_file(frontend: Frontend, body: Any) -> tuple[str, str | None]:
     """A file name that cannot leave its folder, and the digest that the slot must have."""
-    name = body.get("filename")
+    request = validate(body, _SlotFile)
+    name = request.filename
     if not (isinstance(name, str) and re.fullmatch(r"(?!\.)[A-Za-z0-9._-]{1,128}(?<!\.)", name)):
         problem = "must be 1 to 128 of A-Z a-z 0-9 . _ -, with no dot at either end"
-        raise body.invalid("filename", problem, "invalid_filename")
-    return name.lower(), body.text("if_digest")
+        raise invalid("filename", problem, "invalid_filename")
+    return name.lower(), request.if_digest
 
 
-def list_items(frontend: Frontend, stored: Fields, query: Mapping[str, str]) -> bytes:
+def list_items(frontend: Frontend, stored: Any, query: Mapping[str, str]) -> bytes:
     """One page of a stored response's input."""
     limit = query.get("limit", "20")
     if not (limit.isdecimal() and len(limit) <= 3 and 1 <= int(limit) <= 100):
         raise invalid("limit", "must be 1 to 100")
-    newest_first = Fields(dict(query)).choice("order", ("asc", "desc"), "desc") == "desc"
-    items = stored.array("items")[:: -1 if newest_first else 1]
+    newest_first = validate(query, _Paging).order == "desc"
+    items = stored["items"][:: -1 if newest_first else 1]
     if "after" in query:
         ids = [item["id"] for item in items]
         if query["after"] not in ids:
@@ -75,7 +93,7 @@ def list_items(frontend: Frontend, stored: Fields, query: Mapping[str, str]) -> 
     )
 
 
-def _render(frontend: Frontend, body: Fields, protocol: Protocol, context: Context) -> str:
+def _render(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> str:
     ask = protocol.read(body, context)
     assert isinstance(ask.prompt, Chat)
     markup, _ = frontend.render(ask.prompt, ask.options)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from capyflash.errors import RequestError
-from capyflash.frontend.fields import Fields, invalid, quoted
+from capyflash.frontend.fields import invalid, quoted
 from capyflash.frontend.prepare import Frontend
 from capyflash.server import jobs
 from capyflash.server.body import Body
@@ -189,7 +189,7 @@ async def _generate(request: Request, protocol: Protocol) -> Response:
 
 
 async def _translate(
-    request: Request, protocol: Protocol, job: Callable[[Frontend, Fields, Protocol, Context], T]
+    request: Request, protocol: Protocol, job: Callable[[Frontend, Any, Protocol, Context], T]
 ) -> T:
     service = service_of(request)
     try:
@@ -205,7 +205,7 @@ async def _translate(
         raise protocol.respelled(error) from None
 
 
-async def _convert(request: Request, job: Callable[[Frontend, Fields], bytes]) -> Response:
+async def _convert(request: Request, job: Callable[[Frontend, Any], bytes]) -> Response:
     service = service_of(request)
     async with service.receiver.receive(request) as body:
         return _encoded(await service.workers.run(job, body))

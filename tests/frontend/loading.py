@@ -3,7 +3,6 @@
 import json
 
 from capyflash.frontend.chat import read_chat
-from capyflash.frontend.fields import Fields
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
@@ -21,7 +20,7 @@ def load_frontend(folder, template=None, **policy):
 def chat(*messages, tools=None):
     """Each message is a mapping, or what the user says."""
     listed = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
-    return read_chat(Fields({"messages": listed, "tools": tools}))
+    return read_chat({"messages": listed, "tools": tools})
 
 
 def tool(name, strict=None, required=None, **properties):

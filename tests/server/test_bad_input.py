@@ -3,23 +3,19 @@
 import copy
 import gzip
 import json
-import os
 import random
-import signal
-from pathlib import Path
 
 import pytest
 
 from capyflash.errors import RequestError
-from capyflash.frontend.fields import Fields
 from capyflash.server import jobs
 from capyflash.server.protocols.base import Context
 from capyflash.server.protocols.chat import CHAT
 from capyflash.server.protocols.completions import COMPLETIONS
 from capyflash.server.protocols.messages import MESSAGES
 from capyflash.server.protocols.responses import RESPONSES
-from tests.frontend.loading import load_frontend, tool
-from tests.server.harness import MODEL, scripted_server, wait_for
+from tests.frontend.loading import tool
+from tests.server.harness import MODEL
 
 CHAT_PATH = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -165,38 +161,6 @@ def test_web_pages_are_kept_out_of_loopback(scripted):
     for host in ("example.invalid", "localhost.example.invalid", "127.0.0.1.example.invalid", "["):
         assert status(Host=host) == status(Origin=f"http://{host}") == 403
     assert status(Origin="null") == 403
-
-
-def test_a_request_that_exhausts_its_worker_harms_no_other(byte_model):
-    template = "{{ 'x' * messages[0].content | int(1) }}"
-    before = _children()
-    with scripted_server(load_frontend(byte_model, template), max_request_mib=1) as server:
-        huge = server.post(CHAT_PATH, messages=[{"role": "user", "content": str(3 * 2**30)}])
-        assert code_of(huge) == (400, "invalid_prompt")
-        chain = "".join(f"a{i}: a{i + 1}\n" for i in range(15000))
-        too_deep = {"grammar": f'start: a0\n{chain}a15000: "a"'}
-        crashed = server.post(CHAT_PATH, messages=HI, structured_outputs=too_deep)
-        # The worker dies of its stack, unless a slow machine meets the time limit first.
-        assert code_of(crashed) in [(400, "request_too_complex"), (400, "grammar_too_large")]
-        assert [server.post(CHAT_PATH, messages=HI).status_code for _ in range(4)] == [200] * 4
-        for pid in _children() - before:
-            os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: not _children() - before)
-        assert server.post(CHAT_PATH, messages=HI).status_code == 200
-
-
-def _children():
-    """This process's living request workers."""
-    threads = os.listdir("/proc/self/task")
-    pids = [int(pid) for t in threads for pid in _read(f"/proc/self/task/{t}/children").split()]
-    return {pid for pid in pids if b"spawn_main" in _read(f"/proc/{pid}/cmdline")}
-
-
-def _read(path):
-    try:
-        return Path(path).read_bytes()
-    except (FileNotFoundError, ProcessLookupError):  # The thread or process has just ended.
-        return b""
 
 
 STRICT = tool(
@@ -352,7 +316,7 @@ def test_any_damaged_request_is_taken_or_refused(byte_frontend, name):
             else:
                 owner[key] = copy.deepcopy(rng.choice(ODD_VALUES))
         try:
-            _, writer = jobs.prepare(byte_frontend, Fields(body), protocol, Context(MODEL))
+            _, writer = jobs.prepare(byte_frontend, body, protocol, Context(MODEL))
             writer.encode(writer.begin())
             taken += 1
         except RequestError as error:

@@ -13,7 +13,6 @@ import msgspec
 
 from capyflash.errors import RequestError
 from capyflash.frontend.events import Event, Progress, Score, Transcript
-from capyflash.frontend.fields import Fields
 from capyflash.frontend.options import Options
 from capyflash.frontend.prepare import Prompt
 from capyflash.frontend.tokenizer import Tokenizer
@@ -138,7 +137,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Protocol:
-    read: Callable[[Fields, Context], Ask]
+    read: Callable[[Any, Context], Ask]
     prompt_field: str
     spelling: Mapping[str, str] = field(default_factory=dict)
     """This protocol's names for the fields that the layers below blame."""

@@ -1,36 +1,51 @@
 """OpenAI's Chat Completions."""
+# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
+
+from typing import Any
 
 from capyflash.frontend.chat import read_chat
 from capyflash.frontend.events import CallArguments, CallStart, Event, Reasoning, Score, Text
-from capyflash.frontend.fields import Fields
-from capyflash.frontend.options import Options
-from capyflash.server.protocols import shared_fields as shared
+from capyflash.frontend.fields import validate
+from capyflash.server.protocols import generation
 from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, new_id, score_json
-from capyflash.server.protocols.choices import ChoicesWriter
+from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
+from capyflash.server.protocols.tool_choice import ToolChoice, tool_options
 
 
-def read(body: Fields, context: Context) -> Ask:
-    model = shared.check_model(body, context)
-    if body.array("functions"):
-        raise body.invalid("functions", "is not supported; use tools")
+class _Request(ChoicesRequest):
+    max_completion_tokens: generation.Limit | None = None
+    functions: list[Any] = []
+    continue_final_message: bool = False
+    reasoning_effort: generation.AnyEffort | None = None
+    reasoning: generation.Reasoning | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+
+def read(body: Any, context: Context) -> Ask:
+    request = validate(body, _Request)
+    request.check_model(context)
+    if request.functions:
+        raise request.invalid("functions", "is not supported; use tools")
     chat = read_chat(body)
-    if body.flag("continue_final_message"):
+    if request.continue_final_message:
         if chat.messages[-1].role != "assistant" or chat.messages[-1].tool_calls:
-            raise body.invalid("continue_final_message", "needs a last message of assistant text")
+            raise request.invalid(
+                "continue_final_message", "needs a last message of assistant text"
+            )
         chat.continues = True
-    effort = shared.read_effort(body, "reasoning_effort")
-    effort = effort or shared.read_effort(body.object("reasoning"), "effort")
-    scored = bool(body.flag("logprobs"))
-    options = Options(
-        **shared.read_sampling(body),
-        **shared.read_thinking(body, effort),
-        **shared.read_tool_choice(body),
-        max_new=shared.read_output_limit(body, "max_completion_tokens", "max_tokens"),
-        stop=shared.read_stops(body, "stop"),
-        top_logprobs=(body.integer("top_logprobs") or 0) if scored else None,
-        output_format=shared.read_format(body, body.object("response_format")),
+    limit = request.max_completion_tokens
+    options = request.options(
+        request.response_format,
+        request.max_tokens if limit is None else limit,
+        request.stop,
+        request.reasoning_effort or (request.reasoning.effort if request.reasoning else None),
+        top_logprobs=request.top_logprobs if request.logprobs else None,
+        **tool_options(request.tool_choice, request.parallel_tool_calls),
     )
-    return Ask(chat, options, ChatWriter(body, model, scored))
+    return Ask(chat, options, ChatWriter(request, context.model_id, request.logprobs))
 
 
 class ChatWriter(ChoicesWriter):

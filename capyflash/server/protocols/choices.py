@@ -1,15 +1,33 @@
 """What OpenAI's Chat Completions and Completions share: numbered choices, in chunks or whole."""
+# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
 import time
 from abc import abstractmethod
+from typing import Annotated
+
+from msgspec import Meta
 
 from capyflash.frontend.events import Event, Finished, Progress, Score, Token, Transcript
-from capyflash.frontend.fields import Fields
+from capyflash.frontend.fields import JsonObject
 from capyflash.server.failures import Failure
 from capyflash.server.protocols.base import KEEP_ALIVE, Frames, Json, Writer, new_id
-from capyflash.server.protocols.shared_fields import MAX_CHOICES
+from capyflash.server.protocols.generation import Format, Generation, Limit
 
 _DONE = b"data: [DONE]\n\n"
+
+
+class _StreamOptions(JsonObject):
+    include_usage: bool = False
+
+
+class ChoicesRequest(Generation):
+    n: Annotated[int, Meta(ge=1, le=16)] = 1
+    max_tokens: Limit | None = None
+    stop: str | list[str] = []
+    response_format: Format | None = None
+    stream_options: _StreamOptions | None = None
+    timings_per_token: bool = False
+    return_progress: bool = False
 
 
 class ChoicesWriter(Writer):
@@ -18,15 +36,14 @@ class ChoicesWriter(Writer):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, body: Fields, model: str, scored: bool) -> None:
-        choices = body.integer("n", 1, MAX_CHOICES) or 1
-        super().__init__(model, bool(body.flag("stream")), choices)
+    def __init__(self, request: ChoicesRequest, model: str, scored: bool) -> None:
+        super().__init__(model, request.stream, request.n)
         self._id = new_id(self.id_prefix)
         self._scored = scored
-        self._usage_chunk = bool(body.object("stream_options").flag("include_usage"))
-        self._live_timings = bool(body.flag("timings_per_token"))
-        self._live_progress = bool(body.flag("return_progress"))
-        self._scores_sent = [0] * choices
+        self._usage_chunk = bool(request.stream_options and request.stream_options.include_usage)
+        self._live_timings = request.timings_per_token
+        self._live_progress = request.return_progress
+        self._scores_sent = [0] * request.n
         self._admitted_at = self._first_token_at = 0.0
 
     @abstractmethod

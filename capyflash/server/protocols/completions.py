@@ -1,44 +1,48 @@
 """OpenAI's Completions: one raw prompt, with no template and no parsing of the reply."""
 
+from typing import Any
+
 from capyflash.frontend.events import Event, Score, Text
-from capyflash.frontend.fields import Fields
-from capyflash.frontend.options import Options
+from capyflash.frontend.fields import invalid, validate
 from capyflash.frontend.tokenizer import Tokenizer
-from capyflash.server.protocols import shared_fields as shared
 from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, score_json
-from capyflash.server.protocols.choices import ChoicesWriter
+from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
 
 
-def read(body: Fields, context: Context) -> Ask:
-    model = shared.check_model(body, context)
-    if body.text("suffix"):
-        raise body.invalid("suffix", "is not supported")
-    if (body.integer("best_of") or 1) > (body.integer("n") or 1):
-        raise body.invalid("best_of", "is not supported; use n")
-    logprobs = body.get("logprobs")
-    top = (0 if logprobs else None) if isinstance(logprobs, bool) else body.integer("logprobs")
-    if body.flag("echo") and top is not None:
-        raise body.invalid("logprobs", "cannot be combined with echo: a prompt has none")
-    options = Options(
-        **shared.read_sampling(body),
-        max_new=shared.read_output_limit(body, "max_tokens"),
-        stop=shared.read_stops(body, "stop"),
-        top_logprobs=top,
-        output_format=shared.read_format(body, body.object("response_format")),
+class _Request(ChoicesRequest):
+    prompt: Any = None
+    suffix: str = ""
+    best_of: int = 1
+    logprobs: bool | int = False
+    echo: bool = False
+
+
+def read(body: Any, context: Context) -> Ask:
+    request = validate(body, _Request)
+    request.check_model(context)
+    if request.suffix:
+        raise request.invalid("suffix", "is not supported")
+    if request.best_of > request.n:
+        raise request.invalid("best_of", "is not supported; use n")
+    logprobs = request.logprobs
+    top = (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+    if request.echo and top is not None:
+        raise request.invalid("logprobs", "cannot be combined with echo: a prompt has none")
+    options = request.options(
+        request.response_format, request.max_tokens, request.stop, top_logprobs=top
     )
-    prompt = _read_prompt(body)
-    echo = prompt if body.flag("echo") else ""
-    return Ask(prompt, options, CompletionWriter(body, model, top is not None, echo))
+    prompt = _read_prompt(request.prompt)
+    echo = prompt if request.echo else ""
+    return Ask(prompt, options, CompletionWriter(request, context.model_id, top is not None, echo))
 
 
-def _read_prompt(body: Fields) -> str | list[int]:
-    prompt = body.get("prompt")
+def _read_prompt(prompt: Any) -> str | list[int]:
     if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
         prompt = prompt[0]
     is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
     if not prompt or not (isinstance(prompt, str) or is_ids):
         problem = "must be one non-empty string or array of token ids"
-        raise body.invalid("prompt", problem, "invalid_prompt")
+        raise invalid("prompt", problem, "invalid_prompt")
     read: str | list[int] = prompt
     return read
 
@@ -47,8 +51,8 @@ class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, body: Fields, model: str, scored: bool, echo: str | list[int]) -> None:
-        super().__init__(body, model, scored)
+    def __init__(self, request: _Request, model: str, scored: bool, echo: str | list[int]) -> None:
+        super().__init__(request, model, scored)
         self._echo = echo
         self._offsets = [0] * len(self.replies)
 

@@ -1,8 +1,13 @@
 """Anthropic's Messages: the request."""
+# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
 from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from capyflash.frontend.chat import (
+    Block,
     Chat,
     Message,
     Part,
@@ -15,49 +20,127 @@ from capyflash.frontend.chat import (
     separated,
     tool_name,
 )
-from capyflash.frontend.fields import Fields, quoted
-from capyflash.frontend.options import Options
-from capyflash.server.protocols import shared_fields as shared
+from capyflash.frontend.fields import JsonObject, quoted, validate
 from capyflash.server.protocols.base import Ask, Context, Protocol, unsealed
+from capyflash.server.protocols.generation import AnyEffort, Format, Generation
 from capyflash.server.protocols.messages_writer import MessagesWriter
 
-_LEAST_BUDGET = 1024
 _ROOM_TO_WRAP_UP = 128
 _OWNERS = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
 # Claude Code opens its system text with this. It changes between requests, and so would the prefix.
 _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
-def read(body: Fields, context: Context) -> Ask:
-    history = _History(body)
-    chat = Chat(history.messages, _read_tools(body, history.referenced_tools))
+Blocks = str | list[Block]
+
+
+class _Turn(JsonObject):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+
+class _Tool(JsonObject):
+    type: str = "custom"
+    description: str | None = None
+    input_schema: dict[str, Any] = {}
+    strict: bool = False
+    defer_loading: bool = False
+
+
+class _ToolChoice(JsonObject):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(JsonObject):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: int | None = None
+    display: str = ""
+
+
+class _EnabledThinking(JsonObject):
+    budget_tokens: Annotated[int, Meta(ge=1024)]
+
+
+class _OutputConfig(JsonObject):
+    effort: AnyEffort | None = None
+    format: Format | None = None
+
+
+class _Request(Generation):
+    messages: Annotated[list[_Turn], Meta(min_length=1)]
+    system: Blocks = []
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop_sequences: str | list[str] = []
+    tools: list[_Tool] = []
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    output_format: Format | None = None
+
+
+class _ThinkingBlock(JsonObject):
+    thinking: str = ""
+    signature: str = ""
+
+
+class _ToolUse(JsonObject):
+    name: str
+    id: str | None = None
+    input: Any = None
+
+
+class _ToolResult(JsonObject):
+    tool_use_id: str | None = None
+    content: Blocks = []
+    is_error: bool = False
+
+
+class _ToolReference(JsonObject):
+    tool_name: str
+
+
+class _SearchResult(JsonObject):
+    title: str = ""
+    source: str = ""
+    content: Blocks = []
+
+
+class _Document(JsonObject):
+    source: Block | None = None
+
+
+class _TextSource(JsonObject):
+    data: str
+
+
+def read(body: Any, context: Context) -> Ask:
+    request = validate(body, _Request)
+    history = _History(request)
+    chat = Chat(history.messages, _read_tools(request.tools, history.referenced_tools))
     last = chat.messages[-1]
     chat.continues = last.role == "assistant" and bool(last.parts) and not last.tool_calls
 
-    limit = body.integer("max_tokens", least=1)
-    thinking, output = body.object("thinking"), body.object("output_config")
-    mode = thinking.choice("type", ("enabled", "adaptive", "disabled")) if thinking.raw else None
-    effort = None if mode == "disabled" else shared.read_effort(output, "effort")
-    own_format = output.object("format") if "format" in output else body.object("output_format")
-    options = Options(
-        **shared.read_sampling(body),
-        **shared.read_thinking(body, effort, None if mode is None else mode != "disabled"),
-        **_read_tool_choice(body.object("tool_choice")),
-        max_new=limit,
-        stop=shared.read_stops(body, "stop_sequences"),
-        output_format=shared.read_format(body, own_format),
+    thinking, output = request.thinking or _Thinking(), request.output_config or _OutputConfig()
+    if thinking.raw and thinking.type is None:
+        raise thinking.invalid("type", "is required")
+    options = request.options(
+        output.format or request.output_format,
+        request.max_tokens,
+        request.stop_sequences,
+        None if thinking.type == "disabled" else output.effort,
+        None if thinking.type is None else thinking.type != "disabled",
+        **_tool_options(request.tool_choice or _ToolChoice()),
     )
-    if mode == "enabled":
-        options = replace(options, thinking_budget=_read_budget(thinking, limit))
-    model = body.text("model") or context.model_id
-    shows_thinking = thinking.text("display") != "omitted"
-    return Ask(chat, options, MessagesWriter(model, bool(body.flag("stream")), shows_thinking))
+    if thinking.type == "enabled":
+        options = replace(options, thinking_budget=_read_budget(thinking, request.max_tokens))
+    model = request.model or context.model_id
+    return Ask(chat, options, MessagesWriter(model, request.stream, thinking.display != "omitted"))
 
 
-def _read_budget(thinking: Fields, limit: int | None) -> int:
-    budget = thinking.integer("budget_tokens", least=_LEAST_BUDGET)
-    if budget is None:
-        raise thinking.invalid("budget_tokens", "is required")
+def _read_budget(thinking: JsonObject, limit: int | None) -> int:
+    budget = thinking.read_as(_EnabledThinking).budget_tokens
     if limit is None:
         return budget
     if budget >= limit:
@@ -66,102 +149,95 @@ def _read_budget(thinking: Fields, limit: int | None) -> int:
     return min(budget, limit - _ROOM_TO_WRAP_UP)
 
 
-def _read_tools(body: Fields, referenced: set[str]) -> list[Tool]:
+def _read_tools(declared: list[_Tool], referenced: set[str]) -> list[Tool]:
     tools = []
-    for tool in body.objects("tools"):
-        if (kind := tool.text("type") or "custom") != "custom":
-            problem = f"{quoted(kind)} is a tool of Anthropic's own; remove it"
+    for tool in declared:
+        if tool.type not in ("custom", ""):
+            problem = f"{quoted(tool.type)} is a tool of Anthropic's own; remove it"
             raise tool.invalid("type", problem, "tool_type_not_supported")
-        name, schema = tool_name(tool), tool.object("input_schema").raw
-        if name in referenced or not tool.flag("defer_loading"):
-            strict = bool(tool.flag("strict"))
-            tools.append(function_tool(name, tool.text("description"), schema, strict))
+        name = tool_name(tool)
+        if name in referenced or not tool.defer_loading:
+            tools.append(function_tool(name, tool.description, tool.input_schema, tool.strict))
     return tools
 
 
-def _read_tool_choice(choice: Fields) -> shared.Choices:
-    kind = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
+def _tool_options(choice: _ToolChoice) -> dict[str, Any]:
+    if choice.type == "tool" and choice.name is None:
+        raise choice.invalid("name", "is required")
     return {
-        "tool_choice": "required" if kind in ("any", "tool") else kind,
-        "allowed_tools": [choice.required_text("name")] if kind == "tool" else None,
-        "parallel_tool_calls": kind != "tool" and not choice.flag("disable_parallel_tool_use"),
+        "tool_choice": "required" if choice.type in ("any", "tool") else choice.type,
+        "allowed_tools": [choice.name] if choice.type == "tool" else None,
+        "parallel_tool_calls": choice.type != "tool" and not choice.disable_parallel_tool_use,
     }
 
 
 class _History:
-    def __init__(self, body: Fields) -> None:
+    def __init__(self, request: _Request) -> None:
         self.messages: list[Message] = []
         self.referenced_tools: set[str] = set()
-        system = [_without_attribution(self._part(block)) for block in _blocks(body, "system")]
-        if parts := separated(system):
+        if parts := separated(map(_without_attribution, self._parts(request.system))):
             self.messages.append(Message("system", parts))
-        turns = body.objects("messages")
-        if not turns:
-            raise body.invalid("messages", "must be a non-empty array")
-        for turn in turns:
+        for turn in request.messages:
             self._add(turn)
         if self.messages[-1] == Message("assistant") and len(self.messages) > 1:
             self.messages.pop()
         self.messages = in_call_order(self.messages)
 
-    def _add(self, turn: Fields) -> None:
-        role = turn.choice("role", ("user", "assistant", "system"))
-        if "content" not in turn:
-            raise turn.invalid("content", "is required")
-        message, has_results = Message(role), False
-        for block in _blocks(turn, "content"):
-            kind = block.text("type")
-            owner = _OWNERS.get(kind or "", role)
-            if owner != role:
-                raise block.invalid("type", f"{kind} belongs only in a turn of the {owner}")
-            if kind == "thinking":
-                message.reasoning += block.text("thinking") or unsealed(block.text("signature"))
-            elif kind == "tool_use":
-                name, arguments = block.required_text("name"), read_arguments(block.get("input"))
-                message.tool_calls.append(ToolCall(name, arguments, block.text("id")))
-            elif kind == "tool_result":
-                self.messages.append(self._result(block))
+    def _add(self, turn: _Turn) -> None:
+        if isinstance(turn.content, str):
+            self._merge(Message(turn.role, separated([turn.content])))
+            return
+        message, has_results = Message(turn.role), False
+        for block in turn.content:
+            owner = _OWNERS.get(block.type, turn.role)
+            if owner != turn.role:
+                raise block.invalid("type", f"{block.type} belongs only in a turn of the {owner}")
+            if block.type == "thinking":
+                thought = block.read_as(_ThinkingBlock)
+                message.reasoning += thought.thinking or unsealed(thought.signature)
+            elif block.type == "tool_use":
+                call = block.read_as(_ToolUse)
+                message.tool_calls.append(ToolCall(call.name, read_arguments(call.input), call.id))
+            elif block.type == "tool_result":
+                self.messages.append(self._result(block.read_as(_ToolResult)))
                 has_results = True
-            elif kind != "redacted_thinking":
+            elif block.type != "redacted_thinking":
                 message.parts.append(self._part(block))
         message.parts = separated(message.parts)
         if message.parts or not has_results:
-            self._join(message)
+            self._merge(message)
 
-    def _join(self, message: Message) -> None:
+    def _merge(self, message: Message) -> None:
         """Neighbouring turns of one role are one turn."""
         last = self.messages[-1] if self.messages else None
         if last is None or last.role != message.role or message.role == "system":
             self.messages.append(message)
-            return
-        last.parts += ["\n", *message.parts] if last.parts and message.parts else message.parts
-        last.reasoning += message.reasoning
-        last.tool_calls += message.tool_calls
+        else:
+            last.extend(message)
 
-    def _result(self, block: Fields) -> Message:
-        parts = separated(self._part(inner) for inner in _blocks(block, "content"))
-        if block.flag("is_error"):
+    def _result(self, result: _ToolResult) -> Message:
+        parts = separated(self._parts(result.content))
+        if result.is_error:
             parts.insert(0, "Error: ")
-        return Message("tool", parts, tool_call_id=block.text("tool_use_id"))
+        return Message("tool", parts, tool_call_id=result.tool_use_id)
 
-    def _part(self, block: Fields) -> Part:
-        kind = block.text("type")
-        if kind == "tool_reference":
-            name = block.required_text("tool_name")
+    def _parts(self, content: Blocks) -> list[Part]:
+        return [content] if isinstance(content, str) else [self._part(b) for b in content]
+
+    def _part(self, block: Block) -> Part:
+        if block.type == "tool_reference":
+            name = block.read_as(_ToolReference).tool_name
             self.referenced_tools.add(name)
             return f"The tool {name} is now available."
-        if kind == "document" and block.object("source").text("type") == "text":
-            return block.object("source").required_text("data")
-        if kind == "search_result":
-            texts = [inner.required_text("text") for inner in _blocks(block, "content")]
-            return "\n".join([block.text("title") or "", block.text("source") or "", *texts])
+        if block.type == "document":
+            source = block.read_as(_Document).source
+            if source and source.type == "text":
+                return source.read_as(_TextSource).data
+        if block.type == "search_result":
+            found = block.read_as(_SearchResult)
+            texts = (part for part in self._parts(found.content) if isinstance(part, str))
+            return "\n".join([found.title, found.source, *texts])
         return read_part(block)
-
-
-def _blocks(owner: Fields, key: str) -> list[Fields]:
-    if isinstance(text := owner.get(key), str):
-        return [Fields({"text": text}, owner.param(key))]
-    return owner.objects(key)
 
 
 def _without_attribution(part: Part) -> Part:

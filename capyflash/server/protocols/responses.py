@@ -1,12 +1,15 @@
 """OpenAI's Responses: the request."""
+# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
 import json
+from typing import Any, Literal
 
 from msgspec.json import encode
 
 from capyflash.errors import RequestError
 from capyflash.frontend.chat import (
     Chat,
+    Content,
     Message,
     Tool,
     ToolCall,
@@ -17,13 +20,12 @@ from capyflash.frontend.chat import (
     separated,
     tool_name,
 )
-from capyflash.frontend.fields import Fields, quoted
-from capyflash.frontend.options import Options
-from capyflash.server.protocols import shared_fields as shared
+from capyflash.frontend.fields import JsonObject, quoted, validate
 from capyflash.server.protocols.base import Ask, Context, Json, Protocol, new_id, unsealed
+from capyflash.server.protocols.generation import Format, Generation, Limit, Reasoning
 from capyflash.server.protocols.responses_writer import Callee, ResponsesWriter
+from capyflash.server.protocols.tool_choice import ToolChoice, qualified_name, tool_options
 
-_SEPARATOR = "__"
 # Clients declare these unasked, for the provider to run. There is none here.
 _HOSTED = ("web_search", "image_generation", "tool_search")
 _CUSTOM_SCHEMA = {
@@ -54,72 +56,146 @@ class MissingHistoryError(RequestError):
     response_id: str
 
 
-def read(body: Fields, context: Context) -> Ask:
-    model = shared.check_model(body, context)
+class _Item(JsonObject):
+    """One entry of the input, before its type has been looked at."""
+
+    type: str = "message"
+
+
+class _MessageItem(JsonObject):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Content
+
+
+class _ReasoningPart(JsonObject):
+    text: str = ""
+
+
+class _ReasoningItem(JsonObject):
+    content: list[_ReasoningPart] = []
+    summary: list[_ReasoningPart] = []
+    encrypted_content: str = ""
+
+
+class _CallItem(JsonObject):
+    call_id: str
+    name: str
+    namespace: str = ""
+    arguments: Any = None
+    input: str = ""
+
+
+class _ResultItem(JsonObject):
+    call_id: str
+    output: Content = []
+
+
+class _Tool(JsonObject):
+    type: str = "function"
+
+
+class _Namespace(JsonObject):
+    tools: list[_Tool] = []
+
+
+class _FunctionTool(JsonObject):
+    description: str | None = None
+    parameters: dict[str, Any] = {}
+    strict: bool = False
+
+
+class _CustomFormat(JsonObject):
+    definition: str = ""
+
+
+class _CustomTool(JsonObject):
+    description: str = ""
+    format: _CustomFormat | None = None
+
+
+class _Text(JsonObject):
+    format: Format | None = None
+
+
+class _Request(Generation):
+    input: str | list[_Item] = []
+    instructions: str = ""
+    previous_response_id: str = ""
+    store: bool = True
+    include: str | list[str] = []
+    max_output_tokens: Limit | None = None
+    reasoning: Reasoning | None = None
+    top_logprobs: int = 0
+    text: _Text | None = None
+    tools: list[_Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+
+def read(body: Any, context: Context) -> Ask:
+    request = validate(body, _Request)
+    request.check_model(context)
     for key in ("background", "conversation", "prompt"):
         if body.get(key):
-            raise body.invalid(key, "is not supported", "unsupported_parameter")
-    items = _earlier_items(body, context) + _own_items(body)
+            raise request.invalid(key, "is not supported", "unsupported_parameter")
+    items = _earlier_items(request.previous_response_id, context) + _own_items(request)
     if not items:
-        raise body.invalid("input", "must be a string or a non-empty array")
-    instructions = body.text("instructions")
-    system = [Message("system", [instructions])] if instructions else []
+        raise request.invalid("input", "must be a string or a non-empty array")
+    system = [Message("system", [request.instructions])] if request.instructions else []
     callees: dict[str, Callee] = {}
-    chat = Chat(system + _read_history(items), _read_tools(body, "", callees))
+    chat = Chat(system + _read_history(items), _read_tools(request.tools, "", callees))
 
-    include = body.texts("include")
-    scored = "message.output_text.logprobs" in include
-    options = Options(
-        **shared.read_sampling(body),
-        **shared.read_thinking(body, shared.read_effort(body.object("reasoning"), "effort")),
-        **shared.read_tool_choice(body, _SEPARATOR),
-        max_new=shared.read_output_limit(body, "max_output_tokens"),
-        top_logprobs=(body.integer("top_logprobs") or 0) if scored else None,
-        output_format=shared.read_format(body, body.object("text").object("format")),
+    scored = "message.output_text.logprobs" in request.include
+    options = request.options(
+        request.text.format if request.text else None,
+        request.max_output_tokens,
+        [],
+        request.reasoning.effort if request.reasoning else None,
+        top_logprobs=request.top_logprobs if scored else None,
+        **tool_options(request.tool_choice, request.parallel_tool_calls),
     )
-    stores = body.flag("store") is not False
     writer = ResponsesWriter(
-        model,
-        bool(body.flag("stream")),
-        echo={k: encode(body.get(k) if k in body else usual) for k, usual in _ECHOED.items()},
+        context.model_id,
+        request.stream,
+        echo={k: encode(usual if body.get(k) is None else body[k]) for k, usual in _ECHOED.items()},
         callees=callees,
-        seals_reasoning="reasoning.encrypted_content" in include,
-        items=encode([_listed(item) for item in items]) if stores else None,
+        seals_reasoning="reasoning.encrypted_content" in request.include,
+        items=encode([_listed(item) for item in items]) if request.store else None,
     )
     return Ask(chat, options, writer)
 
 
-def _earlier_items(body: Fields, context: Context) -> list[Fields]:
-    wanted = body.text("previous_response_id")
-    if not wanted:
+def _earlier_items(response_id: str, context: Context) -> list[_Item]:
+    if not response_id:
         return []
     if context.previous is None:
-        problem = f"previous_response_id {quoted(wanted)} is not stored; send the whole history"
+        problem = (
+            f"previous_response_id {quoted(response_id)} is not stored; send the whole history"
+        )
         missing = MissingHistoryError(problem, "response_not_found", "previous_response_id")
-        missing.response_id = wanted
+        missing.response_id = response_id
         raise missing
     items = json.loads(context.previous.items) + json.loads(context.previous.response)["output"]
-    return [Fields(item, "previous_response_id") for item in items]
+    return [validate(item, _Item, "previous_response_id") for item in items]
 
 
-def _own_items(body: Fields) -> list[Fields]:
-    if isinstance(text := body.get("input"), str):
-        return [Fields({"role": "user", "content": text}, "input")]
-    return body.objects("input")
+def _own_items(request: _Request) -> list[_Item]:
+    if isinstance(request.input, str):
+        return [validate({"role": "user", "content": request.input}, _Item, "input")]
+    return request.input
 
 
-def _listed(item: Fields) -> Json:
+def _listed(item: _Item) -> Json:
     """As `input_items` shows it: with an id and a type, and its text in parts."""
-    listed = item.raw | {"id": item.get("id") or new_id("item_")}
-    listed["type"] = item.text("type") or "message"
-    if listed["type"] == "message" and isinstance(text := item.get("content"), str):
+    listed: Json = item.raw | {"id": item.raw.get("id") or new_id("item_"), "type": item.type}
+    if item.type == "message" and isinstance(text := listed.get("content"), str):
         output = {"type": "output_text", "annotations": []}
-        kind = output if item.get("role") == "assistant" else {"type": "input_text"}
+        kind = output if listed.get("role") == "assistant" else {"type": "input_text"}
         listed["content"] = [kind | {"text": text}]
     return listed
 
 
-def _read_history(items: list[Fields]) -> list[Message]:
+def _read_history(items: list[_Item]) -> list[Message]:
     messages: list[Message] = []
     callers: dict[str, Message] = {}
 
@@ -129,82 +205,72 @@ def _read_history(items: list[Fields]) -> list[Message]:
         return messages[-1]
 
     for item in items:
-        kind = item.text("type") or "message"
-        if kind == "message":
-            role = item.choice("role", ("user", "assistant", "system", "developer"))
-            if "content" not in item:
-                raise item.invalid("content", "is required")
-            parts = separated(read_parts(item, "content"))
-            if role == "assistant":
+        if item.type == "message":
+            message = item.read_as(_MessageItem)
+            parts = separated(read_parts(message.content))
+            if message.role == "assistant":
                 assistant_turn().parts.extend(parts)
             else:
-                messages.append(Message("user" if role == "user" else "system", parts))
-        elif kind == "reasoning":
+                messages.append(Message("user" if message.role == "user" else "system", parts))
+        elif item.type == "reasoning":
             if messages and (messages[-1].parts or messages[-1].tool_calls):
                 messages.append(Message("assistant"))
-            assistant_turn().reasoning += _read_reasoning(item)
-        elif kind in ("function_call", "custom_tool_call"):
-            call_id = item.required_text("call_id")
-            if callers.get(call_id) is assistant_turn():
+            assistant_turn().reasoning += _read_reasoning(item.read_as(_ReasoningItem))
+        elif item.type in ("function_call", "custom_tool_call"):
+            call = item.read_as(_CallItem)
+            if callers.get(call.call_id) is assistant_turn():
                 raise item.invalid("call_id", "is used twice", "invalid_assistant_history")
-            assistant_turn().tool_calls.append(_read_call(item, call_id))
-            callers[call_id] = assistant_turn()
-        elif kind in ("function_call_output", "custom_tool_call_output"):
-            call_id = item.required_text("call_id")
-            if call_id not in callers:
+            custom = item.type == "custom_tool_call"
+            arguments = {"input": call.input} if custom else read_arguments(call.arguments)
+            name = qualified_name(call.namespace, call.name)
+            assistant_turn().tool_calls.append(ToolCall(name, arguments, call.call_id))
+            callers[call.call_id] = assistant_turn()
+        elif item.type in ("function_call_output", "custom_tool_call_output"):
+            result = item.read_as(_ResultItem)
+            if result.call_id not in callers:
                 raise item.invalid("call_id", "answers no earlier call", "invalid_tool_history")
-            parts = separated(read_parts(item, "output"))
-            messages.append(Message("tool", parts, tool_call_id=call_id))
-        elif not kind.startswith(_HOSTED):
-            raise item.invalid("type", f"{quoted(kind)} is not supported; send the item's text")
+            parts = separated(read_parts(result.output))
+            messages.append(Message("tool", parts, tool_call_id=result.call_id))
+        elif not item.type.startswith(_HOSTED):
+            problem = f"{quoted(item.type)} is not supported; send the item's text"
+            raise item.invalid("type", problem)
     return in_call_order(messages)
 
 
-def _read_reasoning(item: Fields) -> str:
-    raw = "".join(part.text("text") or "" for part in item.objects("content"))
-    summary = "\n\n".join(part.text("text") or "" for part in item.objects("summary"))
-    return raw or unsealed(item.text("encrypted_content")) or summary
+def _read_reasoning(item: _ReasoningItem) -> str:
+    raw = "".join(part.text for part in item.content)
+    summary = "\n\n".join(part.text for part in item.summary)
+    return raw or unsealed(item.encrypted_content) or summary
 
 
-def _read_call(item: Fields, call_id: str) -> ToolCall:
-    name = _shown_name(item.text("namespace") or "", item.required_text("name"))
-    if item.text("type") == "custom_tool_call":
-        return ToolCall(name, {"input": item.text("input") or ""}, call_id)
-    return ToolCall(name, read_arguments(item.get("arguments")), call_id)
-
-
-def _read_tools(owner: Fields, namespace: str, callees: dict[str, Callee]) -> list[Tool]:
+def _read_tools(declared: list[_Tool], namespace: str, callees: dict[str, Callee]) -> list[Tool]:
     """Adds to `callees` what each name that the model sees stands for."""
     tools = []
-    for tool in owner.objects("tools"):
-        kind = tool.text("type") or "function"
-        if kind == "namespace" and not namespace:
-            tools += _read_tools(tool, tool_name(tool), callees)
-        elif kind in ("function", "custom"):
-            name = tool_name(tool)
-            shown = _shown_name(namespace, name)
-            callees[shown] = Callee(name, namespace, custom=kind == "custom")
-            tools.append(_custom_tool(tool, shown) if kind == "custom" else _function(tool, shown))
-        elif not kind.startswith(_HOSTED):
-            problem = f"{quoted(kind)} is not supported; remove the tool"
+    for tool in declared:
+        if tool.type == "namespace" and not namespace:
+            tools += _read_tools(tool.read_as(_Namespace).tools, tool_name(tool), callees)
+        elif tool.type in ("function", "custom"):
+            callee = Callee(tool_name(tool), namespace, custom=tool.type == "custom")
+            name = qualified_name(namespace, callee.name)
+            callees[name] = callee
+            tools.append(_custom_tool(tool, name) if callee.custom else _function_tool(tool, name))
+        elif not tool.type.startswith(_HOSTED):
+            problem = f"{quoted(tool.type)} is not supported; remove the tool"
             raise tool.invalid("type", problem, "tool_type_not_supported")
     return tools
 
 
-def _function(tool: Fields, name: str) -> Tool:
-    schema = tool.object("parameters").raw
-    return function_tool(name, tool.text("description"), schema, bool(tool.flag("strict")))
+def _function_tool(tool: _Tool, name: str) -> Tool:
+    function = tool.read_as(_FunctionTool)
+    return function_tool(name, function.description, function.parameters, function.strict)
 
 
-def _custom_tool(tool: Fields, name: str) -> Tool:
-    description = tool.text("description") or ""
-    if grammar := tool.object("format").text("definition"):
-        description += f"\n\nThe input must follow this grammar:\n{grammar}"
+def _custom_tool(tool: _Tool, name: str) -> Tool:
+    custom = tool.read_as(_CustomTool)
+    description = custom.description
+    if custom.format and custom.format.definition:
+        description += f"\n\nThe input must follow this grammar:\n{custom.format.definition}"
     return function_tool(name, description.strip(), _CUSTOM_SCHEMA)
-
-
-def _shown_name(namespace: str, name: str) -> str:
-    return f"{namespace}{_SEPARATOR}{name}" if namespace else name
 
 
 RESPONSES = Protocol(read, "input", {"messages": "input"})
