@@ -1,6 +1,7 @@
 """A command line, with the environment, into the settings of each layer."""
 
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Iterable
@@ -11,7 +12,6 @@ from capyflash.errors import SettingsError
 from capyflash.flags import table
 from capyflash.flags.parser import USAGE, FlagValues, parse_flags
 from capyflash.flags.table import ANSWER, PLAN, SERVE
-from capyflash.frontend.fields import decode_json_text
 from capyflash.frontend.options import Options, Policy
 from capyflash.runtime.settings import CudaSync, Settings
 
@@ -89,7 +89,8 @@ class Arguments:
 
 def read_text(flag: str, path: str) -> str:
     try:
-        return decode_json_text(Path(os.path.expanduser(path)).read_bytes())
+        data = Path(path).expanduser().read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         problem = f"{error.strerror}; check the path"
     except UnicodeError:

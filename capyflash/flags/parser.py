@@ -30,20 +30,21 @@ USAGE = {
     "       capyflash (convert | doctor | inspect | upgrade) --help",
     SERVE: "capyflash serve [MODEL] [flags]",
     BENCH: "capyflash bench [MODEL] [flags]",
-    PLAN: "capyflash plan [MODEL] --vram-mib A[,B] [any of the server's flags]",
+    PLAN: "capyflash plan [MODEL] [--vram-mib A[,B]] [any of the server's flags]",
     PERPLEXITY: "capyflash perplexity [MODEL] [flags]",
     CONVERT: "capyflash convert SOURCE --recipe RECIPE (--out FILE | --dry-run) [flags]",
     INSPECT: "capyflash inspect MODEL [flags]",
     UPGRADE: "capyflash upgrade OLD NEW",
     DOCTOR: "capyflash doctor [--devices A,B] [--json]",
 }
+_MODEL = "a .ninfer file, a Hugging Face folder or a hub id, OWNER/REPO[:NAME]"
 _OPERANDS: dict[str | None, dict[str, str]] = {  # of the commands that have no default model
-    CONVERT: {"source": "a .ninfer file, a Hugging Face folder or a hub id"},
-    INSPECT: {"model": "a .ninfer file, a Hugging Face folder or a hub id"},
+    CONVERT: {"source": _MODEL},
+    INSPECT: {"model": _MODEL},
     UPGRADE: {"old": "a version 2 .ninfer file", "new": "the version 3 file to write"},
     DOCTOR: {},
 }
-_MODEL_HELP = f"""MODEL is a .ninfer file, a Hugging Face folder or a hub id.
+_MODEL_HELP = f"""MODEL is {_MODEL}.
 Left out, it is $CAPYFLASH_MODEL, else {table.DEFAULT_MODEL}."""
 
 

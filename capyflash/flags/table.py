@@ -4,6 +4,7 @@ An option is named after the field that it sets, in `Settings`, `Options`, `Poli
 `ServerSettings`. An option that is not given leaves that field's default.
 """
 
+import os
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -100,6 +101,7 @@ class _Spec(Action):
                 vars(flags).pop(field, None)
 
 
+_path = os.path.expanduser
 _int = _parser("an integer", int)
 _float = _parser("a number", float)
 _positive = _at_least(1)
@@ -118,7 +120,7 @@ _SPECS = ("off", "none", "auto", "mtp", "dflash", "dflash2")
 GROUPS = [
     Group("input (give one to answer once; give none to serve HTTP)", (ANSWER,), [
         _value("--prompt", "TEXT", str, "one user message"),
-        _value("--messages", "FILE", str, "a JSON chat, with tools if need be"),
+        _value("--messages", "FILE", _path, "a JSON chat, with tools if need be"),
         _value("--prompt-ids", "1,2,3", _ints, "token ids, with no template"),
     ]),
     Group("profile", (ANSWER, SERVE, BENCH, PLAN), [
@@ -161,7 +163,7 @@ GROUPS = [
         _value("--spec", "DRAFTER", str, "off, auto, mtp, dflash or dflash2 (default off)",
                choices=_SPECS, action=_Spec),
         _value("--draft-tokens", "N", _int, "mtp: 1-5 (default 3); the others: 1-15 (default 7)"),
-        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint"),
+        _value("--drafter", "PATH_OR_ID", _path, "a DFlash or DFlash2 checkpoint"),
         _switch("--lm-head-draft", "draft with the small proposal head"),
         _value("--ngram-draft-tokens", "N", _int,
                f"drafts copied from earlier text, 0-63 (default 0; --spec auto: {LOOKUP_DRAFTS})"),
@@ -187,7 +189,7 @@ GROUPS = [
         _value("--seed", "N", _int, "(default 0; on a server, random)"),
     ]),
     Group("template and thinking", (ANSWER, SERVE), [
-        _value("--chat-template", "FILE", str, "a Jinja template in place of the model's"),
+        _value("--chat-template", "FILE", _path, "a Jinja template in place of the model's"),
         _switch("--no-thinking", "answer at once; on a server, unless a request asks otherwise"),
         _switch("--preserve-thinking",
                 "keep earlier turns' reasoning in the prompt (default: the template's way)"),
@@ -210,14 +212,14 @@ GROUPS = [
         _switch("--ignore-eos", "do not end at the model's end tokens"),
         _switch("--raw-output", "print reasoning and control tokens on stdout as they come"),
         _switch("--print-token-ids", "add the output's token ids to the report"),
-        _value("--report-json", "FILE", str, "write the report as JSON too"),
+        _value("--report-json", "FILE", _path, "write the report as JSON too"),
     ]),
     Group("server: access", (SERVE,), [
         _value("--host", "ADDRESS", str, "(default 127.0.0.1)"),
         _value("--port", "N", _int, "0 picks a free one (default 8080)"),
         _value("--model-id", "NAME", str, "the model's public name (default: its own)"),
         _value("--api-key", "KEY", str, "demand this key (default: $CAPYFLASH_API_KEY)"),
-        _value("--api-key-file", "FILE", str, "read the key from a file"),
+        _value("--api-key-file", "FILE", _path, "read the key from a file"),
         _switch("--cors", "allow web pages of any origin"),
         _switch("--allow-private-media-urls", "fetch media from private and loopback addresses"),
     ]),
@@ -244,9 +246,9 @@ GROUPS = [
         _value("--host-kv-mib", "MIB", _int, "KV kept in host memory (default: planned)"),
         _value("--max-private-continuations", "N", _int,
                "chats that have a slot id (default: twice the concurrency, and at least 8)"),
-        _value("--disk-cache-dir", "FOLDER", str, "keep prefixes on disk, across restarts"),
+        _value("--disk-cache-dir", "FOLDER", _path, "keep prefixes on disk, across restarts"),
         _value("--disk-cache-gib", "GIB", _float, "the most that folder may hold"),
-        _value("--slot-save-path", "FOLDER", str, "where /slots saves and restores chats"),
+        _value("--slot-save-path", "FOLDER", _path, "where /slots saves and restores chats"),
     ]),
     Group("server: defaults for requests", (SERVE,), [
         _value("--default-max-tokens", "N", _positive, "(default: the rest of the context)"),
@@ -262,7 +264,7 @@ GROUPS = [
         _value("--response-store-max-records", "N", _at_least(0), "(default 1024)"),
         _value("--response-store-max-mib", "MIB", _at_least(0), "(default 256)"),
         _value("--keep-alive-ms", "MS", _positive, "longest silence in a stream (default 5000)"),
-        _value("--request-log-jsonl", "FILE", str, "append a record of each request, with no text"),
+        _value("--request-log-jsonl", "FILE", _path, "append each request's record, with no text"),
         _value("--log-stats-interval-ms", "MS", _at_least(0),
                "between throughput lines; 0 is none (default 5000)"),
     ]),
@@ -273,10 +275,12 @@ GROUPS = [
         _switch("--json", "print JSON", default=False),
     ]),
     Group("plan", (PLAN,), [
-        _value("--vram-mib", "A,B", _sizes, "the memory of each card", required=True),
+        _value("--vram-mib", "A,B", _sizes, "each card's free memory (default: this machine's)"),
+        _value("--bandwidth-gb-s", "A,B", _sizes,
+               "each card's memory bandwidth, for --profile auto (default: all alike)"),
     ]),
     Group("perplexity", (PERPLEXITY,), [
-        _value("--text", "FILE", str, "what to score (default: a short built-in corpus)"),
+        _value("--text", "FILE", _path, "what to score (default: a short built-in corpus)"),
         _value("--window", "N", _at_least(2),
                f"tokens seen at once (default: {DEFAULT_WINDOW}, or the context if less)"),
         _value("--stride", "N", _positive, "tokens between windows (default: half a window)"),
@@ -287,17 +291,17 @@ GROUPS = [
     Group("conversion", (CONVERT,), [
         _value("--recipe", "RECIPE", str,
                "groupwise-int, nvfp4, nvfp4-fp8, fp8, bf16 or a .toml file", required=True),
-        _value("--out", "FILE", str, "the .ninfer file to write; it must not exist"),
+        _value("--out", "FILE", _path, "the .ninfer file to write; it must not exist"),
         _value("--components", "A,B", lambda text: text.split(","),
                "of text, mtp, vision, proposal, dflash and dflash2 (default: all there are)"),
-        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint to include"),
+        _value("--drafter", "PATH_OR_ID", _path, "a DFlash or DFlash2 checkpoint to include"),
         _value("--device", "ID", _device, "what quantises: a CUDA device, or cpu"),
         _value("--random-weights", "RECIPE", str, "make weights up from a config, for timing"),
         _switch("--dry-run", "print the sizes; fetch no weights, write nothing", default=False),
         _switch("--json", "print JSON", default=False),
     ]),
     Group("inspection", (INSPECT,), [
-        _value("--drafter", "PATH_OR_ID", str, "a DFlash or DFlash2 checkpoint to include"),
+        _value("--drafter", "PATH_OR_ID", _path, "a DFlash or DFlash2 checkpoint to include"),
         _value("--quantize", "RECIPE", str, "show the model as this recipe would load it"),
         _switch("--parameters", "list every parameter", default=False),
         _switch("--json", "print JSON", default=False),

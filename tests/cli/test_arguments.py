@@ -82,7 +82,6 @@ def settings(line):
         ("serve qwen --reasoning-effort-map high", "--reasoning-effort-map"),
         ("qwen --prompt a --disk-cache-dir d", "--disk-cache-dir is for the server"),
         ("serve qwen --no-prefix-reuse --host-kv-mib 1", "--no-prefix-reuse conflicts"),
-        ("plan qwen", "--vram-mib"),
         ("plan qwen --vram-mib 16000,0", "--vram-mib"),
         ("bench qwen --temperature 1", "--temperature"),
     ],
