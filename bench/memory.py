@@ -11,9 +11,9 @@ import torch
 
 from bench.context import NEW_TOKENS, Context, Figures
 from capyflash.cli.bench import generate, measure
-from capyflash.cli.plan import CUDA_CONTEXT_MIB
 from capyflash.engine.core import Core
 from capyflash.planning.memory import device_bytes
+from capyflash.planning.planner import CUDA_CONTEXT_MIB
 from capyflash.runtime.settings import Settings
 
 _HOLD_ENGINE = "import sys, bench.memory; bench.memory.hold_engine(*sys.argv[1:])"

@@ -8,11 +8,9 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import Any, Self
 
-import msgspec
-
 from capyflash.engine.core import Core
 from capyflash.engine.request import FinishReason, Outcome
-from capyflash.errors import CapyflashError, RequestError, SettingsError
+from capyflash.errors import CapyflashError, RequestError
 from capyflash.frontend.chat import ToolCall, read_chat
 from capyflash.frontend.events import Event, Text, Transcript
 from capyflash.frontend.fields import Fields
@@ -20,11 +18,10 @@ from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Options, OutputFormat, Policy
 from capyflash.frontend.prepare import Frontend, Prompt
 from capyflash.frontend.task import Task
-from capyflash.model.config import text_config
+from capyflash.profiles.keywords import read_settings
+from capyflash.ranks.preflight import locate
 from capyflash.runtime.settings import Settings
-from capyflash.weights.checkpoint import Checkpoint
-from capyflash.weights.open import check_recipe, open_checkpoint, resolve_pair
-from capyflash.weights.recipes import find_recipe
+from capyflash.weights.open import open_checkpoint
 
 Input = str | Sequence[Mapping[str, Any]] | Sequence[int]
 """What the user says, a list of messages in OpenAI's shape, or token ids."""
@@ -65,6 +62,7 @@ class Stream:
         """Reasoning and tool calls as well as text; see `capyflash.frontend.events`."""
         try:
             while self._transcript.finished is None and self._error is None:
+                self._core.require_own_process()
                 event = self._inbox.get()
                 if isinstance(event, CapyflashError):
                     self._error = event
@@ -97,13 +95,20 @@ class Engine:
     """A loaded model. Any thread may ask it; `max_concurrency` replies run at once.
 
     `model` is a `.ninfer` file, a Hugging Face folder or a hub id. `settings` are the fields of
-    `Settings`, which are named after the command's flags.
+    `Settings`, which are named after the command's flags. `profile` is `"auto"`, a profile's name
+    or a `.toml` file, and fills in the settings that are left out.
     """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        chat_template: str | None = None,
+        profile: str | os.PathLike[str] | None = None,
+        **settings: Any,
     ) -> None:
-        located = locate(_read_settings({**settings, "model": model}))
+        name = None if profile is None else os.fspath(profile)
+        located = locate(read_settings({**settings, "model": model}, name))
         _, files = describe(located, chat_template)
         policy = Policy(
             rope_yarn_factor=located.rope_yarn_factor,
@@ -131,6 +136,7 @@ class Engine:
         **options: Any,
     ) -> Stream:
         """`options` are the fields of `Options`, such as `max_new`, `temperature` and `seed`."""
+        self._core.require_own_process()
         chosen = Options(**options)
         if json_schema is not None:
             output = OutputFormat("json", dict(json_schema), "json_schema")
@@ -150,19 +156,6 @@ class Engine:
         self.close()
 
 
-def locate(settings: Settings, fetch_weights: bool = True) -> Settings:
-    """The same settings with local paths for hub ids, which are downloaded if need be."""
-    weights = fetch_weights and settings.random_weights is None
-
-    def vet(outline: Checkpoint) -> None:
-        text_config(outline.configs["text"], settings.rope_yarn_factor)
-        if settings.quantize is not None:
-            check_recipe(find_recipe(settings.quantize), outline)
-
-    model, drafter = resolve_pair(settings.model, settings.drafter, weights, vet)
-    return msgspec.structs.replace(settings, model=model, drafter=drafter)
-
-
 def describe(settings: Settings, chat_template: str | None) -> tuple[str, TextFiles]:
     """The model's public name and its text files. Reads no weights."""
     checkpoint = open_checkpoint(
@@ -170,24 +163,6 @@ def describe(settings: Settings, chat_template: str | None) -> tuple[str, TextFi
     )
     files = TextFiles.read(checkpoint.resource, checkpoint.configs["text"], chat_template)
     return checkpoint.name, files
-
-
-def _read_settings(given: dict[str, Any]) -> Settings:
-    """As the other rank will decode them, so that what one rank takes, two do."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        if hasattr(value, "tolist"):  # NumPy's and torch's numbers
-            return value.tolist()
-        raise SettingsError(f"no setting takes a value of type {type(value).__name__}")
-
-    for name in sorted(given.keys() - Settings.__struct_fields__):
-        raise TypeError(f"Engine() has no setting {name!r}")
-    try:
-        return msgspec.convert(msgspec.to_builtins(given, enc_hook=plain), Settings)
-    except msgspec.ValidationError as error:
-        raise SettingsError(f"a setting is wrong: {error}") from None
 
 
 def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]], vision: bool) -> Prompt:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from capyflash.cli.arguments import Arguments
 from capyflash.cli.progress import progress, stopping_cleanly
 from capyflash.errors import SettingsError
 from capyflash.model.config import dflash_config, text_config
-from capyflash.ranks.selection import choose_devices
+from capyflash.ranks.selection import announce_devices
 from capyflash.runtime.settings import Settings
 from capyflash.weights.architecture import DRAFTER_COMPONENTS
 from capyflash.weights.checkpoint import Checkpoint
@@ -26,26 +25,27 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Arguments) -> None:
-    given = arguments.given
-    if "out" not in given and not given["dry_run"]:
+    flags = arguments.flags
+    if "out" not in flags and not flags["dry_run"]:
         raise SettingsError("--out is missing; name the file to write, or add --dry-run")
-    path = Path(os.path.expanduser(given.get("out", "model.ninfer")))
-    if not given["dry_run"]:
-        check_destination(path)  # before any download
-    recipe = find_recipe(given["recipe"])
-    source = _open_source(given, recipe)
-    conversion = _plan(given, recipe, source)
-    if not given["dry_run"]:
+    path = Path(os.path.expanduser(flags.get("out", "model.ninfer")))
+    if not flags["dry_run"]:
+        # Both are checked before anything is downloaded.
+        check_destination(path)
+        (device,) = announce_devices(Settings(model=flags["source"], **arguments.pick(["device"])))
+    recipe = find_recipe(flags["recipe"])
+    source = _open_source(flags, recipe)
+    conversion = _plan(flags, recipe, source)
+    if not flags["dry_run"]:
         if source.resource("tokenizer.json") is None:
             log.warning(
                 "%s has no tokenizer.json, so the file will take only token ids", source.name
             )
-        (device,) = choose_devices(Settings(model=given["source"], **arguments.pick(["device"])))
         with stopping_cleanly(), progress("Converting", conversion.weight_bytes) as advance:
             conversion.write(path, device, advance)
         log.info("wrote %s", path)
     summary = summarise(path, conversion.plan.directory)
-    print(json.dumps(summary) if given["json"] else _table(summary))
+    print(json.dumps(summary) if flags["json"] else _table(summary))
 
 
 def summarise(path: Path, directory: Directory) -> dict[str, Any]:
@@ -66,20 +66,24 @@ def summarise(path: Path, directory: Directory) -> dict[str, Any]:
     }
 
 
-def _open_source(given: dict[str, Any], recipe: Recipe) -> Checkpoint:
+def _open_source(flags: dict[str, Any], recipe: Recipe) -> Checkpoint:
     """A dry run downloads no weights."""
-    model, drafter, made_up = given["source"], given.get("drafter"), given.get("random_weights")
-    if given["dry_run"] and not made_up:
+    model, drafter, made_up = flags["source"], flags.get("drafter"), flags.get("random_weights")
+    if flags["dry_run"] and not made_up:
         return open_outline(model, drafter)
-    path, drafter = resolve_pair(model, drafter, not made_up, partial(_plan, given, recipe))
+
+    def vet(path: str, drafter: str | None) -> None:
+        _plan(flags, recipe, open_checkpoint(path, random_weights="bf16", drafter=drafter))
+
+    path, drafter = resolve_pair(model, drafter, not made_up, vet)
     return open_checkpoint(path, random_weights=made_up, drafter=drafter)
 
 
-def _plan(given: dict[str, Any], recipe: Recipe, source: Checkpoint) -> Conversion:
-    for name in DRAFTER_COMPONENTS if "drafter" in given else ():
+def _plan(flags: dict[str, Any], recipe: Recipe, source: Checkpoint) -> Conversion:
+    for name in DRAFTER_COMPONENTS if "drafter" in flags else ():
         if name in source.configs:
             dflash_config(source.configs[name], text_config(source.configs["text"]))
-    return Conversion(source, check_recipe(recipe, source), given.get("components"))
+    return Conversion(source, check_recipe(recipe, source), flags.get("components"))
 
 
 def _table(summary: dict[str, Any]) -> str:

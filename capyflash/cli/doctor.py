@@ -10,8 +10,8 @@ from capyflash.flags.parser import installed_version
 
 
 def doctor(arguments: Arguments) -> int:
-    as_json, findings = arguments.given["json"], []
-    for finding in examine(arguments.given.get("devices")):
+    as_json, findings = arguments.flags["json"], []
+    for finding in examine(arguments.flags.get("devices")):
         findings.append(finding)
         if not as_json:
             print(f"{finding.status:<9}{finding.check:<32}{finding.detail}", flush=True)

@@ -16,23 +16,25 @@ from capyflash.formats.packing import COLUMN_UNIT, TILE_ROWS, tile_bytes
 from capyflash.runtime.settings import Settings
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import Checkpoint
-from capyflash.weights.open import check_recipe, open_outline
+from capyflash.weights.open import check_recipe, headers_of, open_outline
 from capyflash.weights.parameters import Parameter, list_parameters
 from capyflash.weights.quantised import QuantisedCheckpoint
 from capyflash.weights.recipes import find_recipe
+from capyflash.weights.sizing import SizingCheckpoint
 from capyflash.weights.vocabulary import read_vocabulary
 
 _UNREADABLE = "unreadable"
 
 
 def run(arguments: Arguments) -> None:
-    given = arguments.given
-    checkpoint = open_outline(given["model"], given.get("drafter"))
-    if "quantize" in given:
-        recipe = check_recipe(find_recipe(given["quantize"]), checkpoint)
-        checkpoint = QuantisedCheckpoint(checkpoint, recipe)
-    facts = describe(checkpoint, with_parameters=given["parameters"])
-    print(json.dumps(facts) if given["json"] else "\n".join(_lines(facts)))
+    flags = arguments.flags
+    with headers_of(flags["model"], flags.get("drafter")) as paths:
+        checkpoint = open_outline(*paths)
+        if "quantize" in flags:
+            recipe = check_recipe(find_recipe(flags["quantize"]), checkpoint)
+            checkpoint = QuantisedCheckpoint(checkpoint, recipe)
+        facts = describe(SizingCheckpoint(checkpoint), with_parameters=flags["parameters"])
+    print(json.dumps(facts) if flags["json"] else "\n".join(_lines(facts)))
 
 
 def describe(checkpoint: Checkpoint, with_parameters: bool = False) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import sys
 from importlib import import_module
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.profiles.apply import apply_profile
+from capyflash.cli.profile import apply_profile
 from capyflash.errors import CapyflashError, RequestError
 from capyflash.flags.table import ANSWER, DOCTOR, SERVE, flag_for
+from capyflash.runtime.streams import open_missing_streams
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +19,13 @@ _SERVER_FORMAT = "%(asctime)s.%(msecs)03d  %(levelname)s  %(message)s"
 
 
 def main(argv: list[str] | None = None) -> int:
+    open_missing_streams()
     try:
         arguments = Arguments(sys.argv[1:] if argv is None else argv)
         _start_logging(arguments)
         for notice in arguments.notices:
             log.warning("%s", notice)
-        if "profile" in arguments.given:
+        if "profile" in arguments.flags:
             _add_profile(arguments)
         return _run(arguments)
     except CapyflashError as error:
@@ -61,7 +63,7 @@ def _run(arguments: Arguments) -> int:
 
 
 def _add_profile(arguments: Arguments) -> None:
-    """This may fetch the model before the server heeds signals, which must end it with 0."""
+    """This takes seconds, and a signal meanwhile must end a server with 0, as it would later."""
     heeded = (signal.SIGINT, signal.SIGTERM) if arguments.command == SERVE else ()
     before = {number: signal.signal(number, lambda *_: os._exit(0)) for number in heeded}
     try:
@@ -75,7 +77,7 @@ def _start_logging(arguments: Arguments) -> None:
     handler = logging.StreamHandler()
     if arguments.command == SERVE:
         handler.setFormatter(logging.Formatter(_SERVER_FORMAT, "%Y-%m-%d %H:%M:%S"))
-    level = arguments.given["log_level"]
+    level = arguments.flags["log_level"]
     logger = logging.getLogger("capyflash")
     logger.handlers = [handler]
     logger.propagate = False

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Arguments) -> None:
-    old, new = (Path(os.path.expanduser(arguments.given[name])) for name in ("old", "new"))
+    old, new = (Path(os.path.expanduser(arguments.flags[name])) for name in ("old", "new"))
     upgrade = Upgrade(old)
     with stopping_cleanly(), progress("Copying", upgrade.payload_bytes) as advance:
         upgrade.write(new, advance)

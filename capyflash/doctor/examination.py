@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from capyflash.device.driver import INSTALL_DRIVER
 from capyflash.doctor import machine
 from capyflash.doctor.agreement import agreement
 from capyflash.doctor.contexts import contexts
@@ -19,7 +20,6 @@ from capyflash.ranks.cards import Card, find_cards
 
 _CPU = torch.device("cpu")
 _REPORT = "report this, with the output of `capyflash doctor --json`"
-_FIX_DRIVER = "install NVIDIA's open driver, 580 or later, and reboot"
 _FIX_KERNEL = f"rebuild the extension and undo any overclock; if it stays, {_REPORT}"
 _FIX_PINNING = "raise it: `ulimit -l unlimited`, LimitMEMLOCK=infinity or `--ulimit memlock=-1`"
 _FIX_MAILBOX = "check the locked memory, and try iommu=pt; the engine falls back to NCCL by itself"
@@ -29,7 +29,7 @@ _FIX_NCCL = "NCCL_DEBUG=INFO says why; the engine needs NCCL only if the mailbox
 def examine(devices: tuple[int, ...] | None) -> Iterator[Finding]:
     present = find_cards()
     cards = _chosen(present, devices)
-    yield Check("driver", partial(machine.driver, present), _FIX_DRIVER).run()
+    yield Check("driver", partial(machine.driver, present), INSTALL_DRIVER).run()
     for card in dict.fromkeys(cards):
         yield Check(f"GPU {card.index}", partial(machine.card, card), _REPORT).run()
         yield Check(f"GPU {card.index}: link", partial(machine.link, card), _REPORT).run()
@@ -66,7 +66,7 @@ def _on_gpus(first: Card, second: Card) -> Iterator[Finding]:
     """With one card, both ranks go on it. No process here ever touches two cards."""
     indices = (first.index, second.index)
     pair = [torch.device("cuda", index) for index in indices]
-    yield Check("peer access", partial(machine.peer_access, *indices), _FIX_DRIVER).run()
+    yield Check("peer access", partial(machine.peer_access, *indices), INSTALL_DRIVER).run()
     yield from isolated([Check("locked memory", partial(locked_memory, pair[0]), _FIX_PINNING)])
     for device in dict.fromkeys(pair):
         judges = {name: partial(judge_family, name, device) for name in FAMILIES}

@@ -1,16 +1,14 @@
 """What can be said of the driver, the cards and their links without running anything on them."""
 
-import os
 import shutil
 
 import torch
 
 from capyflash.device import smi
+from capyflash.device.driver import INSTALL_DRIVER, LEAST_DRIVER, is_too_old, why_torch_sees_none
 from capyflash.doctor.finding import Verdict
 from capyflash.ranks.cards import Card
 
-_LEAST_DRIVER = 580
-"""The first for CUDA 13."""
 _MUCH_IN_USE_MIB = 1536
 _LANE_GB_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.97, 5: 3.94, 6: 7.56}
 _SLOW_LINK_GB_S = 10
@@ -21,29 +19,24 @@ def driver(cards: list[Card]) -> Verdict:
     if not shutil.which("nvidia-smi"):
         if cards:
             return Verdict("warning", "nvidia-smi is missing", "install the driver's utilities")
-        cure = f"for a GPU, install NVIDIA's open driver, {_LEAST_DRIVER} or later"
+        cure = f"for a GPU, {INSTALL_DRIVER}"
         return Verdict("warning", "no GPU: there is no NVIDIA driver", cure)
-    version = next((board.driver for board in smi.boards()), None)
-    if version is None:
+    if not (boards := smi.boards()):
         return Verdict("failed", "the driver sees no GPU")
-    if int(version.partition(".")[0]) < _LEAST_DRIVER:
-        old = f"{version} is older than {_LEAST_DRIVER}, which CUDA 13 needs"
-        cure = f"install {_LEAST_DRIVER} or later, unless torch and nvcc are both of CUDA 12"
-        return Verdict("warning" if cards else "failed", old, cure)
-    if cards:
-        return Verdict("ok", f"{version}, torch {torch.__version__}")
-    blind = f"{version} sees a GPU, and torch {torch.__version__} sees none"
-    if torch.version.cuda is None:
-        return Verdict("failed", blind, "install a build of torch that has CUDA")
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return Verdict("failed", blind, "unset CUDA_VISIBLE_DEVICES")
-    return Verdict("failed", blind)
+    if not cards:
+        return Verdict("failed", *why_torch_sees_none(boards))
+    if is_too_old(version := boards[0].driver):
+        old = f"{version} is older than {LEAST_DRIVER}, which CUDA 13 needs"
+        cure = f"install {LEAST_DRIVER} or later, unless torch and nvcc are both of CUDA 12"
+        return Verdict("warning", old, cure)
+    return Verdict("ok", f"{version}, torch {torch.__version__}")
 
 
 def card(card: Card) -> Verdict:
     major, minor = card.capability
     free = "" if card.free_mib is None else f"{card.free_mib} free of "
     detail = f"{card.name}, compute capability {major}.{minor}, {free}{card.total_mib} MiB"
+    detail += f", rated {card.bandwidth_gb_s:.0f} GB/s"
     if card.refusal:
         cause, _, cure = card.refusal.rpartition("; ")
         return Verdict("failed", f"{detail}: {cause}", cure)
@@ -68,7 +61,7 @@ def link(card: Card) -> Verdict:
 
 
 def peer_access(first: int, second: int) -> Verdict:
-    """No answer is a fault: the mailbox does without, and NCCL is tried both ways."""
+    """Either answer is fine: the mailbox does without, and NCCL is tried both ways."""
     if first == second:
         return Verdict("skipped", "one card")
     ways = [torch.cuda.can_device_access_peer(*ends) for ends in ((first, second), (second, first))]

@@ -1,5 +1,6 @@
 """The GPUs as CUDA numbers them, which need not be as nvidia-smi does."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -7,8 +8,10 @@ import torch
 
 from capyflash.device import smi
 from capyflash.errors import SettingsError
-from capyflash.ranks.selection import choose_devices
-from capyflash.runtime.settings import Settings
+from capyflash.planning.planner import PlannedCard
+from capyflash.ranks.selection import gpu_count, require_usable
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -16,35 +19,47 @@ class Card:
     index: int
     name: str
     total_mib: int
-    capability: tuple[int, int] = (12, 0)
-    refusal: str | None = None
+    capability: tuple[int, int]
+    bandwidth_gb_s: float
+    refusal: str | None
     """Why the engine would not start on it."""
-    board: smi.Board | None = None
+    board: smi.Board | None
 
     @property
     def free_mib(self) -> int | None:
         return self.board.free_mib if self.board else None
 
+    def for_planning(self) -> PlannedCard:
+        if (free_mib := self.free_mib) is None:
+            log.warning("nvidia-smi gives no free memory for GPU %d; taking it as idle", self.index)
+            free_mib = self.total_mib
+        return PlannedCard(self.index, self.name, free_mib, self.bandwidth_gb_s)
+
 
 def find_cards() -> list[Card]:
     """Makes no CUDA context, which would stay on the card for as long as this process lives."""
-    if not torch.cuda.is_available():
+    if not gpu_count():
         return []
     boards = {}
-    with suppress(SettingsError):  # each card then has no board, which its users report
+    with suppress(SettingsError):  # The cards then have no board, and their users say so.
         boards = {board.uuid: board for board in smi.boards()}
-    cards = []
-    for index in range(torch.cuda.device_count()):
-        facts = torch.cuda.get_device_properties(index)
-        size, capability = facts.total_memory >> 20, (facts.major, facts.minor)
-        board = boards.get(f"GPU-{facts.uuid}")
-        cards.append(Card(index, facts.name, size, capability, _refusal(index), board))
-    return cards
+    return [_describe(index, boards) for index in range(gpu_count())]
 
 
-def _refusal(index: int) -> str | None:
+def _describe(index: int, boards: dict[str, smi.Board]) -> Card:
+    facts = torch.cuda.get_device_properties(index)
+    refusal = None
     try:
-        choose_devices(Settings(model="", device=index))
+        require_usable(index)
     except SettingsError as error:
-        return str(error)
-    return None
+        refusal = str(error)
+    return Card(
+        index=index,
+        name=facts.name,
+        total_mib=facts.total_memory >> 20,
+        capability=(facts.major, facts.minor),
+        # The clock is in kHz, and each of the bus's lines carries two bits a cycle.
+        bandwidth_gb_s=2 * facts.memory_clock_rate * 1e3 * facts.memory_bus_width / 8 / 1e9,
+        refusal=refusal,
+        board=boards.get(f"GPU-{facts.uuid}"),
+    )

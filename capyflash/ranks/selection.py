@@ -1,9 +1,12 @@
-"""Which device each rank gets."""
+"""Which device each rank gets, and what the user should know about that choice."""
 
 import logging
+import shutil
 
 import torch
 
+from capyflash.device import smi
+from capyflash.device.driver import INSTALL_DRIVER, why_torch_sees_none
 from capyflash.device.extension import kernels
 from capyflash.errors import SettingsError
 from capyflash.runtime.settings import Settings
@@ -14,22 +17,74 @@ _CAPABILITIES = ((9, 0), (12, 0))
 
 
 def choose_devices(settings: Settings) -> list[torch.device]:
-    cpu = [torch.device("cpu")] * settings.tp
-    if settings.device == "cpu":
-        return cpu
-    present = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not present and settings.device is None and settings.devices is None:
-        log.warning("no GPU found; running on the CPU in float32")
-        return cpu
+    """With no GPU, and none asked for, every rank gets the CPU."""
+    if settings.device == "cpu" or not (gpu_count() or _names_devices(settings)):
+        return [torch.device("cpu")] * settings.tp
     indices = settings.devices or ((0, 1) if settings.tp == 2 else (settings.device or 0,))
     for index in indices:
-        if index >= present:
-            cure = "choose others with --devices, or use --tp 1" if present else "use --device cpu"
-            raise SettingsError(f"there is no GPU {index}: this machine has {present}; {cure}")
-        if (capability := torch.cuda.get_device_capability(index)) not in _CAPABILITIES:
-            raise SettingsError(
-                f"GPU {index} has compute capability {capability[0]}.{capability[1]} and the "
-                "kernels are built for 9.0 and 12.0; choose another GPU or use --device cpu"
-            )
-    kernels()
+        require_usable(index)
     return [torch.device("cuda", index) for index in indices]
+
+
+def announce_devices(settings: Settings) -> list[torch.device]:
+    """As `choose_devices`, with a notice if that leaves out GPUs that the user may count on."""
+    devices = choose_devices(settings)
+    if _names_devices(settings):
+        return devices
+    if devices[0].type == "cpu":
+        warn_of_cpu()
+    elif gpu_count() > len(devices):
+        log.warning("%s", describe_unused([device.index for device in devices]))
+    return devices
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def require_usable(index: int) -> None:
+    if not gpu_count():
+        problem = driver_problem() or "this machine has none; use --device cpu"
+        raise SettingsError(f"there is no GPU {index}: {problem}")
+    if index not in range(gpu_count()):
+        raise SettingsError(
+            f"there is no GPU {index}: this machine has {gpu_count()}; "
+            "choose others with --devices, or use --tp 1"
+        )
+    if (capability := torch.cuda.get_device_capability(index)) not in _CAPABILITIES:
+        raise SettingsError(
+            f"GPU {index} has compute capability {capability[0]}.{capability[1]} and the "
+            "kernels are built for 9.0 and 12.0; choose another GPU or use --device cpu"
+        )
+    kernels()
+
+
+def driver_problem() -> str | None:
+    """Where torch sees no GPU though there is a driver: the cause, then the cure."""
+    if gpu_count() or not shutil.which("nvidia-smi"):
+        return None
+    try:
+        boards = smi.boards()
+    except SettingsError as error:
+        return f"{error}; {INSTALL_DRIVER}"
+    return "; ".join(why_torch_sees_none(boards)) if boards else None
+
+
+def warn_of_cpu() -> None:
+    if problem := driver_problem():
+        log.warning("running on the CPU in float32, since %s", problem)
+    else:
+        log.warning("no GPU found; running on the CPU in float32")
+
+
+def describe_unused(used: list[int]) -> str:
+    if len(used) == 1:
+        choice, cure = f"GPU {used[0]}", "--tp 2 splits the model over two"
+    else:
+        choice = f"GPUs {used[0]} and {used[1]}"
+        cure = "a model spans two at most, and --devices A,B chooses which"
+    return f"using only {choice} of this machine's {gpu_count()}; {cure}"
+
+
+def _names_devices(settings: Settings) -> bool:
+    return settings.device is not None or settings.devices is not None

@@ -1,4 +1,4 @@
-"""A model joined with a drafter from another checkpoint."""
+"""A model combined with a drafter from another checkpoint."""
 
 import torch
 from torch import Tensor

@@ -3,9 +3,11 @@
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from capyflash.errors import ModelError
 from capyflash.weights.architecture import Architecture
@@ -19,38 +21,53 @@ from capyflash.weights.quantised import QuantisedCheckpoint
 from capyflash.weights.random_weights import RandomCheckpoint
 from capyflash.weights.recipes import Recipe, find_recipe
 
+if TYPE_CHECKING:
+    from capyflash.weights.hub.repository import Repository
+
 log = logging.getLogger(__name__)
 
-HUB_ID = r"\w[\w.-]*/[\w.-]+"
+HUB_ID = r"\w[\w.-]*/[\w.-]+(:.+)?"
 FILE_SUFFIXES = (".ninfer", ".json", ".safetensors", ".gguf")
 
 
-def resolve(
-    model: str, *, weights: bool = True, vet: Callable[[Path], object] = lambda _: None
-) -> str:
+def resolve(model: str, *, weights: bool = True) -> str:
     """The local path of a `.ninfer` file, a model folder, its config, or a hub id.
 
     A hub model is downloaded if need be; with `weights=False`, only its config and tokenizer.
-    `vet` sees the folder of those before any weights are fetched, and may refuse it.
     """
     if not _is_hub_id(model):
         return str(_existing(model))
-    from capyflash.weights.hub import download  # slow to import
-
-    return str(download(model, weights=weights, vet=vet))
+    repository = _repository(model)
+    return str(repository.cached(weights) or repository.download(weights))
 
 
 def resolve_pair(
-    model: str, drafter: str | None, weights: bool, vet: Callable[[Checkpoint], object]
+    model: str, drafter: str | None, weights: bool, vet: Callable[[str, str | None], object]
 ) -> tuple[str, str | None]:
-    """Before a hub model's weights are fetched, or its drafter's, `vet` sees made-up ones."""
-    outline = drafter and resolve(drafter, weights=False)
+    """Before any weights are downloaded, `vet` sees the paths from `headers_of`, and may refuse."""
+    if weights and any(_must_download(name) for name in (model, drafter) if name):
+        with headers_of(model, drafter) as paths:
+            vet(*paths)
+    return resolve(model, weights=weights), drafter and resolve(drafter, weights=weights)
 
-    def vet_folder(folder: Path) -> None:
-        vet(open_checkpoint(str(folder), random_weights="bf16", drafter=outline))
 
-    path = resolve(model, weights=weights, vet=vet_folder)
-    return path, drafter and resolve(drafter, weights=weights)
+@contextmanager
+def headers_of(
+    model: str, drafter: str | None, weights: bool = True
+) -> Iterator[tuple[str, str | None]]:
+    """As `resolve_pair`, but a temporary copy of their headers stands in for absent weights.
+
+    Open these paths only to size the model, through `SizingCheckpoint`.
+    """
+    with ExitStack() as stack:
+
+        def local_path(name: str) -> str:
+            if not (weights and _must_download(name)):
+                return resolve(name, weights=weights)
+            scratch = stack.enter_context(TemporaryDirectory(prefix="capyflash-"))
+            return str(_repository(name).copy_headers(Path(scratch)))
+
+        yield local_path(model), drafter and local_path(drafter)
 
 
 def open_checkpoint(
@@ -87,7 +104,7 @@ def open_outline(model: str, drafter: str | None = None) -> Checkpoint:
     stand_in = _stand_in(Folder(path)) if _is_folder(path) else None
     outline = _open_model(path, stand_in)
     if stand_in:
-        outline.proposal_rows = None  # no folder has that head
+        outline.proposal_rows = None  # No folder stores a proposal head.
     if drafter is None:
         return outline
     folder = _drafter_folder(Path(resolve(drafter, weights=False)))
@@ -97,7 +114,7 @@ def open_outline(model: str, drafter: str | None = None) -> Checkpoint:
 
 
 def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
-    """A recipe from a file must fit the model, which may yet be given a proposal head."""
+    """Each pattern of a recipe file must match a parameter, or the proposal head yet to come."""
     if recipe.base:
         parameters = list_parameters(Architecture.of(model.configs), proposal_rows=1)
         recipe.check_patterns(parameter.name for parameter in parameters)
@@ -140,15 +157,25 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() or path.suffix == ".json"
 
 
+def _must_download(model: str) -> bool:
+    return _is_hub_id(model) and _repository(model).cached() is None
+
+
+def _repository(hub_id: str) -> "Repository":
+    from capyflash.weights.hub.repository import Repository  # The hub's client is slow to import.
+
+    return Repository(hub_id)
+
+
 def _is_hub_id(model: str) -> bool:
     """A mistyped path should be reported as one, not sent to the hub."""
-    if not re.fullmatch(HUB_ID, model) or model.endswith(FILE_SUFFIXES):
+    if not re.fullmatch(HUB_ID, model) or model.partition(":")[0].endswith(FILE_SUFFIXES):
         return False
     return not os.path.exists(model.split("/")[0])
 
 
 def _existing(name: str) -> Path:
-    # Not resolved: in the hub's cache a link's neighbours are the model, and its target's are not.
+    # Links are not followed: in the hub's cache, the model's other files lie beside the link.
     path = os.path.expanduser(name)
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise ModelError(

@@ -15,7 +15,9 @@ esac
 """
 
 
-def card(free=15900, total=16303, capability=(12, 0), link="5, 5, 16, 16", driver="580.95.05"):
+def card(
+    free=15900, total=16303, capability=(12, 0), link="5, 5, 16, 16", driver="580.95.05", bus=256
+):
     return SimpleNamespace(**locals())
 
 
@@ -35,8 +37,15 @@ def install_smi(monkeypatch, folder, cards, apps=""):
 def install(monkeypatch, folder, cards, apps=""):
     def properties(index):
         major, minor = cards[index].capability
-        size = cards[index].total << 20
-        return SimpleNamespace(name="RTX", uuid=index, total_memory=size, major=major, minor=minor)
+        return SimpleNamespace(
+            name="RTX",
+            uuid=index,
+            total_memory=cards[index].total << 20,
+            major=major,
+            minor=minor,
+            memory_clock_rate=14_001_000,  # With 256 lines this is an RTX 5070 Ti's 896 GB/s.
+            memory_bus_width=cards[index].bus,
+        )
 
     install_smi(monkeypatch, folder, cards, apps)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))

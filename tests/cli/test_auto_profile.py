@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from capyflash.cli import plan
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.profiles.apply import apply_profile
+from capyflash.cli.profile import apply_profile
 from capyflash.errors import SettingsError
+from capyflash.planning import planner
 from tests.cli import fake_gpus
 from tests.cli.fake_gpus import card
 from tests.tiny_models import write_qwen
@@ -21,7 +21,7 @@ def qwen(tmp_path_factory):
 @pytest.fixture
 def planned(command, fixtures, monkeypatch):
     """The flags chosen for a real config, once they are seen to give the same plan when typed."""
-    monkeypatch.setattr(plan, "free_host_bytes", lambda: 64 << 30)
+    monkeypatch.setattr(planner, "free_host_bytes", lambda: 64 << 30)
 
     def run(model, vram, *typed):
         line = ["plan", fixtures / "qwen" / model, "--random-weights", "nvfp4", *typed]
@@ -40,12 +40,6 @@ def test_two_16_gb_cards_get_more_context_than_profile_27b_with_nothing_given_up
     for flag in ("--tp 2 --devices 0,1", "--kv-dtype int8", "--spec auto", "--vision"):
         assert flag in chosen
     assert "--tp-split" not in chosen and "--gdn-state-fp16" not in chosen
-
-
-def test_the_larger_card_takes_more(planned):
-    chosen, context = planned("Qwen3.5-0.8B", "3000,6000", "--tp", 2, "--no-vision")
-    first, second = map(int, re.search(r"--tp-split (\d+),(\d+)", chosen).groups())
-    assert first < second and context >= 65536
 
 
 def test_typed_flags_are_kept_and_the_rest_gives_way_to_them(planned):

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.profiles.apply import apply_profile
-from capyflash.cli.profiles.file import read_profile
-from capyflash.cli.profiles.named import PROFILES
+from capyflash.cli.profile import apply_profile
 from capyflash.flags import table
 from capyflash.flags.parser import parse_flags
+from capyflash.profiles.file import read_profile
+from capyflash.profiles.named import PROFILES
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[2]

@@ -1,87 +1,70 @@
-"""Downloads by the hub's own client, from a hub of the test's on loopback."""
+"""Models on a hub of the test's own, on loopback."""
 
-import hashlib
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download
+from safetensors.torch import save
 
 from capyflash.api import locate
 from capyflash.cli.main import main
+from capyflash.errors import CapyflashError
+from capyflash.planning import planner
 from capyflash.runtime.settings import Settings
+from capyflash.weights.hub import transfer
+from capyflash.weights.huggingface.folder import Folder
+from capyflash.weights.huggingface.shards import Shards
 from capyflash.weights.ninfer import writer
 from capyflash.weights.ninfer.convert import Conversion
-from capyflash.weights.open import open_checkpoint, resolve
+from capyflash.weights.open import headers_of, open_checkpoint, resolve
 from capyflash.weights.recipes import find_recipe
+from tests.cli import fake_gpus
+from tests.cli.fake_gpus import card
 from tests.weights.checks import assert_same_bits, refused
+from tests.weights.mock_hub import ID, Hub, etag, files_of
 from tests.weights.test_huggingface import edit_config
 
-ID, COMMIT = "capy/tiny", "0" * 40
-
-
-class Answers(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        path, files = unquote(urlsplit(self.path).path), self.server.files
-        self.server.requests += 1
-        name = path.partition("/resolve/")[2].partition("/")[2]
-        if ID not in path:
-            return self.begin(404, b"", {"X-Error-Code": "RepoNotFound"})
-        if "/tree/" in path:
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-                for name, data in files.items()
-            ]
-            return self.begin(200, json.dumps(tree).encode())
-        if path.startswith("/api/"):
-            info = {"id": ID, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            return self.begin(200, json.dumps(info).encode())
-        self.server.fetched.add(name)
-        return self.begin(200, files[name], {"ETag": digest(files[name]), "X-Repo-Commit": COMMIT})
-
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def begin(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        return body
-
-    def log_message(self, *_):
-        pass
-
-
-def digest(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-def files_of(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+WEIGHTS = "model.safetensors"
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves its `files` as the one repository, and notes which are `fetched`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Answers) as server:
-        server.files, server.fetched, server.requests = {}, set(), 0
-        url = f"http://127.0.0.1:{server.server_port}"
+    """This process, and any that it starts, use it with an empty cache."""
+    with Hub() as server:
+        cache = str(tmp_path / "cache")
         for name, value in {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": cache,
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name, value in {
+            "HF_ENDPOINT": server.url,
+            "HF_HUB_CACHE": cache,
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "no_proxy": "127.0.0.1",
+        }.items():
+            monkeypatch.setenv(name, value)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
+        server.may_hang_up.set()
         server.shutdown()
+
+
+def partial_files():
+    return [*Path(constants.HF_HUB_CACHE).rglob("*.incomplete")]
 
 
 @pytest.fixture
@@ -133,7 +116,7 @@ def test_a_cached_model_without_a_tokenizer_opens_offline(hub, qwen, monkeypatch
     [
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with 'hqq'"),
         ({"quantization_config": {"format": "mxfp4-pack-quantized"}}, "quantised with 'mxfp4"),
-        ({"model_type": "qwen3"}, "'qwen3' is not supported"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
         ({"head_dim": 96}, "a head_dim of 64"),
     ],
 )
@@ -196,10 +179,130 @@ def test_a_ninfer_file_is_downloaded_with_its_parts(hub, in_parts, qwen):
     assert_same_bits(*norms)
 
 
-def test_of_several_ninfer_files_the_user_fetches_one(hub, in_parts):
-    hub.files = in_parts | {"other.ninfer": b"unwanted"}
-    with refused(r"holds other.ninfer, tiny\[1\].ninfer"):
+def test_of_several_ninfer_files_the_id_names_one(hub, in_parts, monkeypatch):
+    hub.files = in_parts | {"tiny[1]_large.ninfer": b"unwanted"}
+    for name in ("", ":tiny", ":absent"):
+        with refused(r"holds tiny\[1\].ninfer, tiny\[1\]_large.ninfer"):
+            resolve(ID + name)
+    assert not hub.sent
+
+    path = resolve(f"{ID}:tiny[1]")
+    assert hub.fetched == in_parts.keys()
+    requests = hub.requests
+    assert resolve(f"{ID}:tiny[1].ninfer") == resolve(ID) == path and hub.requests == requests
+    assert resolve(f"{ID}:LARGE").endswith("_large.ninfer")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(f"{ID}:1].nin") == path
+
+
+@pytest.mark.parametrize("name", ["", ":tiny"])
+def test_a_repository_with_no_such_model_says_so(hub, name):
+    hub.files = {"pytorch_model.bin": b"", "README.md": b""}
+    with refused("has no .ninfer files" if name else "neither a config.json nor a"):
+        resolve(ID + name)
+
+
+def test_a_killed_download_goes_on_from_where_it_was(hub, qwen):
+    hub.files = files_of(qwen)
+    weights = hub.files[WEIGHTS]
+    half = hub.breaks_at[WEIGHTS] = len(weights) // 2
+    hub.may_hang_up.clear()
+    command = [sys.executable, "-m", "capyflash", "serve", ID, "--device", "cpu", "--port", "0"]
+    with subprocess.Popen(command) as server:
+        while hub.breaks_at or [path.stat().st_size for path in partial_files()] != [half]:
+            assert server.poll() is None
+            time.sleep(0.05)
+        server.kill()
+
+    # The hub's own client leaves the first of these, and a file since replaced the second.
+    for stranded in (f"{etag(WEIGHTS, weights)}.0badcafe", "f" * 64):
+        partial_files()[0].with_name(f"{stranded}.incomplete").write_bytes(b"stranded")
+    hub.sent.clear()
+    assert Path(resolve(ID), WEIGHTS).read_bytes() == weights
+    assert hub.sent == {WEIGHTS: len(weights) - half} and not partial_files()
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_broken_connection_is_made_again(hub, qwen, serves_ranges):
+    hub.files, hub.serves_ranges, hub.breaks_at = files_of(qwen), serves_ranges, {WEIGHTS: 1000}
+    assert Path(resolve(ID), WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+    assert hub.sent[WEIGHTS] == len(hub.files[WEIGHTS]) + (0 if serves_ranges else 1000)
+
+
+def test_a_file_with_the_wrong_hash_is_not_kept(hub, qwen):
+    hub.files, hub.corrupts = files_of(qwen), True
+    with refused("does not match its SHA-256"):
         resolve(ID)
-    assert not hub.fetched
-    entry, *_ = (hf_hub_download(ID, name) for name in sorted(in_parts))
-    assert resolve(ID) == entry
+    hub.corrupts = False
+    assert not partial_files() and Path(resolve(ID), WEIGHTS).read_bytes() == hub.files[WEIGHTS]
+
+
+def test_a_full_disk_is_reported_before_the_download(hub, qwen, monkeypatch):
+    hub.files = files_of(qwen)
+    room = SimpleNamespace(free=len(hub.files[WEIGHTS]) - 1)
+    monkeypatch.setattr(transfer.shutil, "disk_usage", lambda _: room)
+    with refused("GB more in .* GB free"):
+        resolve(ID)
+    assert WEIGHTS not in hub.sent
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_connection(hub, qwen, monkeypatch):
+    hub.files = files_of(qwen)
+    monkeypatch.delattr(transfer.RemoteFile, "download")
+    with pytest.raises(AttributeError):
+        resolve(ID)
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "ninfer"])
+def test_plan_and_inspect_say_from_headers_what_they_say_of_the_files(
+    hub, qwen, tmp_path, monkeypatch, capsys, kind
+):
+    hub.files = files_of(qwen)
+    if kind == "ninfer":
+        monkeypatch.setattr(writer, "MAX_FILE_BYTES", 700_000)
+        (folder := tmp_path / "converted").mkdir()
+        Conversion(open_checkpoint(str(qwen)), find_recipe("nvfp4")).write(folder / "a.ninfer")
+        hub.files = files_of(folder)
+        assert len(hub.files) > 1
+
+    def output():
+        assert main(["inspect", ID, "--parameters"]) == 0
+        assert main(["plan", ID, "--vram-mib", "3000,4000", "--tp", "2", "--profile", "auto"]) == 0
+        return capsys.readouterr().out
+
+    from_headers = output()
+    assert "cannot run" not in from_headers and ("nvfp4" in from_headers) == (kind == "ninfer")
+    assert hub.sent.total() < sum(map(len, hub.files.values())) / 2
+    assert not any(".ninfer" in name or name == WEIGHTS for name in hub.fetched)
+    resolve(ID)
+    assert output() == from_headers
+
+
+def test_the_headers_come_with_the_column_orders_that_readers_check(hub):
+    order = torch.arange(4096, dtype=torch.int32) // 128
+    tensors = {"a.qweight": torch.ones(2**18, dtype=torch.int32), "b.g_idx": order}
+    hub.files = {"config.json": b"{}", WEIGHTS: save(tensors)}
+    with headers_of(ID, None) as (path, _):
+        assert torch.equal(Shards(Folder(Path(path))).view("b.g_idx"), order)
+    assert hub.sent[WEIGHTS] < 2 * order.nbytes and not os.path.exists(path)
+
+
+@pytest.mark.parametrize(
+    ("cards", "settings", "cause"),
+    [
+        ([card(capability=(7, 5))], {}, "compute capability 7.5"),
+        ([card()], {"tp": 2}, "there is no GPU 1"),
+        ([card(free=10)], {}, "does not fit card 0"),
+        ([card()], {"vision": True}, "vision"),
+        ([], {}, "does not fit cpu"),
+    ],
+)
+def test_what_this_machine_cannot_run_is_refused_before_the_download(
+    hub, qwen, tmp_path, monkeypatch, cards, settings, cause
+):
+    hub.files = files_of(qwen)
+    fake_gpus.install(monkeypatch, tmp_path, cards)
+    monkeypatch.setattr(planner, "free_host_bytes", lambda: 10 << 20)
+    with pytest.raises(CapyflashError, match=cause):
+        locate(Settings(model=ID, **settings))
+    assert WEIGHTS not in hub.fetched

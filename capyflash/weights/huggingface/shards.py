@@ -29,7 +29,8 @@ _DTYPES = {
     "I32": torch.int32,
 }
 _OPTIONAL = re.compile(r"mtp\.|model\.(language_model\.)*visual\.")
-_HEADER_LENGTH = struct.Struct("<Q")
+HEADER_LENGTH = struct.Struct("<Q")
+MAX_HEADER_BYTES = 100_000_000  # The safetensors library refuses more.
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -48,12 +49,12 @@ class Shards:
         self.path = folder.path
         self.headers: dict[str, Header] = {}
         self.modules: dict[str, set[str]] = defaultdict(set)
-        """The last parts of the tensors' names, by all that comes before."""
+        """The roles of each module's tensors, such as `weight` and `weight_scale`."""
         self._places: dict[str, tuple[Path, int]] = {}
         self._warned: set[str] = set()
         shards = [folder.path / name for name in folder.shard_names()]
         for path in shards:
-            self._add(path, *_read_headers(path))
+            self._add(path, *read_headers(path))
         for path in sorted({path for pattern in EXTRA_FILES for path in folder.path.glob(pattern)}):
             if path not in shards and not path.name.startswith("."):
                 self._add_extra(path)
@@ -66,8 +67,8 @@ class Shards:
             self.modules[module].add(role)
 
     def _add_extra(self, path: Path) -> None:
-        """It may add modules of MTP and of the vision tower, and replace none."""
-        data_start, headers = _read_headers(path)
+        """A file outside the index may add modules of MTP and of the tower, but replace none."""
+        data_start, headers = read_headers(path)
         new = {
             name: header
             for name, header in headers.items()
@@ -129,7 +130,7 @@ class Shards:
             log.warning("%s: %s", self.path, message)
 
 
-def _read_headers(path: Path) -> tuple[int, dict[str, Header]]:
+def read_headers(path: Path) -> tuple[int, dict[str, Header]]:
     """Where a file's data starts, and what it holds."""
     if not os.path.isfile(path):
         raise ModelError(
@@ -139,7 +140,7 @@ def _read_headers(path: Path) -> tuple[int, dict[str, Header]]:
     try:
         # Opening checks every size and offset against the file's length.
         with safe_open(path, framework="numpy") as checked, path.open("rb") as file:
-            (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
+            (length,) = HEADER_LENGTH.unpack(file.read(HEADER_LENGTH.size))
             entries = msgspec.json.decode(file.read(length))
             names = checked.keys()
         headers = {name: msgspec.convert(entries[name], Header) for name in names}
@@ -148,4 +149,4 @@ def _read_headers(path: Path) -> tuple[int, dict[str, Header]]:
         raise ModelError(f"{path} is truncated or damaged: {fault}; download it again") from None
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error}; check its permissions") from None
-    return _HEADER_LENGTH.size + length, headers
+    return HEADER_LENGTH.size + length, headers

@@ -1,4 +1,4 @@
-"""The files of an artifact, joined into one payload.
+"""The files of an artifact, read as one payload.
 
 entry:  magic | JSON bytes | artifact id | JSON, zeros up to a page | payload
 part:   magic | index      | artifact id | zeros up to a page       | payload
@@ -6,6 +6,7 @@ part:   magic | index      | artifact id | zeros up to a page       | payload
 
 import os
 import struct
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -87,6 +88,20 @@ class Container:
                 position, span = overlap
                 _fill(buffer[span], segment.path, position)
         return data.to(device)
+
+    def all_but_weights(self) -> dict[Path, list[range]]:
+        """Where each file has resources, and the auxiliaries that decide how a weight can run."""
+        directory, tensors = self.directory, self.directory.tensors()
+        bindings = [binding for use in directory.uses for binding in use.auxiliaries.values()]
+        names = {binding.object for binding in bindings if binding.object}
+        names |= {part.object for binding in bindings for part in binding.parts or ()}
+        extents = [(item.offset, item.bytes) for item in directory.resources().values()]
+        extents += [(tensors[name].offset, tensors[name].bytes) for name in names]
+        ranges = defaultdict(list)
+        for segment in self._segments:
+            for position, span in filter(None, (segment.overlap(*extent) for extent in extents)):
+                ranges[segment.path].append(range(position, position + span.stop - span.start))
+        return ranges
 
 
 @contextmanager

@@ -2,13 +2,15 @@
 
 import difflib
 import logging
+import os
 import tomllib
+from pathlib import Path
 from typing import Any
 
-from capyflash.cli.arguments import read_text
 from capyflash.errors import SettingsError
 from capyflash.flags import retired, table
-from capyflash.flags.parser import Given, parse_flags
+from capyflash.flags.parser import FlagValues, parse_flags
+from capyflash.frontend.fields import decode_json_text
 
 log = logging.getLogger(__name__)
 
@@ -16,20 +18,30 @@ VERSION = 1
 _COMMAND_LINE_ONLY = ("profile", "log_level", *table.INPUT_FIELDS)
 
 
-def read_profile(path: str) -> Given:
-    text = read_text("--profile", path)
+def read_profile(path: str) -> FlagValues:
+    text = _read(path)
     try:
         entries = tomllib.loads(text)
         _check_version(entries.pop("version", None))
         model = {"model": _text("model", entries.pop("model"))} if "model" in entries else {}
-        given, notices = parse_flags([word for item in entries.items() for word in _words(*item)])
+        flags, notices = parse_flags([word for item in entries.items() for word in _words(*item)])
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid TOML: {error}") from None
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from None
     for notice in notices:
         log.warning("%s: %s", path, notice)
-    return model | given
+    return model | flags
+
+
+def _read(path: str) -> str:
+    try:
+        return decode_json_text(Path(os.path.expanduser(path)).read_bytes())
+    except OSError as error:
+        problem = f"{error.strerror}; check the path"
+    except UnicodeError:
+        problem = "it is not Unicode text; save it as UTF-8"
+    raise SettingsError(f"cannot read --profile {path}: {problem}")
 
 
 def _check_version(version: object) -> None:
@@ -58,7 +70,7 @@ def _words(key: str, value: Any) -> list[str]:
         if not isinstance(value, bool):
             raise SettingsError(f"{key} takes true or false, not {value!r}")
         chosen = name if value else opposite
-        return [chosen] if chosen in known else []  # else it asks for the default
+        return [chosen] if chosen in known else []  # With no opposite flag, it is the default.
     items = [_text(key, item) for item in (value if isinstance(value, list) else [value])]
     return [f"{name}={item}" for item in (items if flag.repeats else [",".join(items)])]
 

@@ -1,6 +1,6 @@
 """The profiles that `ninfer-serve` has for the 27B."""
 
-from capyflash.cli.arguments import Arguments
+from capyflash.profiles.launch import Launch
 
 _BOTH = (
     "--kv-dtype int8 --max-concurrency 1 --spec mtp --draft-tokens 3 --vision --vision-device 0 "
@@ -16,14 +16,15 @@ PROFILES = {
 _WITH_DFLASH2 = "--spec dflash2 --draft-tokens 7 --lm-head-draft"
 
 
-def named_profile(name: str, arguments: Arguments) -> list[str]:
+def named_profile(name: str, launch: Launch) -> list[str]:
     words = PROFILES[name].split()
-    if name == "27b" and "spec" not in arguments.given and _has_dflash2(arguments):
+    if name == "27b" and "spec" not in launch.explicit and _has_dflash2(launch):
         words += _WITH_DFLASH2.split()
     return words
 
 
-def _has_dflash2(arguments: Arguments) -> bool:
-    from capyflash.cli.plan import Planner  # loads torch
+def _has_dflash2(launch: Launch) -> bool:
+    from capyflash.planning.planner import open_planner  # This loads torch.
 
-    return "dflash2" in Planner.of(arguments).components
+    with open_planner(launch.model, launch.explicit) as planner:
+        return "dflash2" in planner.components

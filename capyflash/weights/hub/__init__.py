@@ -1,0 +1,1 @@
+"""Models on the Hugging Face hub: which files they need, their download, and their headers."""
