@@ -1,6 +1,5 @@
 """Rank 1's main. It blocks in `recv` when idle, and ends only by failing or being killed."""
 
-import multiprocessing
 import os
 import signal
 import socket
@@ -16,21 +15,23 @@ from capyflash.errors import CapyflashError
 from capyflash.ranks.heartbeat import Heartbeat
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
+from capyflash.runtime.streams import drain_stderr
 
-LAST_WORDS_MS = 200
+FAILURE_REPORT_MS = 200
+"""How long the report of a failure may take to reach rank 0."""
 
 
-def follow(encoded_settings: bytes, devices: list[str], address: str, line: socket.socket) -> None:
+def follow(encoded_settings: bytes, devices: list[str], address: str, beats: socket.socket) -> None:
     settings = msgspec.msgpack.decode(encoded_settings, type=Settings)
-    heartbeat = Heartbeat(line, os.getppid(), settings.stall_timeout_seconds)
+    heartbeat = Heartbeat(beats, os.getppid(), settings.stall_timeout_seconds)
     threading.Thread(target=_watch, args=(heartbeat,), daemon=True).start()
     context = zmq.Context()
     control = context.socket(zmq.PAIR)
-    control.linger = LAST_WORDS_MS
+    control.linger = FAILURE_REPORT_MS
     control.setsockopt(zmq.IPC_FILTER_UID, os.geteuid())  # An abstract socket has no permissions.
     control.bind(address)
     try:
-        _obey(control, settings, devices, heartbeat)
+        _serve(control, settings, devices, heartbeat)
     except Exception as error:
         if not isinstance(error, CapyflashError):
             traceback.print_exc()
@@ -38,13 +39,13 @@ def follow(encoded_settings: bytes, devices: list[str], address: str, line: sock
         control.send(msgspec.msgpack.encode(m.Failed(type(error).__name__, reason)))
         control.close()
         context.term()
-        _leave(1)
+        _exit(1)
 
 
-def _obey(
+def _serve(
     control: "zmq.Socket[bytes]", settings: Settings, devices: list[str], heartbeat: Heartbeat
 ) -> None:
-    # Only now, so that rank 0 is watched during the seconds that these take.
+    # These imports take seconds, during which the heartbeat must already be running.
     import torch
 
     from capyflash.executor.assembly import open_model
@@ -67,14 +68,13 @@ def _obey(
 
 
 def _watch(heartbeat: Heartbeat) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    _leave(heartbeat.watch(parent.sentinel) or 1)
+    _exit(heartbeat.watch() or 1)  # If rank 0 dies, the kernel kills this process.
 
 
-def _leave(code: int) -> NoReturn:
-    """Rank 0 may be stopped, and only it can fail the open requests and exit."""
+def _exit(code: int) -> NoReturn:
+    """Wakes rank 0 in case it is stopped, since only it can fail the open requests and exit."""
     try:
+        drain_stderr()
         os.kill(os.getppid(), signal.SIGCONT)
     finally:
         os._exit(code)

@@ -13,7 +13,7 @@ _FEWEST_BEATS = 4
 
 
 class Stall(IntEnum):
-    """Also the exit code with which rank 1 reports one."""
+    """The value is also the exit code with which rank 1 reports the stall."""
 
     SILENCE = 3
     """The other rank has not run."""
@@ -22,7 +22,7 @@ class Stall(IntEnum):
 
 
 @dataclass
-class _Allowance:
+class _TimeLimit:
     seconds: float
 
 
@@ -33,43 +33,45 @@ class Heartbeat:
     from Ctrl-Z or a suspended machine, counts as one beat however long it lasts.
     """
 
-    def __init__(self, line: socket.socket, other_pid: int, timeout: float):
-        line.setblocking(False)
-        self._line, self._timeout = line, timeout
+    def __init__(self, beats: socket.socket, other_pid: int, timeout: float):
+        beats.setblocking(False)
+        self._socket, self._timeout = beats, timeout
         self._stat = Path(f"/proc/{other_pid}/stat")
-        self._effort: list[bytes] = []
-        self._allowance: _Allowance | None = None
+        self._counters: list[bytes] = []
+        self._time_limit: _TimeLimit | None = None
 
-    def watch(self, sentinel: int) -> Stall | None:
+    def watch(self, sentinel: int | None = None) -> Stall | None:
         """Beats until there is a stall, or until the other's `sentinel` says that it has ended."""
-        patience = max(_FEWEST_BEATS, math.ceil(self._timeout))
-        period, missed = self._timeout / patience, 0
-        while not multiprocessing.connection.wait([sentinel], period):
+        most_missed = max(_FEWEST_BEATS, math.ceil(self._timeout))
+        period, missed = self._timeout / most_missed, 0
+        sentinels = [] if sentinel is None else [sentinel]
+        while not multiprocessing.connection.wait(sentinels, period):
             heard, worked = self._exchange_beats(), self._other_has_worked()
             missed = 0 if heard or worked else missed + 1
-            if missed == patience:
+            if missed == most_missed:
                 return Stall.SILENCE
-            if allowance := self._allowance:
-                allowance.seconds -= period
-                # The first beat was only partly the block's. And silence is the better diagnosis.
-                if allowance.seconds < -period and not missed:
+            if limit := self._time_limit:
+                limit.seconds -= period
+                # One period is added, since the block began partway through one. If beats are
+                # being missed as well, the stall is left to be reported as silence.
+                if limit.seconds < -period and not missed:
                     return Stall.HANG
         return None
 
     @contextmanager
     def limit(self, seconds: float) -> Iterator[None]:
-        """Makes it a stall if the block lasts longer."""
-        self._allowance = _Allowance(seconds)
+        """Reports a stall if the `with` block lasts longer than `seconds`."""
+        self._time_limit = _TimeLimit(seconds)
         try:
             yield
         finally:
-            self._allowance = None
+            self._time_limit = None
 
     def _exchange_beats(self) -> bool:
         with suppress(OSError):  # The other is not reading, or has just ended.
-            self._line.send(b".", socket.MSG_NOSIGNAL)
+            self._socket.send(b".", socket.MSG_NOSIGNAL)
         try:
-            return bool(self._line.recv(4096))
+            return bool(self._socket.recv(4096))
         except OSError:
             return False
 
@@ -79,5 +81,5 @@ class Heartbeat:
             state, *fields = self._stat.read_bytes().rpartition(b")")[2].split()
         except (OSError, ValueError):
             return False
-        before, self._effort = self._effort, fields[6:12]  # page faults and CPU time
-        return state == b"R" or self._effort != before
+        before, self._counters = self._counters, fields[6:12]  # page faults and CPU time
+        return state == b"R" or self._counters != before

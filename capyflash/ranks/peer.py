@@ -10,18 +10,19 @@ import torch
 import zmq
 
 from capyflash import errors
-from capyflash.ranks.follower import LAST_WORDS_MS, follow
+from capyflash.ranks.follower import FAILURE_REPORT_MS, follow
 from capyflash.ranks.heartbeat import Heartbeat, Stall
 from capyflash.ranks.spawn import spawn
 from capyflash.runtime import messages as m
+from capyflash.runtime.paths import with_absolute_paths
 from capyflash.runtime.settings import Settings
 
 PROCESS_NAME = "capyflash-rank1"
-_KINDS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}
+_ERRORS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}
 
 
 class Peer:
-    """A stall kills rank 1, and so ends as a death does. `on_death` runs on a thread of its own."""
+    """After a stall rank 1 is killed, so both end in `on_death`, which has its own thread."""
 
     def __init__(
         self, settings: Settings, devices: list[torch.device], on_death: Callable[[], None]
@@ -34,21 +35,21 @@ class Peer:
         # The side that connects may send before the other exists, and never blocks.
         self._socket.connect(address)
         self._encoder = msgspec.msgpack.Encoder()
-        self._line, theirs = socket.socketpair()
+        self._heartbeat_socket, theirs = socket.socketpair()
         with theirs:
-            setup = (msgspec.msgpack.encode(settings), list(map(str, devices)), address, theirs)
+            encoded = msgspec.msgpack.encode(with_absolute_paths(settings))
+            setup = (encoded, list(map(str, devices)), address, theirs)
             self._process = spawn(follow, *setup, name=PROCESS_NAME)
-        assert self._process.pid is not None
         self.pid = self._process.pid
         self._timeout = settings.stall_timeout_seconds
-        self.heartbeat = Heartbeat(self._line, self.pid, self._timeout)
+        self.heartbeat = Heartbeat(self._heartbeat_socket, self.pid, self._timeout)
         self.dead = threading.Event()
         self._stall: Stall | None = None
         self._watcher = threading.Thread(target=self._watch, args=(on_death,), daemon=True)
         self._watcher.start()
 
     def send(self, message: m.Step | m.Query) -> None:
-        if not self.dead.is_set():  # Its address is now anyone's to take.
+        if not self.dead.is_set():  # After that, any process could bind its address.
             self._socket.send(self._encoder.encode(message))
 
     def receive(self) -> m.Reply:
@@ -57,12 +58,12 @@ class Peer:
         poller.register(self._socket, zmq.POLLIN)
         poller.register(self._process.sentinel, zmq.POLLIN)
         poller.poll()
-        if not self._socket.poll(LAST_WORDS_MS):
+        if not self._socket.poll(FAILURE_REPORT_MS):
             raise errors.EngineError(self._cause_of_death())
         reply: m.Reply = msgspec.msgpack.decode(self._socket.recv(), type=m.Reply)
         if isinstance(reply, m.Failed):
-            if reply.kind in _KINDS:
-                raise _KINDS[reply.kind](reply.reason)
+            if reply.kind in _ERRORS:
+                raise _ERRORS[reply.kind](reply.reason)
             raise errors.EngineError(f"rank 1 failed: {reply.reason}")
         return reply
 
@@ -74,7 +75,7 @@ class Peer:
         self._watcher.join()
         self._process.join()
         self._process.close()
-        self._line.close()
+        self._heartbeat_socket.close()
         self._socket.close()
         self._context.term()
 

@@ -1,87 +1,141 @@
-"""Child processes that neither re-run the user's script nor outlive it."""
+"""Child processes that run none of the user's files and do not outlive their parent.
 
-import ctypes
+`multiprocessing` would re-run the user's script in them, import from the working directory, and
+fail once that directory has been deleted.
+"""
+
 import functools
-import multiprocessing
-import multiprocessing.resource_tracker
+import io
 import os
 import pickle
 import signal
+import socket
+import subprocess
 import sys
 import threading
-import types
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from multiprocessing.process import BaseProcess
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-_GROUP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+from capyflash.ranks import child
 
-_Orders = SimpleQueue[tuple[BaseProcess, Future[None]]]
+_INSTALL_FOLDER = str(Path(__file__).parents[2])
 
-_starting = threading.Lock()
+_Popen = subprocess.Popen[bytes]
+_Orders = SimpleQueue[tuple[Callable[[], _Popen], Future[_Popen]]]
 
 
-def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child") -> BaseProcess:
+class Child:
+    """A running process, with the members of `multiprocessing.Process` that we use."""
+
+    def __init__(self, process: _Popen, sentinel: int) -> None:
+        self._process = process
+        self.pid = process.pid
+        self.sentinel = sentinel
+        """A descriptor that becomes readable when the process ends."""
+        self.close = weakref.finalize(self, os.close, sentinel)
+        self.close.atexit = False  # Other exit handlers may still be waiting on it.
+
+    @property
+    def exitcode(self) -> int | None:
+        return self._process.poll()
+
+    def is_alive(self) -> bool:
+        return self.exitcode is None
+
+    def join(self, timeout: float | None = None) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+
+    def kill(self) -> None:
+        self._process.kill()
+
+
+def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child") -> Child:
     """Starts `target(*args)`, which must be importable. Stop the child with `kill`.
 
-    The child ignores the signals that a terminal or a supervisor sends to the whole group, so
-    that its parent decides how things end. `ps` shows the first 15 characters of `name`.
+    Sockets and pipe connections among the arguments are shared with the child. It starts in `/`,
+    so paths must be absolute. It ignores the signals that a terminal or a supervisor sends to the
+    whole group, so that its parent decides how things end. `ps` shows 15 characters of `name`.
     """
-    # Pickled apart, so that the child is tied to us before it spends seconds on imports.
-    arguments = (os.getpid(), name, pickle.dumps(target), *args)
-    process = multiprocessing.get_context("spawn").Process(target=_child, args=arguments)
-    started: Future[None] = Future()
-    with _starting:
-        _starter(os.getpid()).put((process, started))
-        started.result()
-    return process
+    pickler = _SharingPickler(call := io.BytesIO())
+    pickler.dump((target, args))
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # -P keeps the script's own folder off the import path.
+    command = [sys.executable, *flags, "-P", child.__file__, name, str(os.getpid())]
+    sentinel, held_by_child = os.pipe()
+    start = functools.partial(
+        subprocess.Popen,
+        command,
+        stdin=subprocess.PIPE,
+        cwd="/",
+        pass_fds=[held_by_child, *pickler.descriptors],
+    )
+    started: Future[_Popen] = Future()
+    try:
+        _starter(os.getpid()).put((start, started))
+        process = started.result()
+    except BaseException:
+        os.close(sentinel)
+        raise
+    finally:
+        os.close(held_by_child)
+    assert process.stdin is not None
+    with suppress(BrokenPipeError), process.stdin:  # An early death shows in the exit code.
+        process.stdin.write(pickle.dumps(_import_path()) + call.getvalue())
+    return Child(process, sentinel)
+
+
+class _SharingPickler(pickle.Pickler):
+    """Pickles a socket or a connection as its descriptor's number, which the child inherits."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.descriptors: list[int] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, socket.socket | Connection):
+            return NotImplemented
+        self.descriptors.append(descriptor := value.fileno())
+        if isinstance(value, Connection):
+            return Connection, (descriptor, value.readable, value.writable)
+        return socket.socket, (value.family, value.type, value.proto, descriptor)
+
+
+def _import_path() -> tuple[list[str], set[str]]:
+    """Our `sys.path`, and the entries that are only the user's working or script folder."""
+    try:
+        entries, user_folders = [os.path.abspath(entry) for entry in sys.path], {os.getcwd()}
+    except FileNotFoundError:  # The working directory has been deleted.
+        entries, user_folders = [entry for entry in sys.path if os.path.isabs(entry)], set()
+    if os.path.isabs(script := getattr(sys.modules["__main__"], "__file__", None) or ""):
+        user_folders.add(os.path.dirname(os.path.realpath(script)))
+    return [*entries, _INSTALL_FOLDER], user_folders - {_INSTALL_FOLDER}
 
 
 @functools.cache
 def _starter(pid: int) -> _Orders:
-    """The kernel kills a child when the thread that started it ends, so this one never does."""
+    """The kernel kills a child when the thread that started it ends, so this thread never does.
+
+    It is cached by `pid` because a fork copies no threads.
+    """
     orders: _Orders = SimpleQueue()
 
-    def obey() -> None:
+    def start_children() -> None:
+        # Children inherit this mask, which protects them until they have set their own handlers.
+        signal.pthread_sigmask(signal.SIG_BLOCK, child.GROUP_SIGNALS)
         while True:
-            process, started = orders.get()
+            start, started = orders.get()
             try:
-                _start(process)
-                started.set_result(None)
+                started.set_result(start())
             except Exception as error:
                 started.set_exception(error)
-            del process, started
+            del start, started
 
-    threading.Thread(target=obey, name="capyflash-spawn", daemon=True).start()
+    threading.Thread(target=start_children, name="capyflash-spawn", daemon=True).start()
     return orders
-
-
-def _start(process: BaseProcess) -> None:
-    # The child inherits this mask. Starting the tracker clears it, so that comes first.
-    multiprocessing.resource_tracker.ensure_running()
-    signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
-    # Spawn imports the parent's main module in the child, unless it seems to have no file.
-    main = sys.modules["__main__"]
-    sys.modules["__main__"] = types.ModuleType("__main__")
-    try:
-        process.start()
-    finally:
-        sys.modules["__main__"] = main
-    # At exit multiprocessing would wait for a child that only waits for us to exit.
-    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
-
-
-def _child(parent: int, name: str, pickled_target: bytes, *args: Any) -> None:
-    # The kernel's doing, since a child that is stopped or stuck cannot end itself.
-    prctl = ctypes.CDLL(None).prctl
-    prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)
-    prctl(_PR_SET_NAME, name.encode())
-    for number in _GROUP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
-    pickle.loads(pickled_target)(*args)

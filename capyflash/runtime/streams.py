@@ -6,6 +6,7 @@ import os
 import select
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
 
@@ -32,11 +33,16 @@ class BackgroundStream(io.RawIOBase):
 
     A write normally returns when its bytes are out, so that a crash loses none. Once the reader
     falls behind, writes return at once. Past `BACKLOG_BYTES` they are dropped, and `gap_notice`,
-    with the number of lines for its `%d`, marks the place.
+    with the number of lines for its `%d`, marks the place. `on_error` hears why a write failed.
     """
 
-    def __init__(self, descriptor: int, gap_notice: bytes) -> None:
-        self._descriptor, self._gap_notice = descriptor, gap_notice
+    def __init__(
+        self,
+        descriptor: int,
+        gap_notice: bytes,
+        on_error: Callable[[OSError], None] = lambda error: None,
+    ) -> None:
+        self._descriptor, self._gap_notice, self._on_error = descriptor, gap_notice, on_error
         self._backlog = bytearray()
         self._dropped_lines = 0
         self._changed = threading.Condition()
@@ -89,11 +95,8 @@ class BackgroundStream(io.RawIOBase):
             poller.poll()
             return 0
         except OSError as error:
-            self.on_error(error)
+            self._on_error(error)
             return len(data)
-
-    def on_error(self, error: OSError) -> None:
-        """Hears why bytes were lost. For stderr itself there is nowhere to say so."""
 
 
 def unblock_stderr() -> TextIO:
