@@ -243,7 +243,7 @@ def test_the_budget_is_for_the_whole_request():
 
 
 def test_the_latest_pictures_are_not_decoded_again():
-    loader = MediaLoader(Policy(), kept_bytes=2 * 256 * 256 * 3)
+    loader = MediaLoader(Policy(), cache_bytes=2 * 256 * 256 * 3)
 
     def clip(seed):
         return loader.load([Media("image", "", data_uri(image_file(noise(8, 8, seed))))])[0]

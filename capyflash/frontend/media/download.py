@@ -1,6 +1,6 @@
 """Fetches a stranger's URL: within a size and a time, and only from addresses that were checked.
 
-The socket is made here and handed to the HTTP client, which so can neither look the name up a
+The socket is made here and handed to the HTTP client, so that it can neither look the name up a
 second time nor go through a proxy.
 """
 

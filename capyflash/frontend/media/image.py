@@ -38,8 +38,8 @@ def decode_image(data: bytes, max_tokens: int, budget: Budget) -> Clip:
             upright = upright_rgb(image, _turn(image))
             grid = image_grid(*upright.size, max_tokens)
             return Clip(grid, (upright.resize(grid.size, Image.Resampling.BICUBIC).tobytes(),))
-    except (RequestError, MemoryError):
-        raise
+    except (RequestError, MemoryError, AttributeError, ImportError, NameError):
+        raise  # The last three mean a bug or a changed library, not a damaged file.
     except Image.DecompressionBombError:
         raise _too_large() from None
     except Image.UnidentifiedImageError:

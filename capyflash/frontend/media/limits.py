@@ -13,11 +13,11 @@ MAX_IMAGE_PIXELS = 8192 * 8192
 MAX_FRAME_PIXELS = 4096 * 4096
 MAX_VIDEO_FRAMES = 100_000
 MAX_VIDEO_PIXELS = 2**34
-"""Of all frames, since those between the sampled ones must be decoded too."""
+"""This counts all frames, since those between the sampled ones must be decoded too."""
 
 
 def unreadable(problem: str) -> RequestError:
-    """`problem` is a predicate; the loader puts the part's name before it."""
+    """The loader puts the part's name before `problem`, so that starts with a verb."""
     return RequestError(problem, "invalid_media")
 
 
@@ -27,7 +27,7 @@ def excessive(problem: str) -> RequestError:
 
 @dataclass
 class Budget:
-    """What is left to one request."""
+    """What one request may still spend."""
 
     file_bytes: int = MAX_FILE_BYTES
     pixels: int = MAX_RESIZED_PIXELS

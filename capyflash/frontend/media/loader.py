@@ -13,16 +13,16 @@ from capyflash.frontend.media.limits import MAX_PARTS, Budget
 from capyflash.frontend.media.sources import read_source
 from capyflash.frontend.options import Policy
 
-KEPT_BYTES = 256 * 2**20
+CACHE_BYTES = 256 * 2**20
 
 
 class MediaLoader:
-    """Keeps the latest results by their files' contents, since a chat sends them on every turn."""
+    """Caches the latest clips by their files' contents, since a chat resends them every turn."""
 
-    def __init__(self, policy: Policy, kept_bytes: int = KEPT_BYTES) -> None:
+    def __init__(self, policy: Policy, cache_bytes: int = CACHE_BYTES) -> None:
         self._policy = policy
-        self._room = kept_bytes
-        self._kept: OrderedDict[tuple[str, bytes], Clip] = OrderedDict()
+        self._free_bytes = cache_bytes
+        self._cache: OrderedDict[tuple[str, bytes], Clip] = OrderedDict()
         self._lock = threading.Lock()
 
     def load(self, parts: Sequence[Media]) -> list[Clip]:
@@ -36,12 +36,12 @@ class MediaLoader:
         try:
             data = read_source(part.source, self._policy, budget)
             key = (part.kind, hashlib.sha256(data).digest())
-            clip = self._kept.get(key) or self._decode(part.kind, data, budget)
+            clip = self._cache.get(key) or self._decode(part.kind, data, budget)
             budget.check_pixels(pixels := clip.size // 3)
         except RequestError as error:
             raise invalid(part.param, str(error), error.code) from None
         budget.pixels -= pixels
-        self._keep(key, clip)
+        self._remember(key, clip)
         return clip
 
     def _decode(self, kind: str, data: bytes, budget: Budget) -> Clip:
@@ -54,10 +54,10 @@ class MediaLoader:
 
         return decode_image(data, self._policy.max_vision_tokens, budget)
 
-    def _keep(self, key: tuple[str, bytes], clip: Clip) -> None:
+    def _remember(self, key: tuple[str, bytes], clip: Clip) -> None:
         with self._lock:
-            if self._kept.pop(key, None) is None:
-                self._room -= clip.size
-            self._kept[key] = clip
-            while self._room < 0:
-                self._room += self._kept.popitem(last=False)[1].size
+            if self._cache.pop(key, None) is None:
+                self._free_bytes -= clip.size
+            self._cache[key] = clip
+            while self._free_bytes < 0:
+                self._free_bytes += self._cache.popitem(last=False)[1].size

@@ -51,11 +51,11 @@ def video_grid(width: int, height: int, pairs: int, max_tokens: int) -> Grid:
 
 def sampled_frames(count: int, rate: float, max_tokens: int) -> list[int]:
     """An even number of indices into `count` frames that come `rate` to the second."""
-    wanted = max(int(count / rate * _SAMPLES_PER_SECOND), _MIN_SAMPLES)
-    taken = min(wanted, _MAX_SAMPLES, count, 2 * (max_tokens // _MIN_TOKENS_PER_PAIR))
-    step = (count - 1) / max(taken - 1, 1)
-    indices = [round(i * step) for i in range(taken)]
-    return indices + indices[-1:] * (taken % 2)
+    by_duration = max(int(count / rate * _SAMPLES_PER_SECOND), _MIN_SAMPLES)
+    samples = min(by_duration, _MAX_SAMPLES, count, 2 * (max_tokens // _MIN_TOKENS_PER_PAIR))
+    step = (count - 1) / max(samples - 1, 1)
+    indices = [round(i * step) for i in range(samples)]
+    return indices + indices[-1:] * (samples % 2)
 
 
 def _bounded(width: int, height: int, frames: int, least: int, most: int) -> Grid:
@@ -72,7 +72,7 @@ def _bounded(width: int, height: int, frames: int, least: int, most: int) -> Gri
 
 
 def _capped(grid: Grid, width: int, height: int, max_tokens: int) -> Grid:
-    """Qwen's rounding can pass the bound, for a small or thin picture. The tower's cannot be."""
+    """Qwen's rounding can exceed `max_tokens` for a thin picture, which the tower cannot take."""
     if grid.tokens <= max_tokens:
         return grid
     grid = _shrunk(width, height, math.sqrt(height * width / (max_tokens * _TOKEN_AREA)))

@@ -11,21 +11,22 @@ from capyflash.frontend.media.limits import MAX_VIDEO_FRAMES, excessive, unreada
 
 @dataclass(frozen=True)
 class Timeline:
-    """The video as `slots` frames at a steady `rate`, which is what Qwen's sampling expects.
+    """The video as `frame_count` frames at a constant `rate`, which Qwen's sampling expects.
 
-    In a steady video each slot has its own frame. In any other, a frame fills the slots up to
-    the next.
+    If the file's frame rate varies, each of its frames is repeated until the next one is due.
     """
 
-    stamps: list[int]
-    """Of the frames, in order."""
-    tick: float
-    """The stamps' unit, in seconds."""
+    timestamps: list[int]
+    """The presentation time of each of the file's frames, in order."""
+    time_base: float
+    """The timestamps' unit, in seconds."""
     rate: float
-    slots: int
+    frame_count: int
 
-    def frame_in(self, slot: int) -> int:
-        return bisect_left(self.stamps, self.stamps[0] + (slot + 0.5) / self.rate / self.tick) - 1
+    def source_frame(self, index: int) -> int:
+        """Which of the file's frames is on screen during the constant-rate frame `index`."""
+        middle = self.timestamps[0] + (index + 0.5) / self.rate / self.time_base
+        return bisect_left(self.timestamps, middle) - 1
 
 
 def read_timeline(container: InputContainer, stream: VideoStream) -> Timeline:

@@ -33,7 +33,7 @@ _ONLY_THESE_BYTES = {
     "protocol_whitelist": "none",
     "codec_whitelist": _CODECS,
 }
-# For frames larger than their header says. FFmpeg counts the padding too.
+# This stops frames that are larger than their header says. FFmpeg counts their padding too.
 _DECODER_LIMITS = {"max_pixels": str(MAX_FRAME_PIXELS * 9 // 8)}
 _DECODER_THREADS = 4
 _MATRIX_TURNS = {
@@ -50,18 +50,18 @@ _MATRIX_TURNS = {
 def decode_video(data: bytes, max_tokens: int, budget: Budget) -> Clip:
     with _open(data) as (container, stream):
         timeline = read_timeline(container, stream)
-        _check_size(stream.width, stream.height, len(timeline.stamps))
-    slots = sampled_frames(timeline.slots, timeline.rate, max_tokens)
+        _check_size(stream.width, stream.height, len(timeline.timestamps))
+    sampled = sampled_frames(timeline.frame_count, timeline.rate, max_tokens)
     with _open(data) as (container, stream):
-        frames = _frames_at([timeline.frame_in(slot) for slot in slots], timeline, stream)
+        frames = _frames_at([timeline.source_frame(index) for index in sampled], timeline, stream)
         first = next(frames)
         turn = _turn(first)
         width = max(round(first.width * (stream.sample_aspect_ratio or 1)), 1)
-        grid = video_grid(*upright_size(width, first.height, turn), len(slots) // 2, max_tokens)
-        budget.check_pixels(len(slots) * grid.pixels)
+        grid = video_grid(*upright_size(width, first.height, turn), len(sampled) // 2, max_tokens)
+        budget.check_pixels(len(sampled) * grid.pixels)
         pixels = (_resized(frame, turn, grid) for frame in chain([first], frames))
         pairs = tuple(earlier + next(pixels) for earlier in pixels)
-    seconds = [slot / timeline.rate for slot in slots]
+    seconds = [index / timeline.rate for index in sampled]
     middles = ((a + b) / 2 for a, b in zip(seconds[::2], seconds[1::2], strict=True))
     return Clip(grid, pairs, tuple(middles))
 
@@ -108,21 +108,21 @@ def _check_size(width: int, height: int, frames: int) -> None:
 
 
 def _frames_at(indices: list[int], timeline: Timeline, stream: VideoStream) -> Iterator[VideoFrame]:
-    """Where a packet gives no picture, the one before it stays, as on a screen."""
+    """A frame that cannot be decoded is replaced by the one before it, as a player would do."""
     assert isinstance(stream.container, InputContainer)
-    stamped = stream.container.format.name != "avi"  # Its stamps are in the order of decoding.
-    shown, given = None, 0
+    stamped = stream.container.format.name != "avi"  # AVI's timestamps follow decoding order.
+    shown, yielded = None, 0
     for index, frame in enumerate(stream.container.decode(stream)):
         _check_size(frame.width, frame.height, index + 1)
         if stamped and frame.pts is not None:
-            index = bisect_left(timeline.stamps, frame.pts)
-        while given < len(indices) and indices[given] < index:
+            index = bisect_left(timeline.timestamps, frame.pts)
+        while yielded < len(indices) and indices[yielded] < index:
             yield shown or frame
-            given += 1
+            yielded += 1
         shown = frame
     if shown is None:
         raise unreadable("has no frame that can be decoded; export it again")
-    yield from [shown] * (len(indices) - given)
+    yield from [shown] * (len(indices) - yielded)
 
 
 def _turn(frame: VideoFrame) -> Turn | None:
