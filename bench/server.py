@@ -77,11 +77,20 @@ class Server:
 
 @contextmanager
 def launched(
-    model: str | Path, folder: Path, *flags: object, env: Mapping[str, str] | None = None
+    model: str | Path,
+    folder: Path,
+    *flags: object,
+    env: Mapping[str, str] | None = None,
+    shell: str = "",
 ) -> Iterator[Server]:
-    """Yields once the port is open. The log goes into `folder`."""
+    """Yields once the port is open. The log goes into `folder`.
+
+    `shell` is run first, by the shell that then becomes the server; it can `cd` or set limits.
+    """
     log = folder / "server.log"
     command = [sys.executable, "-m", "capyflash", "serve", model, "--port", 0, *flags]
+    if shell:
+        command = ["bash", "-ec", f'{shell}; exec "$@"', "bash", *command]
     env = env or os.environ
     paths = (env.get("PYTHONPATH"), str(ROOT))
     with log.open("w") as stderr:

@@ -17,6 +17,7 @@ from capyflash.engine.allocator import Allocator
 from capyflash.engine.cache.chats import SlotInfo, Transfer
 from capyflash.engine.cache.files import Files
 from capyflash.engine.cache.slot_file import delete_drafts
+from capyflash.engine.monitor import Monitor
 from capyflash.engine.request import FinishReason, Request
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
@@ -50,10 +51,26 @@ os.register_at_fork(after_in_child=_leak_engines)
 
 
 @dataclass(frozen=True)
+class PrefillProgress:
+    done: int
+    """Includes the tokens that came from the cache."""
+    total: int
+    tok_s: float
+
+
+@dataclass(frozen=True)
 class Load:
     running: int
     waiting: int
     kv_usage: float
+    prefill: PrefillProgress | None = None
+    """Of the prompt that is being read, if one is."""
+
+
+def _prefill_progress(sequence: Sequence) -> PrefillProgress:
+    done, seconds = sequence.consumed, sequence.outcome.prefill_seconds
+    computed = done - sequence.outcome.cached_tokens
+    return PrefillProgress(done, sequence.prompt_length, computed / seconds if seconds else 0.0)
 
 
 class Core:
@@ -86,6 +103,7 @@ class Core:
         except BaseException:
             ranks.close()
             raise
+        self.monitor = Monitor(settings, ranks.plan, ranks.budgets, self._allocator.pool)
         self._scheduler = Scheduler(ranks, settings, ranks.speculation, self._allocator)
         self._on_failure = on_failure
         self._thread = threading.Thread(target=self._drive, name="capyflash-engine", daemon=True)
@@ -118,6 +136,7 @@ class Core:
                 >= settings.max_concurrency + settings.max_pending_requests
             ):
                 raise RequestError("the request queue is full; try again", "server_overloaded")
+            self.monitor.watch(sequence)
             self._unqueued += 1
             self._inbox.put(enqueue)
 
@@ -141,7 +160,9 @@ class Core:
             return Load(0, 0, 0.0)
         scheduler = self._scheduler
         usage = 1 - self._allocator.pool.available / self._ranks.plan.pages
-        return Load(len(scheduler.running), len(scheduler.waiting) + self._unqueued, usage)
+        running = [*scheduler.running]  # The engine's thread may change the list meanwhile.
+        prefill = next((_prefill_progress(s) for s in running if s.prefilling), None)
+        return Load(len(running), len(scheduler.waiting) + self._unqueued, usage, prefill)
 
     def peak_mib(self) -> list[float]:
         """One figure for each rank."""

@@ -1,8 +1,9 @@
 """Request bodies: received within limits by the server, and parsed within limits by a worker."""
 
 import asyncio
+import json
 import zlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
@@ -10,14 +11,17 @@ import numpy as np
 from starlette.requests import Request
 
 from capyflash.errors import RequestError
-from capyflash.frontend.fields import Fields, decode_json_text, invalid, parse_json, quoted
+from capyflash.frontend.fields import Fields, invalid, parse_json, quoted
 from capyflash.server.settings import ServerSettings
 
 MAX_JSON_VALUES = 2_000_000
 """A parsed value takes some fifty times the bytes that spell it, so size alone bounds nothing."""
 
 _STALL_SECONDS = 60
-_ALWAYS_WELCOME_BYTES = 4 * 2**20
+# Once the bodies in memory pass the first budget, only medium ones are let in, and past the second
+# only small ones. So large uploads cannot lock out a chat.
+_SMALL_BYTES, _MEDIUM_BYTES = 64 * 1024, 4 * 2**20
+_LEAST_BUDGET_BYTES, _EXTRA_FOR_MEDIUM_BYTES = 768 * 2**20, 256 * 2**20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SCAN_BYTES = 2**20
 
@@ -29,10 +33,12 @@ class Body:
     chunks: list[bytes] = field(default_factory=list)
     size: int = 0
     compressed: bool = False
+    client_gone: Callable[[], Awaitable[object]] = asyncio.Future
+    """Waits until the client has closed its connection. By default that is for ever."""
 
 
 class Receiver:
-    """Also bounds the bytes of all the large bodies that are in memory at once."""
+    """Reads bodies, and bounds the bytes of all that are in memory at once."""
 
     def __init__(self, settings: ServerSettings) -> None:
         self._settings = settings
@@ -44,7 +50,7 @@ class Receiver:
         declared = request.headers.get("content-length", "")
         if declared.isdecimal() and int(declared) > limit:
             raise _too_large(self._settings)
-        body = Body(compressed=_is_compressed(request))
+        body = Body(compressed=_is_compressed(request), client_gone=request.receive)
         chunks = request.stream()
         try:
             while chunk := await _next_chunk(chunks):
@@ -53,12 +59,18 @@ class Receiver:
                 self._held += len(chunk)
                 if body.size > limit:
                     raise _too_large(self._settings)
-                if body.size > _ALWAYS_WELCOME_BYTES and self._held > 2 * limit:
+                if not self._has_room_for(body):
                     raise RequestError("too many large requests; try again", "server_overloaded")
             yield body
         finally:
             self._held -= body.size
             body.chunks.clear()  # An error's traceback would keep them until the next collection.
+
+    def _has_room_for(self, body: Body) -> bool:
+        budget = max(_LEAST_BUDGET_BYTES, 2 * self._settings.max_request_bytes)
+        if body.size <= _MEDIUM_BYTES:
+            budget += _EXTRA_FOR_MEDIUM_BYTES
+        return body.size <= _SMALL_BYTES or self._held <= budget
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
@@ -88,7 +100,7 @@ def parse_body(data: bytes, compressed: bool, settings: ServerSettings) -> Field
             data = zlib.decompressobj(any_header).decompress(data, settings.max_request_bytes + 1)
             if len(data) > settings.max_request_bytes:
                 raise _too_large(settings)
-        text = decode_json_text(data, errors="replace")
+        text = data.decode(json.detect_encoding(data), "replace")
         _check_structure(text.encode(), settings.max_request_json_depth)
         return Fields(parse_json(text))
     except (ValueError, zlib.error) as error:

@@ -6,24 +6,27 @@ after that, unloads and loads it until a signal comes or the engine dies.
 
 import ipaddress
 import logging
+import os
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import NoReturn, TextIO
+from typing import NoReturn
 
-import uvicorn
 from fastapi import FastAPI
 
 from capyflash.errors import EngineError, SettingsError
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
+from capyflash.runtime.paths import with_absolute_paths
 from capyflash.runtime.settings import Settings
+from capyflash.runtime.streams import BackgroundStream, unblock_stderr
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
+from capyflash.server.connections import HttpServer
 from capyflash.server.model_manager import ModelManager
 from capyflash.server.records import Ledger
 from capyflash.server.service import Service
@@ -37,9 +40,9 @@ log = logging.getLogger(__name__)
 
 _DEAD_PEER_SECONDS = 20
 _DRAIN_SECONDS = 2
-# Grammars compile recursively. One that a worker's stack has survived must fit here with room over.
+# Grammars compile recursively, and one that fitted a worker's stack must be sure to fit here.
 _STACK_BYTES = 128 * 2**20
-# The engine's thread wants the lock back after each wait for the GPU; by default that takes 5 ms.
+# After each wait for the GPU the engine needs the interpreter lock back. The default wait is 5 ms.
 _SWITCH_INTERVAL_SECONDS = 1e-4
 
 
@@ -47,6 +50,7 @@ def run(
     engine: Settings, settings: ServerSettings, policy: Policy, template: str | None
 ) -> NoReturn:
     """Raises if the start fails, and otherwise ends the process."""
+    _unblock_logging()
     shutdown = Shutdown()
     try:
         _serve(engine, settings, policy, template, shutdown)
@@ -59,6 +63,17 @@ def run(
         else:
             raise
     shutdown.exit()
+
+
+def _unblock_logging() -> None:
+    """The event loop and the engine both log, and neither may wait for whoever reads stderr."""
+    blocking, stderr = sys.stderr, unblock_stderr()
+    ours, uvicorns = logging.getLogger("capyflash"), logging.getLogger("uvicorn")
+    for handler in ours.handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
+            handler.setStream(stderr)
+    uvicorns.handlers, uvicorns.propagate = ours.handlers, False
+    uvicorns.setLevel(max(ours.level, logging.WARNING))
 
 
 def _serve(
@@ -103,20 +118,24 @@ def _load(
 
     if engine.slot_save_path is not None:
         make_slot_folder(engine.slot_save_path)
-    engine = locate(engine)
+    engine = with_absolute_paths(locate(engine))
+    os.chdir("/")  # Some libraries fail to load once the working directory has been deleted.
     name, files = describe(engine, template)
     frontend = Frontend(files, policy)
     if not frontend.can_call_tools:
         log.warning("This model has no tool-call tokens, so it will never call a tool")
     if frontend.can_constrain:
         frontend.grammar_compiler()  # Building it later would stall the replies that are running.
-    workers = stack.enter_context(closing(Workers(files, policy, settings)))
+    workers = stack.enter_context(
+        closing(Workers(files, policy, settings, engine.pending_timeout_ms))
+    )
     manager = ModelManager(
         partial(Core, engine), settings.idle_unload_seconds, shutdown.engine_failed
     )
-    ledger.manager = manager
+    ledger.manager, ledger.workers = manager, workers
     stack.callback(manager.close)
     shutdown.on_overdue = manager.end
+    workers.pool.wait_until_ready()
     store_bytes = settings.response_store_max_mib * 2**20
     return Service(
         settings=settings,
@@ -140,7 +159,7 @@ def _listen(settings: ServerSettings) -> socket.socket:
         address = f"{settings.host}:{settings.port}"
         cure = "choose another --host or --port"
         raise SettingsError(f"cannot listen on {address}: {reason}; {cure}") from None
-    # Connections inherit these. A peer that vanishes without a word then frees its lane.
+    # Connections inherit these. The request of a client that has vanished is then cancelled.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
@@ -153,37 +172,30 @@ def _listen(settings: ServerSettings) -> socket.socket:
 
 
 @contextmanager
-def _request_log(settings: ServerSettings) -> Iterator[TextIO | None]:
-    path = settings.request_log_jsonl
+def _request_log(settings: ServerSettings) -> Iterator[BackgroundStream | None]:
+    if (path := settings.request_log_jsonl) is None:
+        yield None
+        return
     try:
-        file = None if path is None else open(path, "a", encoding="utf-8")  # noqa: SIM115
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     except OSError as error:
         problem = f"cannot write --request-log-jsonl {path}: {error.strerror}"
         raise SettingsError(f"{problem}; choose another path") from None
+    stream = BackgroundStream(
+        descriptor,
+        b'{"dropped_records": %d}\n',
+        lambda error: log.error("cannot write the request log: %s", error.strerror),
+    )
     try:
-        yield file
+        yield stream
     finally:
-        if file is not None:
-            with suppress(OSError):  # The ledger has reported each record that did not fit.
-                file.close()
+        stream.drain()
 
 
 @contextmanager
 def _serving(app: FastAPI, listener: socket.socket) -> Iterator[None]:
-    config = uvicorn.Config(
-        app,
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        timeout_keep_alive=120,
-    )
-    ours, theirs = logging.getLogger("capyflash"), logging.getLogger("uvicorn")
-    theirs.handlers, theirs.propagate = ours.handlers, False
-    theirs.setLevel(max(ours.level, logging.WARNING))
-    server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    server = HttpServer(app, listener)
+    thread = threading.Thread(target=server.run, name="http", daemon=True)
     thread.start()
     try:
         yield

@@ -40,7 +40,7 @@ class ModelManager:
         idle_seconds: float | None,
         on_failure: Callable[[], None],
     ):
-        """Loads the model. `start` is given what its engine must call if it fails."""
+        """Loads the model. `start` takes a function that its engine must call if it fails."""
         self._start, self._idle_seconds, self._on_failure = start, idle_seconds, on_failure
         self._queue: SimpleQueue[_Change | None] = SimpleQueue()
         self._failed = False
@@ -50,6 +50,8 @@ class ModelManager:
         """False from the moment that an unload is decided until the next load has finished."""
         self.error: EngineError | None = None
         """Why nothing more will be answered."""
+        self.failed_loads = 0
+        """Since the last load that succeeded."""
         self._lock = threading.RLock()
         self._changes: list[_Change] = []
         self._users: list[Callable[[EngineError], None]] = []
@@ -67,7 +69,7 @@ class ModelManager:
         with self._lock:
             self._require_open()
             self._users.append(on_end)
-            loading = None if self.loaded else self._order(self._load)
+            loading = None if self.loaded else self._enqueue(self._load)
         try:
             if loading:
                 await loading.wait()
@@ -82,7 +84,7 @@ class ModelManager:
             self._require_open()
             if self._users or any(change.work == self._load for change in self._changes):
                 raise RequestError("requests are open; try again when they end", "engine_busy")
-            unloading = self._order_unload()
+            unloading = self._enqueue_unload()
         await unloading.wait()
 
     def keep(self) -> None:
@@ -93,15 +95,15 @@ class ModelManager:
             except Empty:
                 with self._lock:
                     if self._seconds_to_idle() == 0:
-                        self._order_unload()
+                        self._enqueue_unload()
                 continue
             if change is None:
-                self.core.stopped.wait()  # It is finding the cause, and telling its requests.
+                self.core.stopped.wait()  # The engine first fails its requests with the cause.
                 return
-            self._make(change)
+            self._apply(change)
 
     def end(self, error: EngineError | None = None) -> None:
-        """Fails all who wait, without the engine's help: its thread may be deep in a step."""
+        """Fails the open requests without the engine's help, since it may be stuck in a step."""
         with self._lock:
             cause = "a rank has died or stalled" if self._failed else "the server is stopping"
             self.error = self.error or error or self.core.failure or EngineError(cause)
@@ -129,18 +131,18 @@ class ModelManager:
         idle = 0 if self._users else time.monotonic() - self._last_use
         return min(max(0, self._idle_seconds - idle), threading.TIMEOUT_MAX / 2)
 
-    def _order_unload(self) -> _Change:
+    def _enqueue_unload(self) -> _Change:
         self.loaded = False
-        return self._order(self._unload)
+        return self._enqueue(self._unload)
 
-    def _order(self, work: Callable[[], None]) -> _Change:
-        """Those who want the same thing share one attempt."""
+    def _enqueue(self, work: Callable[[], None]) -> _Change:
+        """Requests that ask for the same change share one attempt."""
         if not (self._changes and self._changes[-1].work == work):
             self._changes.append(_Change(work))
             self._queue.put(self._changes[-1])
         return self._changes[-1]
 
-    def _make(self, change: _Change) -> None:
+    def _apply(self, change: _Change) -> None:
         from capyflash.device.devices import release_caches  # It imports torch.
 
         refusal = None
@@ -151,6 +153,7 @@ class ModelManager:
             self._on_failure()
             raise
         except CapyflashError as error:
+            self.failed_loads += 1
             log.error("The model stays unloaded: %s", str(error))
             # A new error, since this one's traceback holds all that had been loaded.
             refusal = RequestError(f"cannot load the model: {error}", "service_unavailable")
@@ -172,7 +175,7 @@ class ModelManager:
     def _load(self) -> None:
         context = self.core.max_context
         self.core = self._start(self._engine_failed)
-        self.loaded = True
+        self.loaded, self.failed_loads = True, 0
         if self.core.max_context < context:
             log.warning("Less memory is free now: the context is %d", self.core.max_context)
 

@@ -8,14 +8,19 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TextIO
+from typing import TYPE_CHECKING
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from capyflash.engine.request import Outcome
+from capyflash.runtime.streams import BackgroundStream
 from capyflash.server.model_manager import ModelManager
 from capyflash.server.protocols.base import new_id
+
+if TYPE_CHECKING:
+    from capyflash.engine.core import Load
+    from capyflash.server.workers import Workers
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +45,7 @@ class Record:
     id: str = field(default_factory=lambda: new_id("req_"))
     arrived: float = field(default_factory=time.monotonic)
     route: str | None = None
-    """The route's own pattern; the path is the client's text."""
+    """The route's pattern. The path itself is the client's text, so it is never logged."""
     status: int = 0
     error: str | None = None
     generates: bool = False
@@ -64,13 +69,16 @@ class Record:
 
 
 class Ledger(Collector):
-    def __init__(self, request_log: TextIO | None) -> None:
+    def __init__(self, request_log: BackgroundStream | None) -> None:
         self._request_log = request_log
         self._totals = dict.fromkeys(_COUNTERS, 0.0)
         self.manager: ModelManager | None = None
+        self.workers: Workers | None = None
         self.tokens_sent = 0
+        self.internal_errors = 0
 
     def close(self, record: Record) -> None:
+        self.internal_errors += record.error == "internal_error"
         if record.error is not None:
             log.warning("%s  %s  %d %s", record.id, record.route, record.status, record.error)
         for outcome in record.outcomes:
@@ -91,7 +99,7 @@ class Ledger(Collector):
             load = self.manager.core.load()
             yield GaugeMetricFamily("llamacpp:kv_cache_usage_ratio", "KV in use", load.kv_usage)
             yield GaugeMetricFamily("llamacpp:requests_processing", "Running", load.running)
-            yield GaugeMetricFamily("llamacpp:requests_deferred", "Waiting", load.waiting)
+            yield GaugeMetricFamily("llamacpp:requests_deferred", "Waiting", self._waiting(load))
 
     async def log_throughput(self, seconds: float) -> None:
         while True:
@@ -99,10 +107,15 @@ class Ledger(Collector):
             await asyncio.sleep(seconds)
             if self.manager is not None and (load := self.manager.core.load()).running:
                 rate = (self.tokens_sent - before) / seconds
-                figures = (rate, load.running, load.waiting, 100 * load.kv_usage)
-                log.info("%.1f tok/s; %d running, %d waiting; KV %.0f%% full", *figures)
+                queue = f"{load.running} running, {self._waiting(load)} waiting"
+                log.info(
+                    "%s; %s; KV %.0f%% full", _progress(load, rate), queue, 100 * load.kv_usage
+                )
 
-    def _append(self, file: TextIO, record: Record) -> None:
+    def _waiting(self, load: "Load") -> int:
+        return load.waiting + (self.workers.waiting if self.workers else 0)
+
+    def _append(self, file: BackgroundStream, record: Record) -> None:
         entry = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "id": record.id,
@@ -112,10 +125,18 @@ class Ledger(Collector):
             "seconds": time.monotonic() - record.arrived,
             "finish_reasons": [outcome.finish_reason for outcome in record.outcomes],
         }
-        try:
-            print(json.dumps(entry | record.figures()), file=file, flush=True)
-        except OSError as error:
-            log.error("cannot write the request log: %s", error.strerror)
+        file.write(f"{json.dumps(entry | record.figures())}\n".encode())
+
+
+def _progress(load: "Load", output_tok_s: float) -> str:
+    output = f"{output_tok_s:.1f} tok/s"
+    if (prefill := load.prefill) is None:
+        return output
+    percent = 100 * prefill.done // prefill.total
+    prompt = f"reading a prompt, {prefill.done} of {prefill.total} tokens ({percent}%)"
+    if prefill.tok_s:
+        prompt += f" at {prefill.tok_s:.0f} tok/s"
+    return f"{output}; {prompt}" if output_tok_s else prompt
 
 
 def _summary(outcome: Outcome) -> str:

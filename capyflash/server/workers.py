@@ -5,59 +5,56 @@ needs for every step. A process can also be given hard limits, and be replaced w
 """
 
 import asyncio
-import multiprocessing
-import os
-import pickle
-import resource
-import signal
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
-from multiprocessing.connection import Connection
-from pathlib import Path
-from queue import LifoQueue
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from capyflash.errors import CapyflashError, EngineError, RequestError
-from capyflash.frontend.fields import Fields, invalid
+from starlette.requests import ClientDisconnect
+
+from capyflash.errors import RequestError
+from capyflash.frontend.fields import Fields
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
-from capyflash.ranks.spawn import spawn
-from capyflash.server.body import Body, parse_body
-from capyflash.server.failures import BugError
+from capyflash.server.body import Body
+from capyflash.server.memory_budget import MemoryBudget
 from capyflash.server.settings import ServerSettings
+from capyflash.server.worker_main import HoldsMediaError, Order
+from capyflash.server.worker_pool import NoRoomError, WorkerPool
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 WORKERS = 3
-GRAMMAR_CPU_SECONDS = 5
-REQUEST_CPU_SECONDS = 30
-MEDIA_CPU_SECONDS = 180
-_WORKING_BYTES = 2 * 2**30
 _LARGE_BODY_BYTES = 64 * 1024
 
-
-class _Killed(EngineError):
-    pass
-
-
-class _NotSmall(EngineError):
-    """A small body holds media, which may keep its worker for as long as a large one."""
+# Prepared requests are charged to one of two budgets, so that text never waits behind pictures.
+_FREE_RESULT_BYTES = 64 * 1024
+_LARGE_RESULT_BYTES = 16 * 2**20
+SMALL_RESULTS_BUDGET = 256 * 2**20
+LARGE_RESULTS_BUDGET = 512 * 2**20
 
 
 class Workers:
-    def __init__(self, files: TextFiles, policy: Policy, settings: ServerSettings) -> None:
-        self._all = [_Worker(files, policy, settings) for _ in range(WORKERS)]
-        # The worker that was used last still has the chat's pictures.
-        self._idle: LifoQueue[_Worker] = LifoQueue()
-        for worker in self._all:
-            self._idle.put(worker)
+    def __init__(
+        self,
+        files: TextFiles,
+        policy: Policy,
+        settings: ServerSettings,
+        pending_timeout_ms: int = 600_000,
+    ) -> None:
+        self.pool = WorkerPool(WORKERS, files, policy, settings)
         self._threads = ThreadPoolExecutor(WORKERS, "capyflash-request")
         self._large_turns = asyncio.Semaphore(WORKERS - 1)  # One is kept for small requests.
+        self._budgets = (MemoryBudget(SMALL_RESULTS_BUDGET), MemoryBudget(LARGE_RESULTS_BUDGET))
+        self._pending_timeout_ms = pending_timeout_ms
+
+    @property
+    def waiting(self) -> int:
+        """Requests that wait for memory, and so have not reached the engine's queue yet."""
+        return sum(budget.waiting for budget in self._budgets)
 
     async def run(
         self,
@@ -66,142 +63,95 @@ class Workers:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        """Returns or raises what `job` does, given the frontend and the parsed body."""
+        """Returns or raises what `job` does, given the frontend and the parsed body.
 
-        async def attempt(large: bool) -> T:
-            order = (job, args, kwargs, large)
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, self._call, order, body)
-
-        if body.size <= _LARGE_BODY_BYTES:
-            with suppress(_NotSmall):
-                return await attempt(large=False)
-        async with self._large_turns:
-            return await attempt(large=True)
-
-    def close(self) -> None:
-        for worker in self._all:
-            worker.close()
-
-    def _call(self, order: tuple[Any, ...], body: Body) -> Any:
-        worker = self._idle.get()
-        try:
-            # A worker that was killed while idle may look alive until it is spoken to.
-            with suppress(_Killed):
-                return worker.call(order, body)
-            return worker.call(order, body)
-        finally:
-            self._idle.put(worker)
-
-
-class _Worker:
-    def __init__(self, *setup: Any) -> None:
-        self._setup = setup
-        self._closed = False
-        self._start()
-
-    def _start(self) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs:
-            self._process = spawn(_work, theirs)
-        with suppress(OSError):  # If it has died already, the first call says so.
-            self._pipe.send(self._setup)
-
-    def call(self, order: tuple[Any, ...], body: Body) -> Any:
-        if not (self._closed or self._process.is_alive()):
-            self._pipe.close()
-            self._start()
-        try:
-            self._pipe.send((*order, body.compressed))
-            for chunk in body.chunks:
-                self._pipe.send_bytes(chunk)
-            self._pipe.send_bytes(b"")
-            # Unlike `recv`, this reads pixels into place without holding the interpreter lock.
-            with open(self._pipe.fileno(), "rb", closefd=False) as stream:
-                result = pickle.load(stream)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            self._process.join()
-            raise _cause_of_death(self._process.exitcode or 0) from None
-        if isinstance(result, Exception):
-            raise result
-        return result
-
-    def close(self) -> None:
-        self._closed = True
-        self._process.kill()
-
-
-def _cause_of_death(exit_code: int) -> CapyflashError:
-    if exit_code == -signal.SIGKILL:
-        return _Killed("the request's worker was stopped; try again")
-    if exit_code == -signal.SIGPROF:
-        problem = f"took over {GRAMMAR_CPU_SECONDS} s to compile; simplify it"
-        return RequestError(f"the schema or grammar {problem}", "grammar_too_large")
-    return _too_complex()
-
-
-def _too_complex() -> RequestError:
-    return invalid("body", "takes too much time or memory to read", "request_too_complex")
-
-
-class _Turn:
-    """The request that a worker has in hand."""
-
-    large = False
-
-    def media_deadline(self) -> AbstractContextManager[None]:
-        if not self.large:
-            raise _NotSmall
-        return _cpu_limit(signal.ITIMER_VIRTUAL, MEDIA_CPU_SECONDS)
-
-
-def _work(pipe: Connection) -> None:
-    os.nice(5)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    with suppress(EOFError, OSError):  # The server has gone.
-        files, policy, settings = pipe.recv()
-        deadline = partial(_cpu_limit, signal.ITIMER_PROF, GRAMMAR_CPU_SECONDS)
-        turn = _Turn()
-        frontend = Frontend(files, policy, deadline, turn.media_deadline)
-        sys.setrecursionlimit(sys.getrecursionlimit() + 3 * settings.max_request_json_depth)
-        _limit_memory(_WORKING_BYTES + 10 * settings.max_request_bytes)
+        The result counts against a memory budget until the calling task, which is the HTTP
+        request's, ends. If there is no room it is dropped, and computed again once there is.
+        """
+        order = Order(job, args, kwargs, body.compressed, body.size > _LARGE_BODY_BYTES)
+        lease = _Lease(*self._budgets)
         while True:
-            with open(pipe.fileno(), "wb", closefd=False) as stream:
-                pickle.dump(_answer_one(pipe, frontend, settings, turn), stream)
+            try:
+                return await self._attempt(order, body, lease)
+            except HoldsMediaError:
+                order = replace(order, may_decode_media=True)
+            except NoRoomError as no_room:
+                await self._wait_for_room(lease, no_room.size, body)
+
+    def close(self) -> None:
+        self.pool.close()
+
+    async def _attempt(self, order: Order, body: Body, lease: "_Lease") -> Any:
+        loop = asyncio.get_running_loop()
+
+        def reserve(size: int) -> bool:
+            if size <= _FREE_RESULT_BYTES:
+                return True
+            return asyncio.run_coroutine_threadsafe(lease.try_cover(size), loop).result()
+
+        def call() -> Any:
+            if isinstance(result := self.pool.call(order, body, reserve), Exception):
+                raise result
+            return result
+
+        if not order.may_decode_media:
+            return await loop.run_in_executor(self._threads, call)
+        async with self._large_turns:
+            return await loop.run_in_executor(self._threads, call)
+
+    async def _wait_for_room(self, lease: "_Lease", size: int, body: Body) -> None:
+        room = asyncio.create_task(lease.cover(size))
+        client_gone = asyncio.ensure_future(body.client_gone())
+        try:
+            done, _ = await asyncio.wait(
+                (room, client_gone),
+                timeout=self._pending_timeout_ms / 1000,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+        finally:
+            for task in (room, client_gone):
+                task.cancel()
+                with suppress(asyncio.CancelledError):
+                    await task
+        if client_gone in done:
+            raise ClientDisconnect
+        if not done:
+            problem = f"the request waited over {self._pending_timeout_ms} ms for its turn"
+            raise RequestError(f"{problem}; try again", "request_queue_timeout")
 
 
-def _answer_one(
-    pipe: Connection, frontend: Frontend, settings: ServerSettings, turn: _Turn
-) -> object:
-    job, args, kwargs, turn.large, compressed = pipe.recv()
-    data = b"".join(iter(pipe.recv_bytes, b""))
-    try:
-        with _cpu_limit(signal.ITIMER_VIRTUAL, REQUEST_CPU_SECONDS):
-            return job(frontend, parse_body(data, compressed, settings), *args, **kwargs)
-    except CapyflashError as error:
-        return error.with_traceback(None)
-    except RecursionError:
-        return invalid("body", "nests too deeply", "request_json_too_deep")
-    except MemoryError:
-        return _too_complex()
-    except Exception as error:
-        return BugError.of(error)
+class _Lease:
+    """The memory reserved for one result. It is given back when the current task ends."""
 
+    def __init__(self, small: MemoryBudget, large: MemoryBudget) -> None:
+        self._small, self._large = small, large
+        self._size = 0
+        self._ended = False
+        task = asyncio.current_task()
+        assert task is not None
+        task.add_done_callback(self._end)
 
-@contextmanager
-def _cpu_limit(timer: int, seconds: float) -> Iterator[None]:
-    """The timer's signal ends the process, which stops native code as surely as Python."""
-    outer_seconds, _ = signal.setitimer(timer, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(timer, outer_seconds)
+    async def try_cover(self, size: int) -> bool:
+        # A result that is computed again can be a little longer, for example by a new seed.
+        if size <= self._size + _FREE_RESULT_BYTES:
+            return True
+        self._release()
+        if self._ended or not self._budget(size).try_reserve(size):
+            return False
+        self._size = size
+        return True
 
+    async def cover(self, size: int) -> None:
+        await self._budget(size).reserve(size)
+        self._size = size
 
-def _limit_memory(more_bytes: int) -> None:
-    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-    limit = data_pages * resource.getpagesize() + more_bytes
-    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    if hard == resource.RLIM_INFINITY or limit < hard:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core file would hold the prompt.
+    def _end(self, _: object) -> None:
+        self._ended = True
+        self._release()
+
+    def _release(self) -> None:
+        self._budget(self._size).release(self._size)
+        self._size = 0
+
+    def _budget(self, size: int) -> MemoryBudget:
+        return self._large if size > _LARGE_RESULT_BYTES else self._small

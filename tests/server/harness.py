@@ -13,13 +13,13 @@ from types import SimpleNamespace
 import anthropic
 import httpx
 import openai
-import uvicorn
 
 from bench.server import launched
 from bench.server import wait_for as wait_for
 from capyflash.engine.request import FinishReason, Outcome
 from capyflash.server.app import create_app
 from capyflash.server.body import Receiver
+from capyflash.server.connections import HttpServer
 from capyflash.server.model_manager import ModelManager
 from capyflash.server.records import Ledger
 from capyflash.server.service import Service
@@ -72,8 +72,8 @@ class Clients:
 
 
 @contextmanager
-def real_server(model, folder, *flags, key=None, ready="Serving", env=None):
-    with launched(model, folder, "--device", "cpu", "--model-id", MODEL, *flags, env=env) as real:
+def real_server(model, folder, *flags, key=None, ready="Serving", **options):
+    with launched(model, folder, "--device", "cpu", "--model-id", MODEL, *flags, **options) as real:
         real.wait_for_log(ready)
         server = Clients(real.port, key)
         server.real, server.folder = real, folder
@@ -138,11 +138,12 @@ def scripted_server(frontend, port=0, **settings):
         manager = ModelManager(lambda _: core, None, lambda: None)
         parts = (manager, frontend, Receiver(settings), workers, store, ledger)
         app.state.service = Service(settings, MODEL, 0, *parts)
-        http = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=3600))
-        thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
+        ledger.workers = workers
+        http = HttpServer(app, listener)
+        thread = threading.Thread(target=http.run, daemon=True)
         thread.start()
         server = Clients(listener.getsockname()[1])
-        server.core = core
+        server.core, server.workers = core, workers
         try:
             yield server
         finally:

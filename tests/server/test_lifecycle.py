@@ -23,7 +23,7 @@ ENDLESS = HI | {"ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def narrow(long_model, tmp_path_factory):
-    """One lane and a queue of three."""
+    """One running reply and a queue of three."""
     flags = ["--max-concurrency", "1", "--max-pending-requests", "3", "--keep-alive-ms", "100"]
     flags += ["--cors", "--no-thinking", "--default-max-tokens", "60000"]
     with real_server(long_model, tmp_path_factory.mktemp("narrow"), *flags) as server:
@@ -98,7 +98,7 @@ def test_it_answers_while_loading_and_stops_cleanly_with_requests_open(long_mode
     gate = tmp_path / "gate"
     children_wait = f"""
         import os, sys, time
-        while "--multiprocessing-fork" in sys.orig_argv and not os.path.exists({str(gate)!r}):
+        while "capyflash-rank1" in sys.orig_argv and not os.path.exists({str(gate)!r}):
             time.sleep(0.02)
     """
     (tmp_path / "key").write_text("from-file\n")
