@@ -143,7 +143,7 @@ def scripted_server(frontend, port=0, **settings):
         thread = threading.Thread(target=http.run, daemon=True)
         thread.start()
         server = Clients(listener.getsockname()[1])
-        server.core, server.workers = core, workers
+        server.core, server.app, server.workers = core, app, workers
         try:
             yield server
         finally:
