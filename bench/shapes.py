@@ -9,9 +9,17 @@ Config = dict[str, Any]
 VOCAB_SIZE = 248320
 MAX_POSITIONS = 262144
 ROPE_THETA = 10_000_000
+LARGE_TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+SMALL_TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
 
 
-def qwen3_5(hidden_size: int, layers: int, **dimensions: Any) -> Config:
+def qwen3_5(
+    hidden_size: int,
+    layers: int,
+    tied: bool = False,
+    tower: Config = LARGE_TOWER,
+    **dimensions: Any,
+) -> Config:
     """A Qwen3.5-family model with MTP and vision. Every fourth layer has full attention."""
     mixture = "num_experts" in dimensions
     model_type = "qwen3_5_moe" if mixture else "qwen3_5"
@@ -40,10 +48,7 @@ def qwen3_5(hidden_size: int, layers: int, **dimensions: Any) -> Config:
         **dimensions,
     }
     vision = {
-        "depth": 27,
-        "hidden_size": 1152,
-        "intermediate_size": 4304,
-        "num_heads": 16,
+        **tower,
         "out_hidden_size": hidden_size,
         "hidden_act": "gelu_pytorch_tanh",
         "in_channels": 3,
@@ -56,7 +61,7 @@ def qwen3_5(hidden_size: int, layers: int, **dimensions: Any) -> Config:
     return {
         "architectures": [f"Qwen3_5{'Moe' if mixture else ''}ForConditionalGeneration"],
         "model_type": model_type,
-        "tie_word_embeddings": False,
+        "tie_word_embeddings": tied,
         "text_config": text,
         "vision_config": vision,
     }
@@ -128,6 +133,16 @@ SHAPES: dict[str, Config] = {
             "mask_token_id": 248077,
             "target_layer_ids": [1, 6, 11, 16, 22, 27, 32, 37],
         },
+    ),
+    "Qwen3.5-0.8B": qwen3_5(
+        hidden_size=1024,
+        layers=24,
+        tied=True,
+        tower=SMALL_TOWER,
+        intermediate_size=3584,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
     ),
 }
 

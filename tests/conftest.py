@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.capy_tiny import unpack
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -21,8 +23,8 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            wanted = config.getoption("emulate") or item.get_closest_marker("emulated")
-            if wanted and "nccl" not in item.name:
+            emulate = config.getoption("emulate") or item.get_closest_marker("emulated")
+            if emulate and "nccl" not in item.name:
                 item.fixturenames = ["emulator", *item.fixturenames]  # its siblings share the list
             else:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
@@ -48,13 +50,37 @@ def emulator():
 
 
 @pytest.fixture(scope="session")
-def fixtures():
-    """Reference models and outputs that are too large for the repository."""
-    default = Path(__file__).parents[2] / "shared" / "fixtures"
-    folder = Path(os.environ.get("CAPYFLASH_FIXTURES", default))
-    if not folder.is_dir():
-        pytest.skip(f"no reference fixtures at {folder}; set CAPYFLASH_FIXTURES")
-    return folder
+def capy_tiny(tmp_path_factory):
+    """A folder with the small trained model in `model`, and drafters in `dflash` and `dflash2`."""
+    return unpack(tmp_path_factory.mktemp("capy-tiny"))
+
+
+@pytest.fixture(scope="session")
+def capy_ninfer(capy_tiny):
+    """capy-tiny in groupwise integers, with MTP, vision, DFlash2 and a proposal head."""
+    from capyflash.weights.ninfer.convert import Conversion
+    from capyflash.weights.open import open_checkpoint
+    from capyflash.weights.recipes import RECIPES
+
+    path = capy_tiny / "capy-tiny.ninfer"
+    checkpoint = open_checkpoint(str(capy_tiny / "model"), drafter=str(capy_tiny / "dflash2"))
+    checkpoint.name = path.stem
+    Conversion(checkpoint, RECIPES["groupwise-int"]).write(path, torch.device("cpu"))
+    return path
+
+
+@pytest.fixture(scope="session")
+def third_party():
+    """Files that other projects wrote, which the repository does not carry.
+
+    A test skips only where there is no such folder at all. A file missing from it is a failure.
+    """
+    if named := os.environ.get("CAPYFLASH_FIXTURES"):
+        return Path(named)
+    shared = Path(__file__).parents[2] / "shared"
+    if not shared.exists():
+        pytest.skip("needs files that other projects wrote; set CAPYFLASH_FIXTURES")
+    return shared / "fixtures"
 
 
 @pytest.fixture(scope="session")

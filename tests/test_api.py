@@ -12,7 +12,7 @@ import pytest
 
 import capyflash
 from capyflash.frontend.options import Options
-from tests.frontend.loading import text_cases
+from tests.capy_tiny import text_cases
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[1]
@@ -31,8 +31,8 @@ print("".join(stream) == whole.text != "", len(whole.token_ids))
 
 
 @pytest.fixture(scope="module")
-def engine(fixtures):
-    model = fixtures / "capy-tiny" / "model"
+def engine(capy_tiny):
+    model = capy_tiny / "model"
     with capyflash.Engine(model, device="cpu", max_context=1024, max_concurrency=2) as engine:
         yield engine
 
@@ -45,8 +45,8 @@ def test_a_plain_script_with_no_guard_and_no_close(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (0, "started False\nTrue 6\n", "")
 
 
-def test_text_messages_and_ids_from_several_threads(engine, fixtures):
-    case = text_cases(fixtures)["arith_mul"]
+def test_text_messages_and_ids_from_several_threads(engine):
+    case = text_cases()["arith_mul"]
     prompts = [case["messages"][0]["content"], case["messages"], case["prompt_ids"]]
     with ThreadPoolExecutor() as pool:
         replies = pool.map(lambda p: engine.generate(p, thinking=False, temperature=0), prompts)

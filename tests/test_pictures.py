@@ -9,9 +9,9 @@ from PIL import Image
 
 import capyflash
 from bench.server import launched
+from tests.capy_tiny import FOLDER, picture_cases
 from tests.cli.conftest import command as command
 from tests.driver import on_gpu, setups
-from tests.frontend.loading import picture_cases
 from tests.frontend.media_files import data_uri, file_server, image_file
 from tests.server.dialects import DIALECTS
 from tests.server.harness import MODEL, Clients
@@ -21,8 +21,8 @@ PLACEMENTS = setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
 
 
 @pytest.fixture(scope="module")
-def model(fixtures):
-    return fixtures / "capy-tiny/model"
+def model(capy_tiny):
+    return capy_tiny / "model"
 
 
 def flags_of(setup):
@@ -35,26 +35,26 @@ def answer_of(case):
 
 
 @PLACEMENTS
-def test_the_command(fixtures, model, command, tmp_path, monkeypatch, setup):
-    cases, file = picture_cases(fixtures), tmp_path / "chat.json"
+def test_the_command(model, command, tmp_path, monkeypatch, setup):
+    cases, file = picture_cases(), tmp_path / "chat.json"
     if "tp" in setup and not on_gpu(setup):  # Each start of a second rank takes seconds.
         cases = {"video_last": cases["video_last"]}
-    monkeypatch.chdir(model.parent)
+    monkeypatch.chdir(FOLDER)
     for case in cases.values():
-        file.write_text(json.dumps(case["messages"]).replace(f"{model.parent}/", ""))
+        file.write_text(json.dumps(case["messages"]).replace(f"{FOLDER}/", ""))
         thinking = [] if case["enable_thinking"] else ["--no-thinking"]
         out = command(model, "--messages", file, *thinking, *flags_of(setup))
         assert out == f"{answer_of(case)}\n"
 
 
 @PLACEMENTS
-def test_the_protocols_in_turn(fixtures, model, tmp_path, setup):
+def test_the_protocols_in_turn(model, tmp_path, setup):
     flags = ["--model-id", MODEL, "--max-context", "1024", *flags_of(setup)]
     with launched(model, tmp_path, *flags) as real:
         real.wait_for_log("Serving")
         server = Clients(real.port)
         assert server.http.get("/props").json()["modalities"]["vision"]
-        for index, case in enumerate(picture_cases(fixtures).values()):
+        for index, case in enumerate(picture_cases().values()):
             medium, question = case["messages"][0]["content"]
             kind = medium["type"]
             uri = data_uri(Path(medium[kind]).read_bytes())
@@ -69,8 +69,8 @@ def test_the_protocols_in_turn(fixtures, model, tmp_path, setup):
             assert (prompt, output) == (len(case["prompt_ids"]), len(case["greedy_ids"]))
 
 
-def test_python_takes_paths_bytes_and_urls_of_files_as_people_have_them(fixtures, model):
-    case = picture_cases(fixtures)["image_left_right"]
+def test_python_takes_paths_bytes_and_urls_of_files_as_people_have_them(model):
+    case = picture_cases()["image_left_right"]
     medium, question = case["messages"][0]["content"]
     clean, sideways = Image.open(medium["image"]).convert("RGB"), Image.Exif()
     sideways[0x0112] = 6

@@ -6,7 +6,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    Qwen3_5ForCausalLM,
+    Qwen3_5MoeForCausalLM,
+    Qwen3Config,
+    Qwen3Model,
+)
 
 SPECIAL_TOKENS = [
     "<|endoftext|>",
@@ -102,6 +109,37 @@ def write_llama(folder):
         **COMMON,
     )
     return _write(folder, config, _shapes(LlamaForCausalLM, config), norm_offset=0.0)
+
+
+def write_dflash2(folder):
+    """A one-layer DFlash2 drafter for `write_qwen`'s models."""
+    block = {"mask_token_id": TOKEN_COUNT, "target_layer_ids": [0, 2], "conv_kernel_size": 2}
+    block |= {"conv_group_size": 16, "selector_rank": 64, "selector_top_k": 16}
+    config = Qwen3Config(
+        architectures=["DFlash2DraftModel"],
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=128,
+        layer_types=["sliding_attention"],
+        use_sliding_window=True,
+        sliding_window=64,
+        is_causal=False,
+        dflash_config=block,
+        **COMMON,
+    )
+    shapes = _shapes(Qwen3Model, config)
+    del shapes["embed_tokens.weight"]
+    shapes |= {"fc.weight": (128, 256), "hidden_norm.weight": (128,)}
+    shapes["candidate_selector.hidden_projection.weight"] = (64, 128)
+    for codebook in ("predecessor", "successor"):
+        shapes[f"candidate_selector.{codebook}_codebook"] = (VOCAB_SIZE, 64)
+    for part in ("attention", "mlp"):
+        shapes[f"layers.0.{part}_conv.base_kernel"] = (2, 2, 128)
+        shapes[f"layers.0.{part}_conv.kernel_projection.weight"] = (32, 128)
+    return _write(folder, config, shapes, norm_offset=0.0)
 
 
 def _shapes(architecture, config):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.frontend.loading import text_cases
+from tests.capy_tiny import text_cases
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[2]
@@ -34,10 +34,10 @@ def run(*arguments, **env):
     return result.stdout.decode(), result.stderr.decode()
 
 
-def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(fixtures, tmp_path):
-    case, report = text_cases(fixtures)["arith_budget"], tmp_path / "report.json"
+def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(capy_tiny, tmp_path):
+    case, report = text_cases()["arith_budget"], tmp_path / "report.json"
     flags = ["--greedy", "--thinking-budget", "8", "--print-token-ids", "--report-json", report]
-    model = str(fixtures / "capy-tiny" / "model")
+    model = str(capy_tiny / "model")
     out, err = run(
         "--prompt", "What is 17*23?", "--tp", "2", "--spec", "mtp", *flags, CAPYFLASH_MODEL=model
     )
@@ -55,12 +55,13 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(fixtures, tmp_path):
     assert record["rounds"] > 0 and 0 < record["accepted"] <= record["drafted"]
 
 
-def test_a_messages_file_as_windows_saves_it_with_raw_output(fixtures, tmp_path):
-    case, file = text_cases(fixtures)["tool_two_calls_think"], tmp_path / "chat.json"
+def test_a_messages_file_as_windows_saves_it_with_raw_output(capy_ninfer, tmp_path):
+    case, file = text_cases()["tool_two_calls_think"], tmp_path / "chat.json"
     chat = {"messages": case["messages"], "tools": case["tools"]}
     file.write_text(json.dumps(chat, ensure_ascii=False, indent=1), "utf-16", newline="\r\n")
-    model = fixtures / "capy-tiny" / "capy-tiny.ninfer"
-    out, err = run(model, "--messages", file, "--greedy", "--raw-output", "--log-level", "off")
+    out, err = run(
+        capy_ninfer, "--messages", file, "--greedy", "--raw-output", "--log-level", "off"
+    )
     assert out == case["greedy_text"] + "\n"
     assert err.lstrip().startswith("model ")
 

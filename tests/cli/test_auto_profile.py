@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from bench.shapes import write_config
 from capyflash.cli.arguments import Arguments
 from capyflash.cli.profile import apply_profile
 from capyflash.errors import SettingsError
@@ -19,12 +20,12 @@ def qwen(tmp_path_factory):
 
 
 @pytest.fixture
-def planned(command, fixtures, monkeypatch):
+def planned(command, tmp_path, monkeypatch):
     """The flags chosen for a real config, once they are seen to give the same plan when typed."""
     monkeypatch.setattr(planner, "free_host_bytes", lambda: 64 << 30)
 
     def run(model, vram, *typed):
-        line = ["plan", fixtures / "qwen" / model, "--random-weights", "nvfp4", *typed]
+        line = ["plan", write_config(model, tmp_path), "--random-weights", "nvfp4", *typed]
         head, table = command(*line, "--vram-mib", vram, "--profile", "auto").split("\n", 1)
         chosen = head.removeprefix("--profile auto chose: ")
         assert command(*line, "--vram-mib", vram, *chosen.split()) == table

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from bench.shapes import write_config
 from capyflash.weights.ninfer.convert import Conversion
 from tests.tiny_models import write_qwen
 from tests.weights.test_upgrade import as_version_2, write_old
@@ -56,9 +57,9 @@ def test_bad_command_lines(command, qwen, flags, cause):
     assert cause in command("convert", qwen, *flags.format(qwen=qwen).split(), fails=True)
 
 
-def test_a_drafter_for_another_model_is_refused(command, fixtures):
+def test_a_drafter_for_another_model_is_refused(command, tmp_path):
     model, drafter = (
-        fixtures / "qwen" / name for name in ("Qwen3.8-27B", "Qwen3.6-35B-A3B-DFlash")
+        write_config(name, tmp_path) for name in ("Qwen3.8-27B", "Qwen3.6-35B-A3B-DFlash")
     )
     line = ["convert", model, "--drafter", drafter, "--recipe", "fp8", "--dry-run"]
     assert "hidden_size 2048 does not fit" in command(*line, fails=True)

@@ -20,15 +20,14 @@ def test_every_stored_weight_is_counted(command, tmp_path, write):
     assert 1 < alone / facts["components"]["text"]["bytes"] < 1.3
 
 
-def test_an_artifact_with_every_component(command, fixtures):
-    path = fixtures / "capy-tiny/capy-tiny.ninfer"
-    facts = command("inspect", path, "--json", "--parameters")
+def test_an_artifact_with_every_component(command, capy_ninfer):
+    facts = command("inspect", capy_ninfer, "--json", "--parameters")
     assert facts["components"].keys() == {"text", "proposal", "mtp", "vision", "dflash2"}
     assert facts["components"]["text"]["formats"].keys() == {"bf16", "q4", "q5", "q8"}
     assert facts["parameters"]["text/layers/0/mlp/down"] == {"shape": [256, 512], "formats": ["q5"]}
     runs = [flags for flags, trial in facts["runs"].items() if not trial["error"]]
     assert runs == ["--tp 1", "--tp 2", "--spec mtp", "--spec dflash2", "--vision"]
-    assert "6 linear_attention + 2 full_attention" in command("inspect", path)
+    assert "6 linear_attention + 2 full_attention" in command("inspect", capy_ninfer)
 
 
 def test_a_config_alone_shows_what_a_recipe_would_take(command, tmp_path):

@@ -32,10 +32,8 @@ def test_the_table_and_the_code_agree():
     assert listed("Refused") == retired.REFUSED.keys()
 
 
-def test_the_table_has_every_flag_of_ninfer(fixtures):
-    interface = fixtures.parent / "spec/interface.md"
-    if not interface.exists():
-        pytest.skip(f"no description of ninfer's interface at {interface}")
+def test_the_table_has_every_flag_of_ninfer(third_party):
+    interface = third_party.parent / "spec/interface.md"
     section = interface.read_text().partition("## 1. Flags")[2].partition("\n## 2.")[0]
     assert {*re.findall(r"--[a-z][a-z0-9-]+", section)} == {name.split()[0] for name in TABLE}
 
@@ -62,8 +60,8 @@ def test_a_flag_inside_a_value_is_text():
 
 
 @pytest.mark.parametrize("line", PUBLISHED, ids=["mtp", "dflash2"])
-def test_a_published_line_serves(fixtures, tmp_path, line):
-    with real_server(fixtures / "capy-tiny/capy-tiny.ninfer", tmp_path, *line.split()) as server:
+def test_a_published_line_serves(capy_ninfer, tmp_path, line):
+    with real_server(capy_ninfer, tmp_path, *line.split()) as server:
         messages = [{"role": "user", "content": "What is 17*23?"}]
         reply = server.post("/v1/chat/completions", messages=messages, temperature=0).json()
         assert reply["choices"][0]["message"]["content"] == "17*23 = 391."

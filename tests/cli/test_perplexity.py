@@ -1,4 +1,5 @@
 import itertools
+import json
 import shutil
 
 import pytest
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from capyflash.cli.perplexity import default_corpus
 from capyflash.cli.scoring import windows
+from tests.capy_tiny import FOLDER
 from tests.tiny_models import TOKEN_COUNT, write_qwen
 from tests.weights.test_huggingface import take_tensors
 
@@ -99,10 +101,10 @@ def test_weights_that_give_nans_are_an_error_and_not_a_figure(command, qwen, tmp
     assert "no finite perplexity" in command(*line, fails=True)
 
 
-def test_capy_tiny_has_its_reference_perplexity(command, fixtures):
-    root = fixtures / "capy-tiny"
-    figures = command("perplexity", root / "model", "--text", root / "eval.txt", *CPU)
-    assert (figures["tokens"], figures["perplexity"]) == (5130, pytest.approx(1.9530, abs=1e-4))
+def test_capy_tiny_has_its_reference_perplexity(command, capy_tiny):
+    expected = json.loads((FOLDER / "perplexity.json").read_text())
+    figures = command("perplexity", capy_tiny / "model", "--text", FOLDER / "eval.txt", *CPU)
+    assert {name: figures[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 def test_smollm2_agrees_with_transformers(command, smollm2):

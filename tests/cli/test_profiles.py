@@ -60,14 +60,14 @@ def test_the_manual_has_the_named_profiles_and_a_file_that_reads(tmp_path):
     assert resolved(f"other --profile {path}").settings().model == "other"
 
 
-def test_27b_drafts_with_dflash2_where_there_is_one(fixtures):
+def test_27b_drafts_with_dflash2_where_there_is_one(capy_tiny, capy_ninfer):
     def drafting(model, more=""):
-        chosen = resolved(f"{fixtures}/capy-tiny/{model} --profile 27b {more}").settings()
+        chosen = resolved(f"{capy_tiny / model} --profile 27b {more}").settings()
         return chosen.spec, chosen.draft_tokens, chosen.lm_head_draft
 
-    assert drafting("model") == drafting("capy-tiny.ninfer", "--spec mtp") == ("mtp", 3, False)
-    assert drafting("capy-tiny.ninfer") == ("dflash2", 7, True)
-    assert drafting("model", f"--drafter {fixtures}/capy-tiny/dflash2") == ("dflash2", 7, True)
+    assert drafting("model") == drafting(capy_ninfer, "--spec mtp") == ("mtp", 3, False)
+    assert drafting(capy_ninfer) == ("dflash2", 7, True)
+    assert drafting("model", f"--drafter {capy_tiny}/dflash2") == ("dflash2", 7, True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """A warm answer equals the cold one, from every tier, on real ranks."""
 
 import errno
-import json
 import logging
 import random
 import shutil
@@ -15,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from capyflash.errors import RequestError
 from tests import tiny_models
+from tests.capy_tiny import text_cases
 from tests.driver import as_row, generate, on_gpu, setups, start
 
 TIERS = {
@@ -39,31 +39,30 @@ def first_logprobs(core, prompt):
 
 @setups("cpu-tp2", "gpu-tp1", "gpu-mailbox")
 @pytest.mark.parametrize("spec", ["off", "mtp", "dflash2"])
-def test_a_chat_continues_from_each_tier(fixtures, tmp_path, spec, setup):
-    tiny = fixtures / "capy-tiny"
-    cases = {case["name"]: case for case in json.loads((tiny / "cases.json").read_text())}
+def test_a_chat_continues_from_each_tier(capy_tiny, tmp_path, spec, setup):
+    cases = text_cases()
     call, result = cases["tool_shell_digits"], cases["tool_weather_result_think"]
     prompt, expected = result["prompt_ids"], result["greedy_ids"]
-    settings = {"max_context": 512, "spec": spec, **setup}
+    settings = {"max_context": 448, "spec": spec, **setup}
     if spec == "dflash2":
-        settings["drafter"] = str(tiny / spec)
+        settings["drafter"] = str(capy_tiny / spec)
 
     def continue_reply(core, cached):
         outcome = generate(core, prompt + expected[:20], len(expected) - 20).outcome
         assert (outcome.cached_tokens, outcome.token_ids) == (cached, expected[20:])
         return outcome.rounds
 
-    with start(tiny / "model", prefix_reuse=False, **settings) as core:
+    with start(capy_tiny / "model", prefix_reuse=False, **settings) as core:
         cold_rounds = continue_reply(core, cached=0)
     disk = {"disk_cache_dir": str(tmp_path), "disk_cache_gib": 1}
     for tier in (TIERS["device"], TIERS["host"] | disk):
-        with start(tiny / "model", **tier, **settings) as core:
+        with start(capy_tiny / "model", **tier, **settings) as core:
             assert generate(core, prompt, 19).tokens == expected[:19]
             if tier["host_kv_mib"]:  # push the pages off the device
                 assert generate(core, call["prompt_ids"], 3).tokens == call["greedy_ids"][:3]
             # Equal rounds show that the drafter's memory came back too.
             assert continue_reply(core, cached=len(prompt) + 18) == cold_rounds
-    with start(tiny / "model", **disk, **settings) as core:
+    with start(capy_tiny / "model", **disk, **settings) as core:
         assert continue_reply(core, cached=len(prompt) + 18) == cold_rounds
 
 

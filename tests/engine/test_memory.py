@@ -1,10 +1,9 @@
 """The memory plan, and the options that save memory."""
 
-import json
-
 import pytest
 import torch
 
+from bench.shapes import write_config
 from capyflash.cli.main import main
 from capyflash.errors import SettingsError
 from capyflash.formats.kv_cache import KV_FORMATS
@@ -12,6 +11,7 @@ from capyflash.planning.memory import make_plan
 from capyflash.runtime.messages import Budget
 from capyflash.runtime.settings import Settings
 from tests import tiny_models
+from tests.capy_tiny import select_cases, text_cases
 from tests.driver import as_row, generate, on_gpu, setups, start
 
 MIB = 1 << 20
@@ -52,8 +52,8 @@ def test_what_does_not_fit_is_refused_with_a_setting_that_does():
         plan((16000, 10000), max_context=4096, kv_capacity=100000)
 
 
-def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):
-    command = ["plan", str(fixtures / "qwen/Qwen3.8-27B"), "--random-weights", "nvfp4"]
+def test_the_27b_plan_needs_no_gpu_and_no_weights(tmp_path, capsys):
+    command = ["plan", str(write_config("Qwen3.8-27B", tmp_path)), "--random-weights", "nvfp4"]
     command += ["--kv-dtype", "int8", "--max-context", "262144"]
     assert not main([*command, "--tp", "2", "--vram-mib", "16303,16303"])
     rows = {line[:28].strip(): line[28:].split() for line in capsys.readouterr().out.splitlines()}
@@ -63,14 +63,11 @@ def test_the_27b_plan_needs_no_gpu_and_no_weights(fixtures, capsys):
 
 @setups("cpu-tp1", "gpu-tp1")
 @pytest.mark.parametrize("kv_dtype", KV_FORMATS)
-def test_every_cache_format_finds_the_needles(fixtures, kv_dtype, setup):
-    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
+def test_every_cache_format_finds_the_needles(capy_tiny, kv_dtype, setup):
     longest = 9000 if on_gpu(setup) else 1100
-    needles = [
-        c for c in cases if c["name"].startswith("needle") and len(c["prompt_ids"]) < longest
-    ]
-    with start(fixtures / "capy-tiny/model", kv_dtype=kv_dtype, max_context=8448, **setup) as core:
-        for case in needles:
+    needles = select_cases(lambda c: "needle" in c["name"] and len(c["prompt_ids"]) < longest)
+    with start(capy_tiny / "model", kv_dtype=kv_dtype, max_context=8448, **setup) as core:
+        for case in needles.values():
             assert (
                 generate(core, case["prompt_ids"], len(case["greedy_ids"])).tokens
                 == case["greedy_ids"]
@@ -78,9 +75,8 @@ def test_every_cache_format_finds_the_needles(fixtures, kv_dtype, setup):
 
 
 @setups("cpu-tp2", "gpu-tp1", "gpu-mailbox")
-def test_all_the_savings_together_keep_the_answer(fixtures, setup):
-    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
-    case = next(case for case in cases if case["name"] == "needle_1k_think")
+def test_all_the_savings_together_keep_the_answer(capy_tiny, setup):
+    case = text_cases()["needle_1k_think"]
     savings = {
         "kv_dtype": "rk4v4",
         "gdn_state_fp16": True,
@@ -88,9 +84,7 @@ def test_all_the_savings_together_keep_the_answer(fixtures, setup):
         "embedding_q4": True,
         "prefill_precision": "fp8",
     }
-    with start(
-        fixtures / "capy-tiny/model", max_context=2048, spec="mtp", **savings, **setup
-    ) as core:
+    with start(capy_tiny / "model", max_context=2048, spec="mtp", **savings, **setup) as core:
         assert (
             generate(core, case["prompt_ids"], len(case["greedy_ids"])).tokens == case["greedy_ids"]
         )

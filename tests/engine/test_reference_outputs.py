@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny_models
+from tests.capy_tiny import drafted_cases, select_cases
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
 
 FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
@@ -15,18 +16,14 @@ GPU_TOLERANCE = 0.2
 """Largest error in log-probabilities whose standard deviation is near 2.6."""
 
 
-def text_cases(fixtures):
-    cases = json.loads((fixtures / "capy-tiny/cases.json").read_text())
-    return [case for case in cases if "speculative" in case]
-
-
 @setups()
-def test_capy_tiny(fixtures, setup):
-    cases = text_cases(fixtures)
-    if setup.get("tp") == 2 and on_gpu(setup):
-        cases = [case for case in cases if len(case["greedy_ids"]) < 20]  # one card takes turns
+def test_capy_tiny(capy_tiny, setup):
+    if "tp" in setup and on_gpu(setup):  # Two ranks on one card take turns, so replies are short.
+        cases = select_cases(lambda c: "speculative" in c and len(c["greedy_ids"]) < 20).values()
+    else:  # Two ranks on a CPU leave out the 8k prompt, which shows no more than the 4k one.
+        cases = drafted_cases(5000 if "tp" in setup else 10_000).values()
     limits = {"max_context": 8448, "kv_capacity": 16384, "max_pending_requests": 64}
-    with start(fixtures / "capy-tiny/model", max_concurrency=8, **limits, **setup) as core:
+    with start(capy_tiny / "model", max_concurrency=8, **limits, **setup) as core:
         replies = [submit(core, case["prompt_ids"], len(case["greedy_ids"])) for case in cases]
         for case, reply in zip(cases, replies, strict=True):
             assert reply.wait().tokens == case["greedy_ids"], case["name"]
@@ -38,11 +35,11 @@ def test_capy_tiny(fixtures, setup):
 @pytest.mark.parametrize(
     "name", [*FILES, pytest.param("moe-groupwise", marks=pytest.mark.emulated)]
 )
-def test_ninfer_files(fixtures, name, setup):
-    expected = json.loads((fixtures / f"ninfer/{name}.expected.json").read_text())
-    logits = load_file(fixtures / f"ninfer/{name}.expected.safetensors")
+def test_ninfer_files(third_party, name, setup):
+    expected = json.loads((third_party / f"ninfer/{name}.expected.json").read_text())
+    logits = load_file(third_party / f"ninfer/{name}.expected.safetensors")
     count, worst = expected["token_count"], 0.0
-    with start(fixtures / f"ninfer/{name}.ninfer", max_concurrency=4, **setup) as core:
+    with start(third_party / f"ninfer/{name}.ninfer", max_concurrency=4, **setup) as core:
         assert core.token_count == count
         replies = [
             submit(core, case["prompt_ids"], len(case["greedy_ids"]), top_logprobs=count)

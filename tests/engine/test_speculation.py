@@ -9,25 +9,28 @@ from capyflash.engine.request import FinishReason, Thinking
 from capyflash.errors import ModelError, SettingsError
 from capyflash.runtime.sampling import Sampling
 from tests import tiny_models
+from tests.capy_tiny import STOP_TOKENS, drafted_cases, text_cases
 from tests.driver import generate, on_gpu, setups, start, submit
 
-STOPS = frozenset({1900, 1902})
 DRAFTERS = ("mtp", "dflash", "dflash2")
+TWO_RANK_CASES = (
+    "repeat_noise",
+    "repeat_think",
+    "repeat_unicode",
+    "needle_1k_think",
+    "tool_weather",
+    "tool_weather_result_think",
+)
 SAMPLED = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, frequency_penalty=0.1, seed=5)
 
 
 @pytest.fixture(scope="module")
-def tiny(fixtures):
-    return fixtures / "capy-tiny"
+def cases():
+    return text_cases()
 
 
-@pytest.fixture(scope="module")
-def cases(tiny):
-    return {case["name"]: case for case in json.loads((tiny / "cases.json").read_text())}
-
-
-def drafting(tiny, spec, **settings):
-    folder = {"drafter": str(tiny / spec)} if spec.startswith("dflash") else {}
+def drafting(capy_tiny, spec, **settings):
+    folder = {"drafter": str(capy_tiny / spec)} if spec.startswith("dflash") else {}
     return {"spec": spec, **folder, **settings}
 
 
@@ -51,20 +54,17 @@ def record_rounds(core):
 
 @setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
 @pytest.mark.parametrize("spec", DRAFTERS)
-def test_drafts_are_those_of_the_reference(tiny, cases, spec, setup):
-    chosen = [case for case in cases.values() if "speculative" in case]
-    if not on_gpu(setup):  # The long ones only take time: 1k is far past DFlash's window.
-        chosen = [case for case in chosen if len(case["prompt_ids"]) < 2048]
+def test_drafts_are_those_of_the_reference(capy_tiny, spec, setup):
+    # On a CPU the long prompts only take time: 1k is already far past DFlash's window.
+    chosen = drafted_cases(10_000 if on_gpu(setup) else 2048)
     if "tp" in setup:
-        chosen = [
-            c for c in chosen if c["name"].startswith(("repeat", "needle_1k", "tool_weather"))
-        ]
+        chosen = {name: chosen[name] for name in TWO_RANK_CASES}
     tokens = rounds = expected_rounds = 0
-    with start(tiny / "model", max_context=8448, **drafting(tiny, spec), **setup) as core:
+    with start(capy_tiny / "model", max_context=8448, **drafting(capy_tiny, spec), **setup) as core:
         recorded = record_rounds(core)
-        for case in chosen:
+        for case in chosen.values():
             recorded.clear()
-            outcome = generate(core, case["prompt_ids"], None, stop_tokens=STOPS).outcome
+            outcome = generate(core, case["prompt_ids"], None, stop_tokens=STOP_TOKENS).outcome
             expected = case["speculative"][spec]
             assert outcome.token_ids == case["greedy_ids"], case["name"]
             assert outcome.rounds == len(recorded)
@@ -80,9 +80,9 @@ def test_drafts_are_those_of_the_reference(tiny, cases, spec, setup):
 
 @setups("cpu-tp1", "cpu-tp2")
 @pytest.mark.parametrize("name", ["dense-groupwise", "dense-nvfp4"])
-def test_mtp_rounds_of_ninfer_files(fixtures, name, setup):
-    expected = json.loads((fixtures / f"ninfer/{name}.expected.json").read_text())
-    with start(fixtures / f"ninfer/{name}.ninfer", spec="mtp", **setup) as core:
+def test_mtp_rounds_of_ninfer_files(third_party, name, setup):
+    expected = json.loads((third_party / f"ninfer/{name}.expected.json").read_text())
+    with start(third_party / f"ninfer/{name}.ninfer", spec="mtp", **setup) as core:
         recorded = record_rounds(core)
         for case in expected["cases"]:
             recorded.clear()
@@ -93,10 +93,10 @@ def test_mtp_rounds_of_ninfer_files(fixtures, name, setup):
 
 
 @setups("gpu-tp1", emulated=["gpu-tp1"])
-def test_the_kernels_make_the_same_mtp_drafts(fixtures, setup):
-    cases = json.loads((fixtures / "ninfer/dense-groupwise.expected.json").read_text())["cases"]
+def test_the_kernels_make_the_same_mtp_drafts(third_party, setup):
+    cases = json.loads((third_party / "ninfer/dense-groupwise.expected.json").read_text())["cases"]
     with start(
-        fixtures / "ninfer/dense-groupwise.ninfer", spec="mtp", max_context=64, **setup
+        third_party / "ninfer/dense-groupwise.ninfer", spec="mtp", max_context=64, **setup
     ) as core:
         recorded = record_rounds(core)
         generate(core, cases[0]["prompt_ids"], len(cases[0]["greedy_ids"]) + 8)
@@ -105,15 +105,19 @@ def test_the_kernels_make_the_same_mtp_drafts(fixtures, setup):
 
 
 @setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
-def test_drafting_for_a_mixture_of_experts(fixtures, tmp_path, setup):
-    models = {"mtp": tiny_models.write_qwen(tmp_path, experts=7)}
-    models |= {} if "tp" in setup else {"dflash2": fixtures / "ninfer/moe-groupwise.ninfer"}
-    for spec, model in models.items():
-        replies = []
-        for name in ("off", spec):
-            with start(model, spec=name, max_context=64, **setup) as core:
-                replies.append(generate(core, [5, 6, 7], 8, sampling=SAMPLED, top_logprobs=1))
-        plain, drafted = replies
+def test_drafting_for_a_mixture_of_experts(tmp_path, setup):
+    model = tiny_models.write_qwen(tmp_path / "model", experts=7)
+    drafters = {"mtp": {}}
+    if "tp" not in setup:
+        drafters["dflash2"] = {"drafter": str(tiny_models.write_dflash2(tmp_path / "drafter"))}
+
+    def reply(**settings):
+        with start(model, max_context=64, **settings, **setup) as core:
+            return generate(core, [5, 6, 7], 8, sampling=SAMPLED, top_logprobs=1)
+
+    plain = reply()
+    for spec, settings in drafters.items():
+        drafted = reply(spec=spec, **settings)
         assert drafted.tokens == plain.tokens and drafted.outcome.drafted
         assert drafted.logprobs == plain.logprobs or not on_gpu(setup)
 
@@ -130,7 +134,7 @@ def mixed_requests(core, cases, length, together):
         ("story_c_system", 14, {"sampling": wide}),
         ("repeat_noise", 43, {}),
         ("repeat_noise", None, {"stop_after": 19}),
-        ("arith_budget", None, {"thinking": thinking, "stop_tokens": STOPS}),
+        ("arith_budget", None, {"thinking": thinking, "stop_tokens": STOP_TOKENS}),
     ]
     replies = []
     for name, max_new, fields in requests:
@@ -155,19 +159,19 @@ VARIANTS = [
 
 
 @setups()
-def test_text_is_that_of_plain_decoding(tiny, cases, setup):
+def test_text_is_that_of_plain_decoding(capy_tiny, cases, setup):
     # Two ranks are slow on one card or two cores, so they run fewer variants, all as batches.
     variants = (
         VARIANTS[4:5] if "tp_mailbox" in setup else VARIANTS[2:5] if "tp" in setup else VARIANTS
     )
     batching = itertools.cycle((True,) if "tp" in setup else (True, False))
     room = {"max_concurrency": 6, "kv_capacity": 8192}
-    with start(tiny / "model", **room, **setup) as core:
+    with start(capy_tiny / "model", **room, **setup) as core:
         plain = mixed_requests(core, cases, 200, together="tp" in setup)
     assert plain[0].token_ids[:150] != cases["story_a"]["greedy_ids"][:150]
     for (spec, settings), together in zip(variants, batching, strict=False):
-        settings = drafting(tiny, spec, **room, **settings)
-        with start(tiny / "model", **settings, **setup) as core:
+        settings = drafting(capy_tiny, spec, **room, **settings)
+        with start(capy_tiny / "model", **settings, **setup) as core:
             outcomes = mixed_requests(core, cases, 200, together)
         assert [o.token_ids for o in outcomes] == [o.token_ids for o in plain], settings
         assert [o.finish_reason for o in outcomes] == [o.finish_reason for o in plain]
@@ -177,10 +181,10 @@ def test_text_is_that_of_plain_decoding(tiny, cases, setup):
 
 
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
-def test_stored_drafter_and_proposal_head(tiny, cases, setup):
+def test_stored_drafter_and_proposal_head(capy_ninfer, cases, setup):
     case = cases["repeat_think"]
-    with start(tiny / "capy-tiny.ninfer", spec="auto", lm_head_draft=True, **setup) as core:
-        outcome = generate(core, case["prompt_ids"], None, stop_tokens=STOPS).outcome
+    with start(capy_ninfer, spec="auto", lm_head_draft=True, **setup) as core:
+        outcome = generate(core, case["prompt_ids"], None, stop_tokens=STOP_TOKENS).outcome
         assert core.drafter == "dflash2"
     assert outcome.token_ids == case["greedy_ids"] and outcome.accepted > 10
 
@@ -196,8 +200,8 @@ def test_a_round_stops_at_the_end_of_the_context(tmp_path, setup):
     assert outcomes[1].finish_reason is FinishReason.CONTEXT_CAPACITY
 
 
-def test_a_drafter_that_is_absent_or_foreign_stops_the_start(tiny, tmp_path):
+def test_a_drafter_that_is_absent_or_foreign_stops_the_start(capy_tiny, tmp_path):
     with pytest.raises(SettingsError, match=r"no dflash2 drafter.*--drafter"):
-        start(tiny / "model", device="cpu", spec="dflash2")
+        start(capy_tiny / "model", device="cpu", spec="dflash2")
     with pytest.raises(ModelError, match=r"drafter's .* does not fit"):
-        start(tiny_models.write_qwen(tmp_path), device="cpu", **drafting(tiny, "dflash"))
+        start(tiny_models.write_qwen(tmp_path), device="cpu", **drafting(capy_tiny, "dflash"))

@@ -70,8 +70,8 @@ class Scene:
 
 
 @pytest.fixture(scope="module")
-def folder(fixtures):
-    return fixtures / "capy-tiny/model"
+def folder(capy_tiny):
+    return capy_tiny / "model"
 
 
 @pytest.fixture(scope="module")
@@ -108,10 +108,10 @@ def test_patches_and_tower(folder, scene, device, monkeypatch):
 
 
 @devices
-def test_quantised_tower(fixtures, device):
-    expected = load_file(fixtures / "ninfer/moe-groupwise.expected.safetensors")
+def test_quantised_tower(third_party, device):
+    expected = load_file(third_party / "ninfer/moe-groupwise.expected.safetensors")
     assert expected["vision.grid_thw"].flatten().tolist() == [1, 4, 6]
-    tower = load_tower(fixtures / "ninfer/moe-groupwise.ninfer", device)
+    tower = load_tower(third_party / "ninfer/moe-groupwise.ninfer", device)
     got = tower((127.5 * (expected["vision.patches"].float() + 1)).to(device), 2, 3)
     assert error(got, expected["vision.output"]) < (1e-5 if device == CPU else 0.02)
 

@@ -36,17 +36,3 @@ def call(name, **values):
     """A call as the model writes it."""
     parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def text_cases(fixtures):
-    cases = json.loads((fixtures / "capy-tiny" / "cases.json").read_text())
-    return {case["name"]: case for case in cases if "grid_thw" not in case}
-
-
-def picture_cases(fixtures):
-    """Each opens with its image or video, which is given its whole path."""
-    folder = fixtures / "capy-tiny"
-    cases = [case for case in json.loads((folder / "cases.json").read_text()) if "grid_thw" in case]
-    for part in (case["messages"][0]["content"][0] for case in cases):
-        part[part["type"]] = str(folder / part[part["type"]])
-    return {case["name"]: case for case in cases}

@@ -7,9 +7,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from capyflash.frontend.options import Options
-from tests.frontend.loading import chat, load_frontend, picture_cases
+from tests.capy_tiny import picture_cases
+from tests.frontend.loading import chat, load_frontend
 from tests.frontend.media_files import TEMPLATE, image_file, noise, refused, video_file
-from tests.frontend.test_prompt import CALL, TEMPLATES
+from tests.frontend.test_prompt import CALL
 
 SQUARE, WIDE = noise(256, 256), noise(384, 256)
 FRAMES = [noise(96, 64, seed) for seed in range(4)]
@@ -36,40 +37,39 @@ def seeing(byte_model):
     return load_frontend(byte_model, TEMPLATE, vision=True)
 
 
-def test_reference_cases_give_their_prompt_ids_and_grids(fixtures):
-    frontend = load_frontend(fixtures / "capy-tiny/model", vision=True, allow_media_files=True)
-    for name, case in picture_cases(fixtures).items():
+def test_reference_cases_give_their_prompt_ids_and_grids(capy_tiny):
+    frontend = load_frontend(capy_tiny / "model", vision=True, allow_media_files=True)
+    for name, case in picture_cases().items():
         task = frontend.prepare(chat(*case["messages"]), Options(thinking=case["enable_thinking"]))
         [(pairs, rows, columns)] = case["grid_thw"]
         assert task.prompt == case["prompt_ids"], name
         assert [(2 * p.rows, 2 * p.columns) for p in task.pictures] == [(rows, columns)] * pairs
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
-def test_mixed_media_in_every_qwen_template(fixtures, name):
-    folder = fixtures / "capy-tiny/model"
-    template = (fixtures / "qwen/chat_templates" / f"qwen{name}.jinja").read_text()
+def test_mixed_media_in_chat_templates(capy_tiny, templates):
+    folder = capy_tiny / "model"
     messages = [
         user(text(" Look:"), video(), image(WIDE), text("and "), text("this"), image(SQUARE)),
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
         {"role": "tool", "content": [image(SQUARE), text(" Done.\n")]},
     ]
     oracle, start, end = AutoTokenizer.from_pretrained(folder), "<|vision_start|>", "<|vision_end|>"
-    markup = oracle.apply_chat_template(
-        messages,
-        chat_template=template,
-        add_generation_prompt=True,
-        add_vision_id=True,
-        tokenize=False,
-    )
-    pairs = [f"<{at} seconds>{start}{'<|video_pad|>' * 6}{end}" for at in (0.5, 2.5)]
-    markup = markup.replace(f"{start}<|video_pad|>{end}", "".join(pairs))
-    markup = markup.replace("<|image_pad|>", "{}").format(
-        *("<|image_pad|>" * count for count in (96, 64, 64))
-    )
-    options = Options(template_variables={"add_vision_id": True})
-    task = load_frontend(folder, template, vision=True).prepare(chat(*messages), options)
-    assert task.prompt == oracle.encode(markup)
+    for name, template in templates.items():
+        markup = oracle.apply_chat_template(
+            messages,
+            chat_template=template,
+            add_generation_prompt=True,
+            add_vision_id=True,
+            tokenize=False,
+        )
+        pairs = [f"<{at} seconds>{start}{'<|video_pad|>' * 6}{end}" for at in (0.5, 2.5)]
+        markup = markup.replace(f"{start}<|video_pad|>{end}", "".join(pairs))
+        markup = markup.replace("<|image_pad|>", "{}").format(
+            *("<|image_pad|>" * count for count in (96, 64, 64))
+        )
+        options = Options(template_variables={"add_vision_id": True})
+        task = load_frontend(folder, template, vision=True).prepare(chat(*messages), options)
+        assert task.prompt == oracle.encode(markup), name
 
 
 def test_typed_pads_neither_shift_nor_forge_pictures(seeing):

@@ -8,9 +8,9 @@ from transformers import AutoTokenizer
 from capyflash.errors import ModelError, RequestError
 from capyflash.frontend.options import Options
 from capyflash.frontend.prepare import MAX_PROMPT_BYTES
-from tests.frontend.loading import chat, load_frontend, text_cases, tool
+from tests.capy_tiny import text_cases
+from tests.frontend.loading import chat, load_frontend, tool
 
-TEMPLATES = ["3_5_think", "3_5_nothink", "3_6", "3_6_v2", "3_8", "3_8_v2"]
 TOOLS = [tool("write", path="string", lines={"type": "array", "description": "é <b> & 'c'"})]
 CALL = {"function": {"name": "write", "arguments": {"path": "a<b.c", "lines": ["x < y", 1]}}}
 HISTORY = [
@@ -27,8 +27,8 @@ HISTORY = [
 
 
 @pytest.fixture(scope="module")
-def folder(fixtures):
-    return fixtures / "capy-tiny" / "model"
+def folder(capy_tiny):
+    return capy_tiny / "model"
 
 
 @pytest.fixture(scope="module")
@@ -36,17 +36,12 @@ def oracle(folder):
     return AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
-def template(fixtures, request):
-    return (fixtures / "qwen" / "chat_templates" / f"qwen{request.param}.jinja").read_text()
-
-
 def shown(frontend, conversation, **options):
     return frontend.tokenizer.decode(frontend.prepare(conversation, Options(**options)).prompt)
 
 
-def test_reference_cases_give_their_prompt_ids(fixtures, capy_frontend):
-    for name, case in text_cases(fixtures).items():
+def test_reference_cases_give_their_prompt_ids(capy_frontend):
+    for name, case in text_cases().items():
         options = Options(
             thinking=case["enable_thinking"], reasoning_effort=case.get("reasoning_effort")
         )
@@ -55,14 +50,16 @@ def test_reference_cases_give_their_prompt_ids(fixtures, capy_frontend):
         assert (task.thinking is not None) == case["enable_thinking"], name
 
 
-@pytest.mark.parametrize("switches", [{}, {"thinking": False}, {"preserve_thinking": True}])
-def test_every_qwen_template_matches_transformers(folder, oracle, template, switches):
-    variables = {{"thinking": "enable_thinking"}.get(k, k): v for k, v in switches.items()}
-    expected = oracle.apply_chat_template(
-        HISTORY, TOOLS, chat_template=template, add_generation_prompt=True, **variables
-    )
-    task = load_frontend(folder, template).prepare(chat(*HISTORY, tools=TOOLS), Options(**switches))
-    assert task.prompt == expected["input_ids"]
+def test_chat_templates_match_transformers(folder, oracle, templates):
+    for name, template in templates.items():
+        frontend = load_frontend(folder, template)
+        for switches in ({}, {"thinking": False}, {"preserve_thinking": True}):
+            variables = {{"thinking": "enable_thinking"}.get(k, k): v for k, v in switches.items()}
+            expected = oracle.apply_chat_template(
+                HISTORY, TOOLS, chat_template=template, add_generation_prompt=True, **variables
+            )
+            task = frontend.prepare(chat(*HISTORY, tools=TOOLS), Options(**switches))
+            assert task.prompt == expected["input_ids"], (name, switches)
 
 
 def test_a_llama_template_matches_transformers(smollm2):
@@ -104,13 +101,15 @@ def test_text_never_becomes_a_control_token(capy_frontend):
         assert skeleton(prompt("\ud800" + spelling[1:])) == harmless
 
 
-def test_late_system_turns_stay_where_they_are(folder, template):
-    frontend = load_frontend(folder, template)
-    before = shown(frontend, chat(*HISTORY), thinking=True)
+def test_late_system_turns_stay_where_they_are(folder, templates):
     notes = [{"role": "system", "content": "One."}, {"role": "developer", "content": "Two.\n"}]
     turns = "<|im_start|>system\nOne.<|im_end|>\n<|im_start|>system\nTwo.<|im_end|>\n"
-    head, opening, tail = before.rpartition("<|im_start|>assistant")
-    assert shown(frontend, chat(*HISTORY, *notes), thinking=True) == head + turns + opening + tail
+    for name, template in templates.items():
+        frontend = load_frontend(folder, template)
+        before = shown(frontend, chat(*HISTORY), thinking=True)
+        head, opening, tail = before.rpartition("<|im_start|>assistant")
+        after = shown(frontend, chat(*HISTORY, *notes), thinking=True)
+        assert after == head + turns + opening + tail, name
 
 
 @pytest.mark.parametrize(
@@ -127,7 +126,7 @@ def test_effort_is_mapped_to_a_tier_that_the_template_knows(capy_frontend, oracl
 
 def test_the_operator_can_remap_an_effort(folder):
     frontend = load_frontend(folder, effort_map={"high": "low"})
-    assert "effort is set to low" in shown(frontend, chat("Hi"), reasoning_effort="high")
+    assert "a short time only" in shown(frontend, chat("Hi"), reasoning_effort="high")
 
 
 def test_results_are_sorted_into_call_order_and_broken_arguments_are_kept(capy_frontend):

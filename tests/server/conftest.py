@@ -49,11 +49,11 @@ def scripted(byte_frontend):
 
 
 @pytest.fixture(scope="package")
-def capy(fixtures, tmp_path_factory):
+def capy(capy_tiny, tmp_path_factory):
     """The trained model on two ranks, with speculation."""
     folder = tmp_path_factory.mktemp("capy")
     flags = ["--tp", "2", "--spec", "mtp", "--max-context", "2048", "--kv-capacity", "4096"]
     flags += ["--kv-lease-window", "64", "--prefill-chunk", "256"]
     flags += ["--temperature", "0", "--api-key", KEY, "--request-log-jsonl", folder / "log.jsonl"]
-    with real_server(fixtures / "capy-tiny" / "model", folder, *flags, key=KEY) as server:
+    with real_server(capy_tiny / "model", folder, *flags, key=KEY) as server:
         yield server

@@ -12,7 +12,8 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from tests.frontend.loading import text_cases, tool
+from tests.capy_tiny import text_cases
+from tests.frontend.loading import tool
 from tests.server.conftest import KEY
 from tests.server.dialects import DIALECTS, NO_THINKING, ChatCompletions
 from tests.server.harness import MODEL, wait_for
@@ -25,8 +26,8 @@ STORY = [{"role": "user", "content": "Tell me a story about a fox."}]
 
 
 @pytest.fixture(scope="module")
-def cases(fixtures):
-    return text_cases(fixtures)
+def cases():
+    return text_cases()
 
 
 @pytest.fixture(params=DIALECTS)
@@ -161,8 +162,8 @@ def test_large_output_limits_share_the_pool_and_a_long_prompt_shares_the_time(ca
     wait_for(lambda: capy.metrics()["requests_processing"] == 0)
 
 
-def test_limits_and_stops_cut_a_drafted_round_at_the_right_token(capy, cases, fixtures):
-    tokenizer = AutoTokenizer.from_pretrained(fixtures / "capy-tiny" / "model")
+def test_limits_and_stops_cut_a_drafted_round_at_the_right_token(capy, cases, capy_tiny):
+    tokenizer = AutoTokenizer.from_pretrained(capy_tiny / "model")
     case = cases["repeat_unicode"]
     for limit in (0, 2, 3, 4, 7):
         reply = complete(capy, case["messages"], max_tokens=limit)
@@ -194,11 +195,9 @@ def test_a_seeded_request_gives_the_same_text_alone_and_beside_others(capy):
     assert texts(7, n=3) == together[:3]
 
 
-def test_logprobs_are_those_of_transformers(capy, cases, fixtures):
+def test_logprobs_are_those_of_transformers(capy, cases, capy_tiny):
     case = cases["story_a"]
-    model = AutoModelForImageTextToText.from_pretrained(
-        fixtures / "capy-tiny" / "model", dtype=torch.float32
-    )
+    model = AutoModelForImageTextToText.from_pretrained(capy_tiny / "model", dtype=torch.float32)
     prompt, output = case["prompt_ids"], case["greedy_ids"][:6]
     with torch.no_grad():
         logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1, :1933]

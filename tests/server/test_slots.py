@@ -14,7 +14,7 @@ OPENING = [SYSTEM, {"role": "user", "content": "What is 3+4?"}]
 QUESTION = {"role": "user", "content": "What is the code for Bob?"}
 
 
-def start(fixtures, folder):
+def start(capy_tiny, folder):
     flags = [
         "--greedy",
         "--no-thinking",
@@ -23,7 +23,7 @@ def start(fixtures, folder):
         "--slot-save-path",
         folder / "slots",
     ]
-    return real_server(fixtures / "capy-tiny" / "model", folder, *flags)
+    return real_server(capy_tiny / "model", folder, *flags)
 
 
 def act(server, slot, action, **body):
@@ -35,15 +35,15 @@ def code_of(response):
 
 
 @pytest.fixture(scope="module")
-def restarted(fixtures, tmp_path_factory):
+def restarted(capy_tiny, tmp_path_factory):
     """A new server, whose forerunner answered `OPENING` and saved that chat."""
     folder = tmp_path_factory.mktemp("slots")
-    with start(fixtures, folder) as server:
+    with start(capy_tiny, folder) as server:
         last = server.events(CHAT, messages=OPENING, stream_options={"include_usage": True})[-1]
         slot, digest = last["id_slot"], last["session_digest"]
         saved = act(server, slot, "save", filename="Chat-1.BIN", if_digest=digest).json()
     (folder / "slots" / ".capyflash-killed.draft").write_bytes(b"CAPY")
-    with start(fixtures, folder) as server:
+    with start(capy_tiny, folder) as server:
         server.last, server.saved, server.slots = last, saved, folder / "slots"
         yield server
 
@@ -119,7 +119,7 @@ def test_the_next_turn_is_cached_in_every_protocol(capy, dialect):
 
 def test_claude_codes_attribution_and_marks_do_not_affect_the_lookup(capy):
     def usage(nonce, mark):
-        texts = [f"x-anthropic-billing-header: v={nonce};", "Answer in English. " * 30]
+        texts = [f"x-anthropic-billing-header: v={nonce};", "Answer in English. " * 40]
         system = [{"type": "text", "text": text, "cache_control": mark} for text in texts]
         return capy.post("/v1/messages", system=system, messages=[QUESTION], max_tokens=1).json()[
             "usage"

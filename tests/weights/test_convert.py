@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench.shapes import write_config
 from capyflash.errors import SettingsError
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.ninfer import convert, writer
@@ -18,6 +19,7 @@ from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint, open_outline
 from capyflash.weights.parameters import list_parameters
 from capyflash.weights.recipes import RECIPES
+from tests.capy_tiny import drafted_cases
 from tests.driver import setups, start, submit
 from tests.tiny_models import TOKEN_COUNT, write_llama, write_qwen
 from tests.weights import releases
@@ -66,8 +68,8 @@ def test_a_file_holds_what_quantize_loads(pristine_qwen, out, monkeypatch, recip
         assert ours.resource(role) == (pristine_qwen / role).read_bytes()
 
 
-def test_the_directory_agrees_with_ninfers_converter(fixtures, out):
-    root = fixtures / "capy-tiny"
+def test_the_directory_agrees_with_ninfers_converter(third_party, out):
+    root = third_party / "capy-tiny"
     ours = converted(root / "model", "groupwise-int", out, drafter=root / "dflash2")
     theirs = open_checkpoint(str(root / "capy-tiny.ninfer"))
     assert_same_parameters(ours, theirs)
@@ -80,8 +82,8 @@ def test_the_directory_agrees_with_ninfers_converter(fixtures, out):
 
 
 @pytest.mark.parametrize("name", ["dense-nvfp4", "dense-nvfp4-fp8", "moe-groupwise"])
-def test_quantised_artifacts_are_copied_whatever_the_recipe(fixtures, out, name):
-    path = fixtures / f"ninfer/{name}.ninfer"
+def test_quantised_artifacts_are_copied_whatever_the_recipe(third_party, out, name):
+    path = third_party / f"ninfer/{name}.ninfer"
     ours, theirs = converted(path, "fp8", out), open_checkpoint(str(path))
     assert ours.configs == theirs.configs
     assert meaning_of_uses(out) >= meaning_of_uses(path)
@@ -184,36 +186,36 @@ def test_a_large_artifact_is_split_into_parts(pristine_qwen, out, monkeypatch):
     assert_same_parameters(ours, open_checkpoint(str(pristine_qwen), quantize="nvfp4"))
 
 
-def test_the_real_27b_has_the_published_sizes(fixtures, tmp_path):
-    root = fixtures / "qwen"
-    drafter = str(root / "Qwen3.8-27B-DFlash2")
+def planned_27b_bytes(model, recipe, parent):
+    drafter = str(write_config("Qwen3.8-27B-DFlash2", parent))
+    directory = Conversion(open_outline(str(model), drafter), RECIPES[recipe]).plan.directory
+    assert (len(directory.bindings), len(directory.uses)) == (1513, 844)
+    return tensor_bytes(directory)
 
-    def planned(model, recipe):
-        directory = Conversion(open_outline(str(model), drafter), RECIPES[recipe]).plan.directory
-        assert (len(directory.bindings), len(directory.uses)) == (1513, 844)
-        return tensor_bytes(directory)
 
-    assert planned(root / "Qwen3.8-27B", "groupwise-int") == 20_424_296_864
-    release = releases.write_hollow(root / "unsloth-Qwen3.8-27B-NVFP4", tmp_path)
-    assert planned(release, "nvfp4-fp8") == 23_706_400_256
+def test_the_27b_has_the_published_sizes(tmp_path):
+    model = write_config("Qwen3.8-27B", tmp_path)
+    assert planned_27b_bytes(model, "groupwise-int", tmp_path) == 20_424_296_864
     # BF16 weights come with no calibrated input divisors: three floats in each of 56 layers.
-    assert planned(root / "Qwen3.8-27B", "nvfp4-fp8") == 23_706_400_256 - 4 * 3 * 56
+    assert planned_27b_bytes(model, "nvfp4-fp8", tmp_path) == 23_706_400_256 - 4 * 3 * 56
 
 
-def test_the_real_35b_has_the_published_sizes(fixtures):
-    folders = (str(fixtures / "qwen" / f"Qwen3.6-35B-A3B{end}") for end in ("", "-DFlash"))
+def test_the_27b_in_nvfp4_has_the_published_size(third_party, tmp_path):
+    release = releases.write_hollow(third_party / "qwen/unsloth-Qwen3.8-27B-NVFP4", tmp_path)
+    assert planned_27b_bytes(release, "nvfp4-fp8", tmp_path) == 23_706_400_256
+
+
+def test_the_35b_has_the_published_sizes(tmp_path):
+    folders = (str(write_config(f"Qwen3.6-35B-A3B{end}", tmp_path)) for end in ("", "-DFlash"))
     directory = Conversion(open_outline(*folders), RECIPES["groupwise-int"]).plan.directory
     assert (len(directory.bindings), len(directory.uses)) == (32713, 32184)
     assert tensor_bytes(directory) == 22_770_245_536
 
 
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
-def test_converted_capy_tiny_answers_its_cases(fixtures, out, setup):
-    root = fixtures / "capy-tiny"
-    converted(root / "model", "nvfp4", out, drafter=root / "dflash2")
-    cases = json.loads((root / "cases.json").read_text())
-    cases = [c for c in cases if "speculative" in c and len(c["prompt_ids"]) < 600]
-    assert len(cases) > 10
+def test_converted_capy_tiny_answers_its_cases(capy_tiny, out, setup):
+    converted(capy_tiny / "model", "nvfp4", out, drafter=capy_tiny / "dflash2")
+    cases = drafted_cases(longest_prompt=600).values()
     drafting = {"spec": "dflash2", "lm_head_draft": True}
     with start(out, max_concurrency=8, max_pending_requests=64, **drafting, **setup) as core:
         replies = [submit(core, case["prompt_ids"], len(case["greedy_ids"])) for case in cases]

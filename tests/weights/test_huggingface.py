@@ -41,13 +41,15 @@ def write_index(folder, weight_map):
         ("Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B-DFlash"),
     ],
 )
-def test_parameters_cover_the_real_tensor_lists_exactly(fixtures, model, drafter):
+def test_parameters_cover_the_real_tensor_lists_exactly(third_party, model, drafter):
     stored = {}
-    for line in (fixtures / "qwen" / (drafter or model) / "tensors.tsv").read_text().splitlines():
+    for line in (
+        (third_party / "qwen" / (drafter or model) / "tensors.tsv").read_text().splitlines()
+    ):
         name, _, shape = line.split("\t")
         stored[name] = tuple(map(int, shape.split(",")))
-    configs = Folder(fixtures / "qwen" / model).model_configs()
-    own = Folder(fixtures / "qwen" / drafter).drafter_configs() if drafter else configs
+    configs = Folder(third_party / "qwen" / model).model_configs()
+    own = Folder(third_party / "qwen" / drafter).drafter_configs() if drafter else configs
     names, located = Names(own, stored), {}
     for name, shape in parameter_shapes(configs | own).items():
         if name.split("/")[0] in own:
@@ -57,10 +59,9 @@ def test_parameters_cover_the_real_tensor_lists_exactly(fixtures, model, drafter
     assert located == stored
 
 
-def test_a_folder_agrees_with_the_artifact_converted_from_it(fixtures):
-    root = fixtures / "capy-tiny"
-    folder = open_checkpoint(str(root / "model"), drafter=str(root / "dflash2"))
-    artifact = open_checkpoint(str(root / "capy-tiny.ninfer"))
+def test_a_folder_agrees_with_the_artifact_converted_from_it(capy_tiny, capy_ninfer):
+    folder = open_checkpoint(str(capy_tiny / "model"), drafter=str(capy_tiny / "dflash2"))
+    artifact = open_checkpoint(str(capy_ninfer))
     assert folder.configs.keys() == artifact.configs.keys()
     for name, shape in parameter_shapes(folder.configs).items():
         original, converted = folder.tensor(name, shape), artifact.tensor(name, shape)
@@ -146,8 +147,8 @@ def test_shards_a_multimodal_prefix_and_an_unlisted_mtp_file(qwen, pristine_qwen
 
 
 @pytest.mark.parametrize("layout", ["indexed", "unlisted", "together", "nested", "merged"])
-def test_every_component_is_found_however_a_release_stores_it(fixtures, tmp_path, layout):
-    source = fixtures / "capy-tiny/model"
+def test_every_component_is_found_however_a_release_stores_it(capy_tiny, tmp_path, layout):
+    source = capy_tiny / "model"
     shutil.copy(source / "config.json", tmp_path)
     files = {"mtp.": "model_mtp", "model.visual.": "model_visual"}
     if layout == "indexed":

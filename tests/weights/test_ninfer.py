@@ -22,15 +22,16 @@ REFERENCES = [
 MATRICES = ["bf16", "q4", "q5", "q6", "q8", "fp8", "nvfp4", "bank", "fused", "mixed"]
 
 
-def open_reference(fixtures, name):
-    expected = fixtures / "ninfer" / f"{name.removesuffix('-sharded')}.expected.json"
-    checkpoint = open_checkpoint(str(fixtures / "ninfer" / f"{name}.ninfer"))
+def open_reference(third_party, name):
+    expected = third_party / "ninfer" / f"{name.removesuffix('-sharded')}.expected.json"
+    checkpoint = open_checkpoint(str(third_party / "ninfer" / f"{name}.ninfer"))
     return checkpoint, json.loads(expected.read_text())
 
 
 @pytest.mark.parametrize("reference", REFERENCES)
-def test_reference_files_decode_bit_for_bit(fixtures, reference):
-    checkpoint, expected = open_reference(fixtures, reference)
+def test_reference_files_decode_bit_for_bit(third_party, reference):
+    checkpoint, expected = open_reference(third_party, reference)
+    assert expected["parameters"]
     for name, parameter in expected["parameters"].items():
         values = checkpoint.tensor(name, tuple(parameter["shape"]))
         assert hashlib.sha256(values.numpy().tobytes()).hexdigest() == parameter["sha256"], name
@@ -40,17 +41,17 @@ def test_reference_files_decode_bit_for_bit(fixtures, reference):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("reference", ["formats-sharded", "dense-nvfp4-fp8", "moe-groupwise"])
-def test_blocks_of_reference_files(fixtures, reference, device):
-    checkpoint, expected = open_reference(fixtures, reference)
+def test_blocks_of_reference_files(third_party, reference, device):
+    checkpoint, expected = open_reference(third_party, reference)
     for name, parameter in expected["parameters"].items():
         if len(parameter["shape"]) == 2:
             assert_blocks_match_the_whole(checkpoint, name, tuple(parameter["shape"]), device)
 
 
-def test_components_and_proposal_head(fixtures):
-    checkpoint = open_checkpoint(str(fixtures / "capy-tiny" / "capy-tiny.ninfer"))
+def test_components_and_proposal_head(capy_ninfer):
+    checkpoint = open_checkpoint(str(capy_ninfer))
     assert set(checkpoint.configs) == {"text", "mtp", "vision", "dflash2"}
-    assert (checkpoint.name, checkpoint.proposal_rows) == ("capy-tiny", 1024)
+    assert (checkpoint.name, checkpoint.proposal_rows) == ("capy-tiny", 1408)
 
 
 @pytest.mark.parametrize("cuts", [(), (3, 1001, 1002, 20_001)], ids=["one file", "parts"])

@@ -24,13 +24,12 @@ def test_missing_paths_are_not_taken_for_hub_ids(path, tmp_path, monkeypatch):
         resolve(path)
 
 
-def test_a_drafter_replaces_the_stored_one_of_either_kind(fixtures):
-    root = fixtures / "capy-tiny"
-    checkpoint = open_checkpoint(str(root / "capy-tiny.ninfer"), drafter=str(root / "dflash"))
+def test_a_drafter_replaces_the_stored_one_of_either_kind(capy_tiny, capy_ninfer):
+    checkpoint = open_checkpoint(str(capy_ninfer), drafter=str(capy_tiny / "dflash"))
     assert set(checkpoint.configs) == {"text", "mtp", "vision", "dflash"}
-    assert checkpoint.proposal_rows == 1024
+    assert checkpoint.proposal_rows == 1408
     assert checkpoint.formats("dflash/feature_projection", (256, 768))[0][1] is Format.DENSE
-    stored = open_checkpoint(str(root / "capy-tiny.ninfer")).tensor("text/final_norm", (256,))
+    stored = open_checkpoint(str(capy_ninfer)).tensor("text/final_norm", (256,))
     assert_same_bits(checkpoint.tensor("text/final_norm", (256,)), stored)
     with refused("has no tensor dflash2/final_norm"):
         checkpoint.tensor("dflash2/final_norm", (256,))

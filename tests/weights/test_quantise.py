@@ -36,8 +36,8 @@ def recipe(tmp_path):
     return write
 
 
-def test_integers_are_those_of_ninfers_converter(fixtures):
-    root = fixtures / "capy-tiny"
+def test_integers_are_those_of_ninfers_converter(third_party):
+    root = third_party / "capy-tiny"
     theirs = open_checkpoint(str(root / "capy-tiny.ninfer"))
     drafter = str(root / "dflash2")
     ours = open_checkpoint(str(root / "model"), drafter=drafter, quantize="groupwise-int")
@@ -81,8 +81,8 @@ def test_values_depend_on_neither_slice_nor_device(
     assert_blocks_match_the_whole(checkpoint, *DOWN, device)
 
 
-def test_quantised_weights_are_not_quantised_again(fixtures):
-    path, name = str(fixtures / "ninfer/dense-groupwise.ninfer"), "text/layers/0/mlp/down"
+def test_quantised_weights_are_not_quantised_again(capy_ninfer):
+    path, name = str(capy_ninfer), "text/layers/0/mlp/down"
     stored, asked = open_checkpoint(path), open_checkpoint(path, quantize="nvfp4")
     assert asked.formats(name, (256, 512)) == [(range(256), Format.Q5)]
     assert_same_bits(asked.tensor(name, (256, 512)), stored.tensor(name, (256, 512)))

@@ -79,9 +79,9 @@ def test_a_config_alone_gives_mtp_and_a_proposal_head(config_only):
     ("recipe", "artifact"),
     [("groupwise-int", "capy-tiny/capy-tiny.ninfer"), ("nvfp4", "ninfer/dense-nvfp4.ninfer")],
 )
-def test_recipes_choose_the_formats_of_converted_files(fixtures, recipe, artifact):
-    stored = open_checkpoint(str(fixtures / artifact))
-    made_up = open_checkpoint(str(fixtures / artifact), random_weights=recipe)
+def test_recipes_choose_the_formats_of_converted_files(third_party, recipe, artifact):
+    stored = open_checkpoint(str(third_party / artifact))
+    made_up = open_checkpoint(str(third_party / artifact), random_weights=recipe)
     shapes = parameter_shapes(stored.configs)
     shapes["proposal/head"] = (stored.proposal_rows, stored.configs["text"]["hidden_size"])
     for name, shape in shapes.items():

@@ -274,16 +274,16 @@ def test_methods_that_cannot_be_read_are_refused_on_opening(one_module, config, 
         one_module({"weight": torch.ones(1)}, **config)
 
 
-def test_the_real_quantisation_configs_are_accepted(fixtures):
-    folders = sorted((fixtures / "qwen").glob("*-NVFP4"))
+def test_the_real_quantisation_configs_are_accepted(third_party):
+    folders = sorted((third_party / "qwen").glob("*-NVFP4"))
     methods = [Folder(folder).quantization().quant_method for folder in folders]
     assert methods == ["modelopt", "modelopt", "compressed-tensors"]
 
 
 def test_every_tensor_of_a_real_release_is_used_or_knowingly_ignored(
-    fixtures, tmp_path, monkeypatch
+    third_party, tmp_path, monkeypatch
 ):
-    listing = fixtures / "qwen/unsloth-Qwen3.8-27B-NVFP4"
+    listing = third_party / "qwen/unsloth-Qwen3.8-27B-NVFP4"
     checkpoint = open_checkpoint(str(releases.write_hollow(listing, tmp_path)))
     used, view = set(), Shards.view
     monkeypatch.setattr(Shards, "view", lambda self, name: used.add(name) or view(self, name))
@@ -298,7 +298,7 @@ def test_every_tensor_of_a_real_release_is_used_or_knowingly_ignored(
     assert {name.rpartition(".")[2] for name in ignored} == {"k_scale", "v_scale"}
 
 
-def test_a_file_larger_than_memory_opens(fixtures, tmp_path):
-    folder = releases.write_hollow(fixtures / "qwen/Qwen3.6-35B-A3B", tmp_path)
+def test_a_file_larger_than_memory_opens(third_party, tmp_path):
+    folder = releases.write_hollow(third_party / "qwen/Qwen3.6-35B-A3B", tmp_path)
     assert (folder / "model.safetensors").stat().st_size > 70e9
     assert not open_checkpoint(str(folder)).tensor("text/final_norm", (2048,)).any()

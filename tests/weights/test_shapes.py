@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from bench.shapes import SHAPES, write_config
 from capyflash.model.config import dflash_config, text_config
 from capyflash.weights.architecture import Architecture
@@ -18,19 +16,20 @@ def members(config, path=()):
             yield (*path, key), value
 
 
-def test_every_stated_value_is_the_published_one(fixtures):
+def test_every_stated_value_is_the_published_one(third_party):
     for name, config in SHAPES.items():
-        published = json.loads((fixtures / "qwen" / name / "config.json").read_text())
+        published = json.loads((third_party / "qwen" / name / "config.json").read_text())
         assert [m for m in members(config) if m not in list(members(published))] == [], name
 
 
-@pytest.mark.parametrize("names", [list(SHAPES)[:2], list(SHAPES)[2:]])
-def test_no_value_that_matters_is_left_out(fixtures, tmp_path, names):
-    def parsed(model, drafter):
-        configs = Folder(model).model_configs()
-        drafting = Folder(drafter).drafter_configs()
+def test_no_value_that_matters_is_left_out(third_party, tmp_path):
+    def parsed(parent, model, drafter=None):
+        configs = Folder(parent / model).model_configs()
         text = text_config(configs["text"])
-        return Architecture.of(configs | drafting), text, dflash_config(*drafting.values(), text)
+        drafters = Folder(parent / drafter).drafter_configs() if drafter else {}
+        blocks = [dflash_config(config, text) for config in drafters.values()]
+        return Architecture.of(configs | drafters), text, blocks
 
-    published = parsed(*(fixtures / "qwen" / name for name in names))
-    assert parsed(*(write_config(name, tmp_path) for name in names)) == published
+    names = [write_config(name, tmp_path).name for name in SHAPES]
+    for pair in (names[:2], names[2:4], names[4:]):
+        assert parsed(tmp_path, *pair) == parsed(third_party / "qwen", *pair)

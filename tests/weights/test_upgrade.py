@@ -7,6 +7,7 @@ import struct
 
 import pytest
 
+from bench.shapes import write_config
 from capyflash.errors import ModelError, SettingsError
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.ninfer.components import describe_components
@@ -106,8 +107,8 @@ def small(small_artifact, monkeypatch):
     "name",
     ["capy-tiny/capy-tiny", "ninfer/dense-nvfp4", "ninfer/dense-nvfp4-fp8", "ninfer/moe-groupwise"],
 )
-def test_an_upgraded_file_is_the_model_it_was(fixtures, tmp_path, monkeypatch, name):
-    path, new = fixtures / f"{name}.ninfer", tmp_path / "new.ninfer"
+def test_an_upgraded_file_is_the_model_it_was(third_party, tmp_path, monkeypatch, name):
+    path, new = third_party / f"{name}.ninfer", tmp_path / "new.ninfer"
     Upgrade(write_old(tmp_path / "old.ninfer", *as_version_2(path, monkeypatch))).write(new)
     ours, theirs = open_checkpoint(str(new)), open_checkpoint(str(path))
     assert (ours.configs, ours.proposal_rows) == (theirs.configs, theirs.proposal_rows)
@@ -126,17 +127,16 @@ def test_an_upgraded_file_is_the_model_it_was(fixtures, tmp_path, monkeypatch, n
 @pytest.mark.parametrize(
     ("model_id", "model", "drafter", "bindings", "uses"),
     [
-        ("qwen3.6-27b", "Qwen3.6-27B", None, 1422, 785),
+        ("qwen3.6-27b", "Qwen3.8-27B", None, 1422, 785),
         ("qwen3.8-27b", "Qwen3.8-27B", None, 1422, 785),
         ("qwen3.8-27b", "Qwen3.8-27B", "Qwen3.8-27B-DFlash2", 1513, 844),
         ("qwen3.6-35b-a3b", "Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B-DFlash", 32713, 32184),
     ],
 )
 def test_published_models_get_their_real_configs(
-    fixtures, tmp_path, model_id, model, drafter, bindings, uses
+    tmp_path, model_id, model, drafter, bindings, uses
 ):
-    root = fixtures / "qwen"
-    real = open_outline(str(root / model), drafter and str(root / drafter))
+    real = open_outline(*(name and str(write_config(name, tmp_path)) for name in (model, drafter)))
     planned = Conversion(real, RECIPES["groupwise-int"]).plan.directory
     size = planned.objects[-1].offset + planned.objects[-1].bytes
     upgraded = Upgrade(
