@@ -13,7 +13,6 @@ from capyflash.engine.request import FinishReason, Outcome
 from capyflash.errors import CapyflashError, RequestError
 from capyflash.frontend.chat import ToolCall, read_chat
 from capyflash.frontend.events import Event, Text, Transcript
-from capyflash.frontend.fields import Fields
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Options, OutputFormat, Policy
 from capyflash.frontend.prepare import Frontend, Prompt
@@ -173,6 +172,6 @@ def _read_input(prompt: Input, tools: Sequence[Mapping[str, Any]], vision: bool)
         if tools:
             raise RequestError("tools need messages; token ids skip the template", param="tools")
         return [int(token) for token in items]
-    chat = read_chat(Fields({"messages": items, "tools": list(tools)}))
+    chat = read_chat({"messages": items, "tools": list(tools)})
     chat.refuse_unreadable(vision)
     return chat

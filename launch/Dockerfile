@@ -13,6 +13,7 @@ RUN pip install -r /requirements/build.txt && pip install --target /toolkit -r /
 ENV CUDACXX=/toolkit/nvidia/cu13/bin/nvcc LIBRARY_PATH=/toolkit/nvidia/cu13/lib
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
+COPY launch launch
 COPY csrc csrc
 COPY capyflash capyflash
 RUN pip wheel --no-deps --no-build-isolation --wheel-dir /wheels \

@@ -1,47 +1,72 @@
-"""The package as pip builds it, less the CUDA extension, run from outside the checkout."""
+"""The package as pip builds and installs it, less the CUDA extension, outside the checkout."""
 
+import importlib.metadata
+import json
 import re
-import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 import httpx
-
-from tests.tiny_models import write_qwen
+import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
+TORCH_AND_ITS_CUDA = re.compile("torch$|triton$|nvidia-|cuda-")
 
 
 def pip(*arguments):
     command = [sys.executable, "-m", "pip", "--disable-pip-version-check", *arguments]
-    done = subprocess.run([*command, "--no-deps", "--no-index"], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_a_wheel_serves_the_chat_page_and_an_answer(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    pip("wheel", ROOT, "--no-build-isolation", "-C", "cmake.define.CAPYFLASH_CUDA=OFF")
-    (wheel,) = tmp_path.glob("*.whl")
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    offline = ("--no-build-isolation", "--no-deps", "--no-index")
+    pip("wheel", ROOT, *offline, "--wheel-dir", folder, "-C", "cmake.define.CAPYFLASH_CUDA=OFF")
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
+def test_the_wheel_holds_every_file_of_the_package(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     files = (path for path in (ROOT / "capyflash").rglob("*") if path.is_file())
     assert packed == {str(f.relative_to(ROOT)) for f in files if f.suffix not in (".pyc", ".so")}
 
-    # Borrowed as plain folders, whose own .pth files, the editable install's too, are not read.
-    home = tmp_path / "venv"
+
+def test_every_dependency_has_an_upper_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    for line in (*project["project"]["dependencies"], *project["build-system"]["requires"]):
+        assert "<" in {specifier.operator for specifier in Requirement(line).specifier}, line
+
+
+def environment_with_torch(home):
+    """It links the installed torch, whose download would take minutes, and holds nothing else."""
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    pip("--python", home / "bin/python", "install", "--ignore-installed", wheel)
-    with (packages / "capyflash/server/page.html").open("a") as page:
-        page.write("<!-- installed -->")  # to tell it from the checkout's
+    for found in importlib.metadata.distributions():
+        if TORCH_AND_ITS_CUDA.match(found.name):
+            for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+                if not (packages / top).exists():
+                    (packages / top).symlink_to(found.locate_file(top))
+    return home
 
-    command = [home / "bin/capyflash-serve", write_qwen(tmp_path / "qwen"), "--port", "0"]
-    command += ["--device", "cpu", "--profile", "auto"]
+
+@pytest.mark.timeout(600)
+def test_two_ranks_serve_on_the_newest_dependencies(wheel, smollm2, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    home = environment_with_torch(tmp_path / "venv")
+    pip("--python", home / "bin/python", "install", "--no-compile", wheel)
+
+    command = [home / "bin/capyflash-serve", smollm2, "--port", "0", "--device", "cpu"]
+    command += ["--tp", "2", "--profile", "auto", "--max-context", "256"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             log = ""
@@ -52,10 +77,16 @@ def test_a_wheel_serves_the_chat_page_and_an_answer(tmp_path, monkeypatch):
             assert "Serving" in log, log
             url = re.search(r"http://[\d.:]+", log)[0]
             with httpx.Client(base_url=url, timeout=None, trust_env=False) as client:
-                assert client.get("/").text.endswith("<!-- installed -->")
-                messages = [{"role": "user", "content": "Hi"}]
-                body = {"messages": messages, "max_tokens": 3, "ignore_eos": True}
-                reply = client.post("/v1/chat/completions", json=body).json()
-            assert reply["usage"]["completion_tokens"] == 3
+                assert "<title>" in client.get("/").text
+                messages = [{"role": "user", "content": "What is the capital of France?"}]
+                body = {"messages": messages, "max_tokens": 8, "temperature": 0}
+                schema = {"name": "city", "schema": {"enum": ["Paris", "Lyon"]}}
+                as_json = {"response_format": {"type": "json_schema", "json_schema": schema}}
+                text, constrained = (
+                    client.post("/v1/chat/completions", json=request).json()["choices"][0]
+                    for request in (body, body | as_json)
+                )
         finally:
             server.terminate()
+    assert "Paris" in text["message"]["content"]
+    assert json.loads(constrained["message"]["content"]) in schema["schema"]["enum"]
