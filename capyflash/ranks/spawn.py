@@ -69,13 +69,11 @@ def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child"
     # -P keeps the script's own folder off the import path.
     command = [sys.executable, *flags, "-P", child.__file__, name, str(os.getpid())]
     sentinel, held_by_child = os.pipe()
-    start = functools.partial(
-        subprocess.Popen,
-        command,
-        stdin=subprocess.PIPE,
-        cwd="/",
-        pass_fds=[held_by_child, *pickler.descriptors],
-    )
+    descriptors = [held_by_child, *pickler.descriptors]
+
+    def start() -> _Popen:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, cwd="/", pass_fds=descriptors)
+
     started: Future[_Popen] = Future()
     try:
         _starter(os.getpid()).put((start, started))
