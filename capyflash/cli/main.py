@@ -64,11 +64,19 @@ def _run(arguments: Arguments) -> int:
 
 def _add_profile(arguments: Arguments) -> None:
     """This takes seconds, and a signal meanwhile must end a server with 0, as it would later."""
+    received = []
+
+    def interrupt(number: int, _: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt  # Unwinding deletes the temporary copy of the model's headers.
+
     heeded = (signal.SIGINT, signal.SIGTERM) if arguments.command == SERVE else ()
-    before = {number: signal.signal(number, lambda *_: os._exit(0)) for number in heeded}
+    before = {number: signal.signal(number, interrupt) for number in heeded}
     try:
         apply_profile(arguments)
     finally:
+        if received:  # An interrupted import may raise anything, or nothing.
+            os._exit(0)
         for number, handler in before.items():
             signal.signal(number, handler)
 

@@ -9,7 +9,7 @@ from capyflash.profiles.launch import Launch
 from capyflash.profiles.placement import Placement, placements, usable_cards
 from capyflash.profiles.precedence import not_overruled
 from capyflash.profiles.split import Fit, SplitSearch, asked_tokens
-from capyflash.ranks.selection import describe_unused, gpu_count, warn_of_cpu
+from capyflash.ranks.selection import warn_of_cpu
 
 log = logging.getLogger(__name__)
 
@@ -43,13 +43,11 @@ def auto_profile(launch: Launch) -> FlagValues:
         search = _Search(launch, planner)
         if not cards:
             return {"device": "cpu", **search.features()}
+        log.info("Looking for the settings that suit this model and these cards")
         with without_warnings():
             best = search.best_fit(placements(cards, explicit, planner))
     if best.refusal:
         raise best.refusal
-    chose_cards = not explicit.keys() & {"device", "devices", "vram_mib"}
-    if chose_cards and "devices" in best.flags and gpu_count() > 2:
-        log.warning("%s", describe_unused(best.flags["devices"]))
     return best.flags | search.sizes(best)
 
 

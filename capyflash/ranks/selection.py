@@ -29,12 +29,12 @@ def choose_devices(settings: Settings) -> list[torch.device]:
 def announce_devices(settings: Settings) -> list[torch.device]:
     """As `choose_devices`, with a notice if that leaves out GPUs that the user may count on."""
     devices = choose_devices(settings)
-    if _names_devices(settings):
-        return devices
     if devices[0].type == "cpu":
-        warn_of_cpu()
+        if not _names_devices(settings):
+            warn_of_cpu()
     elif gpu_count() > len(devices):
-        log.warning("%s", describe_unused([device.index for device in devices]))
+        level = logging.INFO if _names_devices(settings) else logging.WARNING
+        log.log(level, "%s", _describe_unused([device.index for device in devices]))
     return devices
 
 
@@ -77,7 +77,7 @@ def warn_of_cpu() -> None:
         log.warning("no GPU found; running on the CPU in float32")
 
 
-def describe_unused(used: list[int]) -> str:
+def _describe_unused(used: list[int]) -> str:
     if len(used) == 1:
         choice, cure = f"GPU {used[0]}", "--tp 2 splits the model over two"
     else:

@@ -9,6 +9,7 @@ from capyflash.cli.arguments import Arguments
 from capyflash.cli.profile import apply_profile
 from capyflash.errors import SettingsError
 from capyflash.planning import planner
+from capyflash.ranks.cards import find_cards
 from tests.cli import fake_gpus
 from tests.cli.fake_gpus import card
 from tests.tiny_models import write_qwen
@@ -24,8 +25,8 @@ def planned(command, tmp_path, monkeypatch):
     """The flags chosen for a real config, once they are seen to give the same plan when typed."""
     monkeypatch.setattr(planner, "free_host_bytes", lambda: 64 << 30)
 
-    def run(model, vram, *typed):
-        line = ["plan", write_config(model, tmp_path), "--random-weights", "nvfp4", *typed]
+    def run(model, vram, *flags):
+        line = ["plan", write_config(model, tmp_path), "--random-weights", "nvfp4", *flags]
         head, table = command(*line, "--vram-mib", vram, "--profile", "auto").split("\n", 1)
         chosen = head.removeprefix("--profile auto chose: ")
         assert command(*line, "--vram-mib", vram, *chosen.split()) == table
@@ -43,7 +44,34 @@ def test_two_16_gb_cards_get_more_context_than_profile_27b_with_nothing_given_up
     assert "--tp-split" not in chosen and "--gdn-state-fp16" not in chosen
 
 
-def test_typed_flags_are_kept_and_the_rest_gives_way_to_them(planned):
+def split_of(chosen):
+    shares = re.search(r"--tp-split (\d+),(\d+)", chosen)
+    return tuple(map(int, shares.groups())) if shares else (8, 8)
+
+
+def test_the_tower_leaves_a_card_that_holds_a_desktop(planned):
+    chosen, _ = planned("Qwen3.5-0.8B", "3000,3400", "--tp", 2, "--spec", "off")
+    assert "--vision-device 1" in chosen
+    chosen, _ = planned("Qwen3.5-0.8B", "3400,3000", "--tp", 2, "--spec", "off")
+    assert "--vision " in chosen and "--vision-device" not in chosen
+
+
+def test_the_larger_card_takes_more(planned):
+    chosen, context = planned("Qwen3.8-27B", "9000,24000", "--no-vision", "--spec", "off")
+    first, second = split_of(chosen)
+    assert first < second and context >= 65536
+
+
+def test_the_faster_card_takes_more_as_far_as_its_memory_allows(planned):
+    def split(vram):
+        plain = ("--no-vision", "--spec", "off", "--max-context", 32768)
+        return split_of(planned("Qwen3.8-27B", vram, "--bandwidth-gb-s", "1500,500", *plain)[0])
+
+    assert split("32000,24000") == (12, 4)
+    assert 8 < split("14000,24000")[0] < 12
+
+
+def test_explicit_flags_are_kept_and_the_rest_gives_way_to_them(planned):
     chosen, context = planned("Qwen3.5-0.8B", "3850", "--max-context", 150000, "--spec", "mtp")
     assert context == 150000 and "--spec" not in chosen
     assert re.search("--kv-dtype rk[48]v4", chosen)
@@ -51,9 +79,9 @@ def test_typed_flags_are_kept_and_the_rest_gives_way_to_them(planned):
 
 @pytest.fixture
 def chosen(qwen, monkeypatch, tmp_path):
-    def run(cards, *typed):
+    def run(cards, *flags):
         fake_gpus.install(monkeypatch, tmp_path, cards)
-        arguments = Arguments([str(qwen), "--profile", "auto", *typed])
+        arguments = Arguments([str(qwen), "--profile", "auto", *flags])
         apply_profile(arguments)
         return arguments.settings()
 
@@ -70,13 +98,18 @@ def test_a_small_model_takes_the_freest_card_that_can_run(chosen):
     assert chosen(cards, "--prompt", "Hi").max_context is None
 
 
+def test_a_cards_bandwidth_comes_from_its_memory_clock_and_bus(chosen):
+    assert chosen([card(bus=128), card(bus=384)], "--tp", "2").tp_split == (4, 12)
+    assert [round(found.bandwidth_gb_s) for found in find_cards()] == [448, 1344]
+
+
 def test_with_no_gpu_it_takes_the_cpu(chosen):
     settings = chosen([])
     assert (settings.device, settings.tp, settings.spec) == ("cpu", 1, "auto")
 
 
 @pytest.mark.parametrize(
-    ("cards", "typed", "cause"),
+    ("cards", "flags", "cause"),
     [
         ([card(capability=(8, 6))], "", "compute capability 8.6"),
         ([card(), card(capability=(8, 6))], "--devices 0,1", "GPU 1 has compute capability"),
@@ -86,6 +119,6 @@ def test_with_no_gpu_it_takes_the_cpu(chosen):
         ([card(free=700)], "", "does not fit card 0"),
     ],
 )
-def test_cards_that_will_not_do(chosen, cards, typed, cause):
+def test_cards_that_will_not_do(chosen, cards, flags, cause):
     with pytest.raises(SettingsError, match=cause):
-        chosen(cards, *typed.split())
+        chosen(cards, *flags.split())

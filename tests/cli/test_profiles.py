@@ -9,16 +9,18 @@ from pathlib import Path
 
 import pytest
 
+import capyflash
 from capyflash.cli.arguments import Arguments
 from capyflash.cli.profile import apply_profile
 from capyflash.flags import table
 from capyflash.flags.parser import parse_flags
 from capyflash.profiles.file import read_profile
+from capyflash.profiles.keywords import read_settings
 from capyflash.profiles.named import PROFILES
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/cli.md").read_text()
+MANUAL = (ROOT / "docs/profiles.md").read_text()
 FILE = """\
 # Für den Rechner unter dem Tisch
 version = 1
@@ -98,9 +100,9 @@ def test_typed_flags_win_wherever_they_stand(qwen, profile, typed, expected):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "mein Profil é.toml").write_text(FILE, encoding, newline=newline)
-    given = read_profile(str(path))
-    assert given == parse_flags(shlex.split(MEANING))[0]
-    assert table.spell(given) == shlex.split(MEANING)
+    flags = read_profile(str(path))
+    assert flags == parse_flags(shlex.split(MEANING))[0]
+    assert table.spell(flags) == shlex.split(MEANING)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +128,36 @@ def test_a_bad_file_names_itself_and_the_cause(command, tmp_path, content, cause
     (path := tmp_path / "a.toml").write_bytes(content)
     error = command("model", "--profile", path, fails=True)
     assert cause in error and str(path) in error
+
+
+def test_every_path_expands_a_tilde_in_a_flag_and_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    flags = table.by_name().items()
+    paths = {
+        n: f for n, f in flags if f.keywords.get("metavar") in ("FILE", "FOLDER", "PATH_OR_ID")
+    }
+    assert {"--disk-cache-dir", "--request-log-jsonl", "--out"} < paths.keys()
+    assert {flag.keywords["type"]("~/a") for flag in paths.values()} == {f"{tmp_path}/a"}
+    (tmp_path / "a.toml").write_text("version = 1\ndisk-cache-dir = '~/cache'\ndisk-cache-gib = 1")
+    assert resolved("m --profile ~/a.toml").settings().disk_cache_dir == f"{tmp_path}/cache"
+    keywords = {"model": "m", "slot_save_path": Path("~/slots")}
+    settings = read_settings(keywords, "~/a.toml")
+    assert settings.disk_cache_dir == f"{tmp_path}/cache"
+    assert settings.slot_save_path == f"{tmp_path}/slots"
+
+
+def test_an_engines_keywords_beat_its_profile_as_flags_do(qwen):
+    settings = read_settings({"model": qwen, "devices": [1], "max_context": None}, "27b")
+    assert (settings.tp, settings.devices, settings.vision_device) == (1, (1,), None)
+    assert (settings.max_context, settings.kv_dtype) == (196608, "int8")
+
+
+def test_an_engine_answers_under_a_profile_and_names_what_it_leaves_out(qwen, tmp_path, caplog):
+    (path := tmp_path / "a.toml").write_text("version = 1\nmax-context = 320\nport = 80")
+    with capyflash.Engine(qwen, profile=path, device="cpu") as engine:
+        assert engine.max_context == 320 and "only the command takes --port" in caplog.text
+    with capyflash.Engine(qwen, profile="auto", device="cpu", max_context=64) as engine:
+        assert engine.generate("Hi", max_new=8, ignore_eos=True).outcome.drafted
 
 
 def test_an_unknown_profile(command):
