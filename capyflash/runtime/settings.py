@@ -44,7 +44,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     prefill_chunk: int = 1024
     prefill_precision: PrefillPrecision = "auto"
     max_concurrency: int = 1
-    max_pending_requests: int = 16
+    max_pending_requests: int = 256
     pending_timeout_ms: int = 600_000
     decode_share: float = 0.5
     kv_lease_window: int = 4096
