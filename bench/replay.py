@@ -17,7 +17,7 @@ SYSTEM_TOKENS, REASONING_TOKENS, ANSWER_TOKENS = 1500, 24, 12
 CONTEXT = 5120
 
 
-def agreement(a: list[int], b: list[int]) -> int:
+def common_prefix(a: list[int], b: list[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))
 
@@ -33,7 +33,7 @@ def replay(core: Core) -> tuple[int, int, int]:
 
     def ask(prompt: list[int], length: int) -> list[int]:
         outcome = generate(core, prompt, length).outcome
-        known = max(agreement(prompt, earlier) for earlier in seen)
+        known = max(common_prefix(prompt, earlier) for earlier in seen)
         for index, skipped in enumerate((0, outcome.cached_tokens, known)):
             totals[index] += len(prompt) - skipped
         seen.append(prompt + outcome.token_ids[:-1])

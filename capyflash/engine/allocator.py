@@ -1,14 +1,17 @@
 """Gives sequences ids and pages, from the prefix cache where it can, and takes them back."""
 
+import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 
 from capyflash.engine.cache.chats import Chats
 from capyflash.engine.cache.disk import DiskCache
 from capyflash.engine.cache.files import Files
-from capyflash.engine.cache.marks import LEAST_GAIN, choose_marks
+from capyflash.engine.cache.marks import MIN_SAVED_TOKENS, choose_marks
 from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot
+from capyflash.engine.jobs import Jobs
 from capyflash.engine.sequence import Sequence
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.runtime import messages as m
@@ -17,7 +20,7 @@ from capyflash.sizes import ceil_div
 
 
 class Allocator:
-    """A sequence starts with pages for its prompt and a lease on output, and grows from there.
+    """A sequence starts with pages for its prompt and some of its output, and grows from there.
 
     When the pool runs dry the youngest sequence's pages move to host memory, so the oldest can
     always finish and nothing is computed twice.
@@ -34,24 +37,31 @@ class Allocator:
         self.free_seq_ids = list(reversed(range(settings.max_concurrency)))
         self.cache = PrefixCache(plan, run)
         self.pool = self.cache.pool
+        self.jobs = Jobs()
         self.disk: DiskCache | None = None
         if settings.disk_cache_dir and settings.disk_cache_gib:
             limit = int(settings.disk_cache_gib * 2**30)
-            self.disk = DiskCache(Path(settings.disk_cache_dir), limit, files, self.cache)
-        kept = settings.max_private_continuations or max(8, 2 * settings.max_concurrency)
-        self.chats = Chats(
-            kept * bool(self.cache.capacity), self.cache, self.disk, files, plan.max_context
-        )
+            folder = Path(settings.disk_cache_dir)
+            self.disk = DiskCache(folder, limit, files, self.cache, self.jobs)
+        slots = settings.max_private_continuations or max(8, 2 * settings.max_concurrency)
+        slots = slots if self.cache.capacity else 0
+        thread = self.jobs.new_thread() if settings.stores_files else None
+        self.chats = Chats(slots, self.cache, self.disk, files, plan.max_context, thread)
+        self._recalls = weakref.WeakKeyDictionary[Sequence, Future[None] | None]()
         self._settings, self._turn_token, self._run = settings, turn_token, run
 
     def admit(self, sequence: Sequence) -> bool:
+        """Returns False while there is no room, or its prefix is still being read from disk."""
         if not self.free_seq_ids:
             return False
         output = min(sequence.limit, self._settings.kv_lease_window or sequence.limit)
         length = sequence.prompt_length + output
         pages = ceil_div(length, PAGE_TOKENS)
         caching = self.cache.capacity and not sequence.request.prompt_logits
-        start = self._best_start(sequence.key[:-TOKEN_BYTES], pages) if caching else None
+        reusable = sequence.key[:-TOKEN_BYTES]  # The last token is computed for its logits.
+        if caching and self._recalling(sequence, reusable, pages):
+            return False
+        start = self._best_start(reusable, pages) if caching else None
         if not start and pages > self.pool.available:
             return False
         sequence.seq_id = self.free_seq_ids.pop()
@@ -59,6 +69,7 @@ class Allocator:
         self._run(m.Admit(sequence.seq_id, sequence.request.sampling, grids))
         if caching:
             self._resume(sequence, start)
+        sequence.chat = self.chats.enter(sequence.key)
         return self.grow(sequence, length)
 
     def grow(self, sequence: Sequence, length: int) -> bool:
@@ -92,15 +103,22 @@ class Allocator:
     def release(self, sequence: Sequence) -> None:
         if sequence.marks is not None:
             self._keep_end(sequence)
+        if sequence.chat:
+            self.chats.leave(sequence.chat)
         if sequence.swapped_pages:
             self._run(m.SwapIn(sequence.seq_id, []))
         self.pool.release(sequence.pages)
         sequence.pages = []
         self.free_seq_ids.append(sequence.seq_id)
 
+    def _recalling(self, sequence: Sequence, key: bytes, pages: int) -> bool:
+        """Looks in the disk cache once for each sequence, when there is first room for it."""
+        if self.disk and sequence not in self._recalls and pages <= self.pool.available:
+            self._recalls[sequence] = self.disk.recall(key)
+        recall = self._recalls.get(sequence)
+        return recall is not None and not recall.done()
+
     def _best_start(self, key: bytes, pages: int) -> Snapshot | None:
-        if self.disk and pages <= self.pool.available:
-            self.disk.recall(key)
         for snapshot in self.cache.prefixes(key):
             if self.cache.pages_to_restore(snapshot, pages) <= self.pool.available:
                 return snapshot
@@ -108,30 +126,30 @@ class Allocator:
 
     def _resume(self, sequence: Sequence, start: Snapshot | None) -> None:
         self.cache.note_request(sequence.key)
-        restored, agreed = start.length if start else 0, self.cache.longest_agreement(sequence.key)
+        restored, common = (
+            start.length if start else 0,
+            self.cache.longest_common_prefix(sequence.key),
+        )
         prompt, chunk = sequence.request.prompt, self._settings.prefill_chunk
-        sequence.marks = choose_marks(prompt, self._turn_token, restored, agreed, chunk)
+        sequence.marks = choose_marks(prompt, self._turn_token, restored, common, chunk)
         sequence.consumed = sequence.outcome.cached_tokens = sequence.kept = restored
         if start:
             sequence.pages = self.cache.restore(start, sequence.seq_id)
             self._run(m.MapPages(sequence.seq_id, 0, sequence.page_numbers()))
-        sequence.chat = self.chats.continued_by(sequence.key)
-        if sequence.chat:
-            sequence.chat.running += 1
+            if self.disk:
+                self.disk.offer(start)
 
     def _keep_end(self, sequence: Sequence) -> None:
-        """After a reply, or as far as a cancelled prefill got, which then serves the retry."""
-        if sequence.chat:
-            sequence.chat.running -= 1
+        """Takes a snapshot after a reply, or where a cancelled prefill stopped, for the retry."""
         gain = sequence.consumed - sequence.kept
-        if sequence.settled and sequence.pages and gain >= LEAST_GAIN:
+        if sequence.settled and sequence.pages and gain >= MIN_SAVED_TOKENS:
             if sequence.consumed <= sequence.prompt_length:
                 self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
             elif self._settings.endpoint_reuse:
                 self._run(m.Commit(sequence.seq_id, sequence.consumed, sequence.new_tokens))
                 self._keep(sequence, Kind.REPLY)
-        if sequence.kept and not sequence.prefilling:
-            chat = self.chats.remember(sequence.chat, sequence.key_of(sequence.kept))
+        if (chat := sequence.chat) and sequence.kept and not sequence.prefilling:
+            self.chats.remember(chat, sequence.key_of(sequence.kept))
             sequence.outcome.id_slot, sequence.outcome.session_digest = chat.id, chat.digest
 
     def _keep(self, sequence: Sequence, kind: Kind) -> None:

@@ -6,9 +6,11 @@ import math
 import os
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -17,19 +19,22 @@ from capyflash.engine.allocator import Allocator
 from capyflash.engine.cache.chats import SlotInfo, Transfer
 from capyflash.engine.cache.files import Files
 from capyflash.engine.cache.slot_file import delete_drafts
+from capyflash.engine.jobs import Job
 from capyflash.engine.monitor import Monitor
 from capyflash.engine.request import FinishReason, Request
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, EngineError, RequestError
 from capyflash.ranks.leader import Ranks
+from capyflash.runtime.paths import with_absolute_paths
 from capyflash.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _DISK_GRACE_SECONDS = 2.5
 _STEP_GRACE_SECONDS = 1.0
-# Beside a neural drafter a copy must be a safe bet; alone, any guess is nearly free.
+_JOB_POLL_SECONDS = 0.002
+# An n-gram draft replaces a neural drafter's, so it needs a long match. Alone, any guess is cheap.
 _NGRAM_MATCHES_WITH_DRAFTER = (12,)
 _NGRAM_MATCHES_ALONE = (12, 4)
 
@@ -75,15 +80,17 @@ def _prefill_progress(sequence: Sequence) -> PrefillProgress:
 
 class Core:
     def __init__(self, settings: Settings, on_failure: Callable[[], None] = lambda: None):
-        """`on_failure` hears, on any thread and perhaps twice, that a started engine will stop."""
-        self.settings = settings
+        """`on_failure` is called if the engine fails later: on any thread, and perhaps twice."""
+        self.settings = settings = with_absolute_paths(settings)
         self._pid = os.getpid()
         _engines.add(self)
         self.failure: EngineError | None = None
         self.stopped = threading.Event()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self._slot_action = threading.Lock()
         self._unqueued = 0
+        """Requests that have been submitted but are still in the inbox."""
         self._closing = False
         self._disk_seconds = _DISK_GRACE_SECONDS
         self._on_failure: Callable[[], None] = lambda: None
@@ -172,15 +179,16 @@ class Core:
         return self._between_steps(self._allocator.chats.describe)
 
     def save_slot(self, id: int, path: Path, if_digest: str | None = None) -> Transfer:
-        self._require_files()
-        return self._between_steps(lambda: self._allocator.chats.save(id, path, if_digest))
+        if folder := self.settings.slot_save_path:
+            with suppress(OSError):  # It may have been deleted. The save reports any failure.
+                os.makedirs(folder, mode=0o700, exist_ok=True)
+        return self._run_job(self._allocator.chats.save(id, path.absolute(), if_digest))
 
     def restore_slot(self, id: int, path: Path) -> Transfer:
-        self._require_files()
-        return self._between_steps(lambda: self._allocator.chats.restore(id, path))
+        return self._run_job(self._allocator.chats.restore(id, path.absolute()))
 
     def erase_slot(self, id: int) -> int:
-        return self._between_steps(lambda: self._allocator.chats.erase(id))
+        return self._run_job(self._allocator.chats.erase(id))
 
     def close(self, disk_seconds: float = _DISK_GRACE_SECONDS) -> None:
         """Fails the open requests, flushes the disk cache, and frees the ranks and their memory."""
@@ -213,9 +221,11 @@ class Core:
             self._inbox.put(run)
         return answer.result()
 
-    def _require_files(self) -> None:
-        if not self.settings.stores_files:
-            raise RequestError("slot files need --slot-save-path", "slot_persistence_disabled")
+    def _run_job(self, job: Job[_Result]) -> _Result:
+        """Waits for an action on a slot. They run one at a time, in slices between the steps."""
+        self.require_own_process()
+        with self._slot_action:
+            return self._between_steps(lambda: self._allocator.jobs.start(job)).result()
 
     def _drive(self) -> None:
         try:
@@ -233,24 +243,33 @@ class Core:
         try:
             while not self._inbox.empty():
                 self._inbox.get()()
+            self._allocator.jobs.close(self._cause_of_end())
             self._scheduler.fail_all(self._cause_of_end())
             self._ranks.close()
         finally:
             self.stopped.set()
 
     def _serve(self) -> None:
-        scheduler, disk = self._scheduler, self._allocator.disk
+        jobs = self._allocator.jobs
         while not self._closing:
-            if not self._inbox.empty():
+            if not self._inbox.empty() or (self._scheduler.idle and not jobs.pending):
                 self._inbox.get()()
-            elif not scheduler.idle:
-                scheduler.step()
-            elif disk and disk.busy:
-                disk.write_some()
             else:
-                self._inbox.get()()
-        if disk:
-            disk.finish(self._disk_seconds)
+                self._step()
+        deadline = time.monotonic() + self._disk_seconds
+        while jobs.pending and time.monotonic() < deadline:
+            if not jobs.run_slices():
+                time.sleep(_JOB_POLL_SECONDS)
+
+    def _step(self) -> None:
+        scheduler, jobs, started = self._scheduler, self._allocator.jobs, time.perf_counter()
+        scheduler.step()
+        if not jobs.pending:
+            return
+        if any(not sequence.swapped_pages for sequence in scheduler.running):
+            jobs.run_shares(time.perf_counter() - started)
+        elif not jobs.run_slices():
+            time.sleep(_JOB_POLL_SECONDS)
 
     def _rank_died(self) -> None:
         self._inbox.put(self._check_ranks)

@@ -1,4 +1,4 @@
-"""One row of memory as bytes in a file: a tag, a size, a CRC-32, then the row."""
+"""A record: one rank's page or state in a file, after a tag, a CRC-32 and its size."""
 
 import contextlib
 import logging
@@ -42,7 +42,7 @@ def read_record(path: str, offset: int, tag: bytes, rank: int, size: int) -> np.
 
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
-    """Readable by this user alone; until it is whole, any older file of that name stays."""
+    """The file is readable by this user alone, and replaces an older one only when it is whole."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, suffix=".draft")
     try:
         with open(descriptor, "wb") as file:

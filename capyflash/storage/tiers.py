@@ -40,7 +40,7 @@ class Storage:
         """The device must be idle, since rows in host memory are read and written directly."""
         if isinstance(query, m.Flush):
             self._writer.flush(query.seconds)
-            return m.Done()
+            return m.Refused("files are still being written") if self._writer.busy else m.Done()
         for index, record in enumerate(query.records):
             path, offset = record.targets[self._rank]
             row, where = self._row(record.place), (path, offset, record.tag, self._rank)

@@ -1,265 +1,168 @@
-"""Snapshots on disk, written a little at a time while the engine is idle.
+"""Snapshots on disk, written and read a few pages at a time between the engine's steps."""
 
-Every file is named by a hash of the tokens that decide its content, so a chat's next turn writes
-only its new pages. `docs/memory.md` gives the format.
-"""
-
-import contextlib
 import hashlib
 import logging
-import os
-import re
-import time
-from collections import Counter, deque
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
-import msgspec
-
-from capyflash.engine.cache.files import Files
-from capyflash.engine.cache.marks import LEAST_GAIN
+from capyflash.engine.cache.disk_folder import DiskFolder, delete_cache
+from capyflash.engine.cache.disk_index import DiskIndex, Entry, parts_of
+from capyflash.engine.cache.files import RECORDS_PER_SLICE, Files
+from capyflash.engine.cache.marks import MIN_SAVED_TOKENS
 from capyflash.engine.cache.prefixes import PrefixCache
-from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Snapshot
+from capyflash.engine.jobs import Job, Jobs, Slice, batches, result_of
 from capyflash.errors import SettingsError
-from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.runtime import messages as m
-from capyflash.storage.records import write_atomically
 
 log = logging.getLogger(__name__)
 
 VERSION = 1
-_OURS = re.compile(r"[0-9a-f]{32}\.(json|(state|last|page)\.[01])|.*\.draft")
-_FOLDER = re.compile(r"v\d+-[0-9a-f]{24}")
-_PAGES_PER_TURN = 8
-_READING_IS_CHEAPER_BY = 16
-
-
-class Entry(msgspec.Struct, frozen=True):
-    length: int
-    kind: Kind
-    parts: list[str]
-    """Its shared pages, its last page and its state, without the rank's suffix."""
-
-
-def _name(digest: "hashlib._Hash") -> str:
-    return digest.hexdigest()[:32]
-
-
-def _parts(key: bytes) -> list[str]:
-    digest, done, parts = hashlib.sha256(), 0, []
-    for page in range(shared_pages(len(key) // TOKEN_BYTES)):
-        # With MTP a page also depends on the token that follows it.
-        stop = TOKEN_BYTES * (PAGE_TOKENS * (page + 1) + 1)
-        digest.update(key[done:stop])
-        done = stop
-        parts.append(f"{_name(digest)}.page")
-    digest.update(key[done:])
-    return [*parts, f"{_name(digest)}.last", f"{_name(digest)}.state"]
+_WRITE_SHARE = 0.1
+"""Of the time that running requests get. Nobody waits for these writes, so it is small."""
+_WRITE_ATTEMPTS = 2
+_READ_SPEEDUP = 16
+"""About how many tokens can be read from disk in the time that computing one takes."""
 
 
 class DiskCache:
-    def __init__(self, root: Path, limit: int, files: Files, memory: PrefixCache):
-        self._folder = root.absolute() / f"v{VERSION}-{files.fingerprint.hex()[:24]}"
-        self._limit, self._files, self._memory = limit, files, memory
-        self._entries: dict[str, Entry] = {}
-        """From the least recently used."""
-        self._holders: Counter[str] = Counter()
-        self._others: dict[Path, int] = {}
-        """Sizes of the other caches in the same root, from the newest."""
-        self._queue: deque[Snapshot] = deque()
-        self._writing: tuple[Snapshot, list[str]] | None = None
-        self._unwritten: list[int] = []
+    def __init__(self, root: Path, limit: int, files: Files, memory: PrefixCache, jobs: Jobs):
+        path = root.absolute() / f"v{VERSION}-{files.fingerprint.hex()[:24]}"
+        self._folder = DiskFolder(path, len(files.budgets))
+        self._index = DiskIndex(sum(files.state_sizes), sum(files.page_sizes))
+        self._limit, self._files, self._memory, self._jobs = limit, files, memory, jobs
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._scan()
+            self._folder.create()
+            for entry in self._folder.scan():
+                self._index.add(entry)
+            self._other_caches = self._folder.other_caches()
         except OSError as error:
             raise SettingsError(f"cannot use --disk-cache-dir ({error}); name another") from None
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._queue or self._writing)
+        # One thread makes every change to the folder, so they happen in the order of the index's.
+        self._changes, self._reads = jobs.new_thread(), jobs.new_thread()
+        self._unwritten: list[Snapshot] = []
+        self._writing: Snapshot | None = None
+        self._writer: Future[None] | None = None
+        self._evict_to_limit()
+        self._changes.submit(lambda: None).result()
 
     def offer(self, snapshot: Snapshot) -> None:
-        self._queue = deque(s for s in (*self._queue, snapshot) if s in self._memory.snapshots)
+        """Has it written, or marked as recently used if all its files are there."""
+        others = [other for other in self._unwritten if other is not snapshot]
+        self._unwritten = [s for s in (*others, snapshot) if s in self._memory.snapshots]
+        if self._writer is None or self._writer.done():
+            self._writer = self._jobs.start(self._write_all(), _WRITE_SHARE)
 
-    def write_some(self) -> None:
-        """A few milliseconds of work, so that an arriving request does not wait."""
-        if not self._writing:
-            self._begin(self._queue.popleft())
-            return
-        snapshot, parts = self._writing
-        if snapshot not in self._memory.snapshots:
-            self._release(parts)
-            self._writing = None
-            return
-        places = [*(page.place for page in snapshot.pages), snapshot.state]
-        turn, self._unwritten = self._unwritten[:_PAGES_PER_TURN], self._unwritten[_PAGES_PER_TURN:]
-        records = [self._record(parts[i], places[i]) for i in turn]
-        self._files.transfer(m.Export(records, in_background=True))
-        if not self._unwritten:
-            name, self._writing = parts[-1].partition(".")[0], None
-            self._entries[name] = entry = Entry(snapshot.length, snapshot.kind, parts)
-            # The writer has reported a full disk, and a restart will simply not find this entry.
-            with contextlib.suppress(OSError):
-                write_atomically(self._folder / f"{name}.json", msgspec.json.encode(entry))
+    def recall(self, key: bytes) -> Future[None] | None:
+        """Starts to read the longest stored prefix of `key`, unless memory has about as much."""
+        return self._jobs.start(self._recall(key)) if self._worth_reading(key) else None
 
-    def finish(self, seconds: float) -> None:
-        """Writes what it can in that time, the latest snapshots first."""
-        deadline = time.monotonic() + seconds
-        self._queue.reverse()
-        while self.busy and time.monotonic() < deadline:
-            self.write_some()
-        self._files.transfer(m.Flush(max(0.0, deadline - time.monotonic())))
+    def forget(self, key: bytes, spared: list[bytes]) -> Job[None]:
+        """Deletes the stored prefixes of `key`, except those that also start one of `spared`."""
+        while self._writing and key.startswith(self._writing.key):
+            yield Slice.WAITING
+        shared = {entry.name for other in spared for entry in self._index.prefixes(other)}
+        self._remove([e.name for e in self._index.prefixes(key) if e.name not in shared])
+        yield from self._changes_made()
 
-    def forget(self, key: bytes, spared: list[bytes]) -> None:
-        """Deletes the stored prefixes of `key`, but for those that start one of `spared`."""
-        self._files.transfer(m.Flush(None))
-        for name in set(self._matches(key)).difference(*map(self._matches, spared)):
-            if name in self._entries:
-                self._remove(name)
+    def _worth_reading(self, key: bytes) -> list[Entry]:
+        in_memory = next((snapshot.length for snapshot in self._memory.prefixes(key)), 0)
+        return [
+            entry
+            for entry in self._index.prefixes(key)
+            if len(entry.parts) - 1 <= self._memory.pool.available
+            and entry.length - in_memory >= max(MIN_SAVED_TOKENS, entry.length // _READ_SPEEDUP)
+        ]
 
-    def recall(self, key: bytes) -> None:
-        """Brings the longest stored prefix of `key` into memory, unless that has about as much."""
-        for name in self._matches(key):
-            entry = self._entries.get(name)
-            if entry is None or len(entry.parts) - 1 > self._memory.pool.available:
-                continue
-            self._entries[name] = self._entries.pop(name)
-            with contextlib.suppress(OSError):
-                os.utime(self._folder / f"{name}.json")
-            held = next((snapshot.length for snapshot in self._memory.prefixes(key)), 0)
-            if entry.length - held < max(LEAST_GAIN, entry.length // _READING_IS_CHEAPER_BY):
-                return
-            if self._read(entry, key[: TOKEN_BYTES * entry.length]):
+    def _recall(self, key: bytes) -> Job[None]:
+        """A damaged entry is removed, and then the next longest is tried."""
+        while entries := self._worth_reading(key):
+            entry = entries[0]
+            self._index.touch(entry.name)
+            pages = list(range(len(entry.parts) - 1))
+            prefix = key[: TOKEN_BYTES * entry.length]
+            read = partial(self._read, entry.name, parts_of(prefix))
+            yield from self._memory.adopt([(prefix, entry.kind, pages)], len(pages), read)
+            if entry.name in self._index.entries:
                 return
 
-    def _matches(self, key: bytes) -> list[str]:
-        digest, done, names = hashlib.sha256(), 0, []
-        for stop in sorted({TOKEN_BYTES * entry.length for entry in self._entries.values()}):
-            if stop <= len(key):
-                digest.update(key[done:stop])
-                done = stop
-                names.append(_name(digest))
-        return names[::-1]
-
-    def _read(self, entry: Entry, key: bytes) -> bool:
-        parts = _parts(key)
-
-        def fill(states: list[m.Place], pages: list[m.Place]) -> bool:
-            records = list(map(self._record, parts, [*pages, *states]))
-            self._files.transfer(m.Flush(None))
-            if refusal := self._files.transfer(m.Import(records)):
+    def _read(
+        self, name: str, parts: list[str], states: list[m.Place], pages: list[m.Place]
+    ) -> Job[bool]:
+        groups = list(batches(parts, RECORDS_PER_SLICE))
+        read_ahead = [self._reads.submit(self._folder.read_ahead, group) for group in groups]
+        places = batches([*pages, *states], RECORDS_PER_SLICE)
+        for group, future, targets in zip(groups, read_ahead, places, strict=True):
+            yield from result_of(future)
+            if refusal := self._files.transfer(m.Import(list(map(self._record, group, targets)))):
                 log.warning("a disk cache file is unusable (%s); recomputing", refusal.reason)
-                bad = parts[refusal.record]
-                for name in [n for n, other in self._entries.items() if bad in other.parts]:
-                    self._remove(name)
-            return not refusal
+                bad, entries = group[refusal.record], self._index.entries.items()
+                self._remove([n for n, entry in entries if n == name or bad in entry.parts])
+                self._changes.submit(self._folder.delete, [], [bad])
+                return False
+            yield Slice.WORKED
+        return True
 
-        pages = list(range(len(parts) - 1))
-        return self._memory.adopt([(key, entry.kind, pages)], len(pages), fill)
+    def _write_all(self) -> Job[None]:
+        while self._unwritten:
+            # The newest goes first, since it has the longest to live in memory.
+            self._writing = self._unwritten.pop()
+            try:
+                yield from self._write(self._writing)
+            finally:
+                self._writing = None
+            yield from self._changes_made()
 
-    def _begin(self, snapshot: Snapshot) -> None:
-        parts = _parts(snapshot.key)
-        if self._size(parts) > self._limit:
+    def _write(self, snapshot: Snapshot) -> Job[None]:
+        entry = Entry(snapshot.length, snapshot.kind, parts_of(snapshot.key))
+        too_large = sum(map(self._index.size_of, entry.parts)) > self._limit
+        if too_large or snapshot not in self._memory.snapshots:
             return
-        # A write may have failed, so only the folder knows what is there.
-        present = {path.name for path in _our_files(self._folder)}
-        lacking = [not all(path.name in present for path in self._paths(part)) for part in parts]
-        known = (name := parts[-1].partition(".")[0]) in self._entries
-        if known and not any(lacking):
-            return
-        self._holders.update(parts)
-        if known:
-            self._remove(name)
-        self._unwritten = [index for index, lacks in enumerate(lacking) if lacks]
-        self._writing = (snapshot, parts)
-        self._shrink()
+        self._index.touch(entry.name)
+        self._index.retain(entry.parts)
+        try:
+            self._evict_to_limit()
+            # Only the folder knows what is there: writes can fail, and users delete files.
+            missing = yield from self._changes.run(self._folder.missing, entry.parts)
+            for _ in range(_WRITE_ATTEMPTS):
+                if missing and (yield from self._export(snapshot, entry.parts, missing)):
+                    missing = yield from self._changes.run(self._folder.missing, entry.parts)
+            if not missing:
+                self._index.add(entry)
+                self._changes.submit(self._folder.describe, entry)
+        finally:
+            self._changes.submit(self._folder.delete, [], self._index.release(entry.parts))
 
-    def _shrink(self) -> None:
+    def _export(self, snapshot: Snapshot, parts: list[str], indices: list[int]) -> Job[bool]:
+        """Returns False if the snapshot was evicted before all of it had been copied."""
+        for group in batches(indices, RECORDS_PER_SLICE):
+            if snapshot not in self._memory.snapshots:
+                return False
+            # Pages and states move between the tiers, so their places are looked up each time.
+            places = [*(page.place for page in snapshot.pages), snapshot.state]
+            records = [self._record(parts[index], places[index]) for index in group]
+            self._files.transfer(m.Export(records, in_background=True))
+            yield Slice.WORKED
+            while self._files.transfer(m.Flush(0)):
+                yield Slice.WAITING
+        return True
+
+    def _evict_to_limit(self) -> None:
         """Caches of other weights or settings go first, then the least recently used entries."""
+        others, index = self._other_caches, self._index
+        while others and index.bytes + sum(others.values()) > self._limit:
+            self._changes.submit(delete_cache, others.popitem()[0])
+        while index.entries and index.bytes > self._limit:
+            self._remove([next(iter(index.entries))])
 
-        def too_large() -> bool:
-            return self._size(list(self._holders)) + sum(self._others.values()) > self._limit
+    def _remove(self, names: list[str]) -> None:
+        freed = [part for name in names for part in self._index.remove(name)]
+        self._changes.submit(self._folder.delete, names, freed)
 
-        if too_large():
-            self._files.transfer(m.Flush(None))  # or a file could land after it was deleted
-        while self._others and too_large():
-            for path in _our_files(self._others.popitem()[0]):
-                _delete(path)
-        while self._entries and too_large():
-            self._remove(next(iter(self._entries)))
-
-    def _size(self, parts: list[str]) -> int:
-        states = sum(part.endswith(".state") for part in parts)
-        state, page = sum(self._files.state_sizes), sum(self._files.page_sizes)
-        return states * state + (len(parts) - states) * page
-
-    def _paths(self, part: str) -> list[Path]:
-        return [self._folder / f"{part}.{rank}" for rank in range(len(self._files.budgets))]
+    def _changes_made(self) -> Job[None]:
+        return self._changes.run(lambda: None)
 
     def _record(self, part: str, place: m.Place) -> m.Record:
         tag = hashlib.sha256(self._files.fingerprint + part.encode()).digest()[:16]
-        return m.Record(place, tag, [(str(path), 0) for path in self._paths(part)])
-
-    def _remove(self, name: str) -> None:
-        _delete(self._folder / f"{name}.json")
-        self._release(self._entries.pop(name).parts)
-
-    def _release(self, parts: list[str]) -> None:
-        self._holders.subtract(parts)
-        for part in parts:
-            if not self._holders[part]:
-                del self._holders[part]
-                for path in self._paths(part):
-                    _delete(path)
-
-    def _scan(self) -> None:
-        """Finds the whole entries, and deletes what a kill or a full disk left of others."""
-        present = set(_our_files(self._folder))
-        wanted = set()
-        for path in sorted((p for p in present if p.suffix == ".json"), key=_last_use):
-            try:
-                entry = msgspec.json.decode(path.read_bytes(), type=Entry)
-            except (msgspec.DecodeError, FileNotFoundError):
-                entry = Entry(0, Kind.HISTORY, [])
-            needed = {file for part in entry.parts for file in self._paths(part)}
-            whole = entry.length > 0 and len(entry.parts) == shared_pages(entry.length) + 2
-            if not whole or entry.parts[-1] != f"{path.stem}.state" or not needed <= present:
-                log.warning("the disk cache entry %s is incomplete; dropping it", path.stem)
-                continue
-            self._entries[path.stem] = entry
-            self._holders.update(entry.parts)
-            wanted |= needed | {path}
-        for path in present - wanted:
-            _delete(path)
-        folders = {path for path in self._folder.parent.iterdir() if _FOLDER.fullmatch(path.name)}
-        for folder in sorted(folders - {self._folder}, key=_last_use, reverse=True):
-            self._others[folder] = sum(map(_size_on_disk, _our_files(folder)))
-        self._shrink()
-
-
-def _our_files(folder: Path) -> list[Path]:
-    try:
-        return [path for path in folder.iterdir() if _OURS.fullmatch(path.name)]
-    except OSError:
-        return []
-
-
-def _last_use(path: Path) -> float:
-    return status.st_mtime if (status := _status(path)) else 0
-
-
-def _size_on_disk(path: Path) -> int:
-    return status.st_size if (status := _status(path)) else 0
-
-
-def _status(path: Path) -> os.stat_result | None:
-    """None if another engine with the same folder has just renamed or deleted it."""
-    try:
-        return path.stat()
-    except FileNotFoundError:
-        return None
-
-
-def _delete(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
+        return m.Record(place, tag, [(path, 0) for path in self._folder.paths_of(part)])

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from capyflash.runtime import messages as m
-from capyflash.storage.records import HEADER_BYTES
+from capyflash.storage.records import HEADER_BYTES, QUEUED_RECORDS
+
+RECORDS_PER_SLICE = QUEUED_RECORDS
+"""Moved between two steps. A rank's idle writer takes this many without blocking."""
 
 
 @dataclass(frozen=True)
 class Files:
-    """How the ranks' rows go to files and back."""
+    """How the ranks write their pages and states to files, and read them back."""
 
     fingerprint: bytes
-    """Of the weights, and of every setting that gives a row its meaning."""
+    """A hash of the weights, and of every setting that changes what a page or a state holds."""
     budgets: list[m.Budget]
     transfer: Callable[[m.Export | m.Import | m.Flush], m.Refused | None]
 

@@ -12,8 +12,9 @@ class Page:
 
     place: m.Place
     users: int = 1
+    """How many running sequences use it."""
     holders: int = 0
-    """Snapshots."""
+    """How many snapshots hold it."""
 
     @property
     def on_device(self) -> bool:
@@ -42,16 +43,16 @@ class PagePool:
         for page in pages:
             page.users -= 1
             self.available += not page.users
-            self._free_if_unwanted(page)
+            self._free_if_unused(page)
 
     def hold(self, pages: Iterable[Page]) -> None:
         for page in pages:
             page.holders += 1
 
-    def let_go(self, pages: Iterable[Page]) -> None:
+    def unhold(self, pages: Iterable[Page]) -> None:
         for page in pages:
             page.holders -= 1
-            self._free_if_unwanted(page)
+            self._free_if_unused(page)
 
     def move(self, pages: list[Page], store: m.Store) -> None:
         targets = [(store, self.free[store].pop()) for _ in pages]
@@ -61,6 +62,6 @@ class PagePool:
             self.free[page.place[0]].append(page.place[1])
             page.place = target
 
-    def _free_if_unwanted(self, page: Page) -> None:
+    def _free_if_unused(self, page: Page) -> None:
         if not page.users and not page.holders:
             self.free[page.place[0]].append(page.place[1])

@@ -1,4 +1,4 @@
-"""The snapshots in memory, and which of them give way."""
+"""The snapshots in memory, and which of them are evicted."""
 
 import math
 from collections.abc import Callable
@@ -7,18 +7,19 @@ import numpy as np
 
 from capyflash.engine.cache.pages import Page, PagePool
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.engine.jobs import Job
 from capyflash.runtime import messages as m
 
 _HISTORY_DISCOUNT = 16
-_PROVEN_PREMIUM = 8
+_REUSE_BONUS = 8
 
 
 class PrefixCache:
-    """A snapshot's worth is the tokens that it saves over the requests since it was last of use.
+    """Evicts the snapshot of least worth: the tokens that it saves, divided by its age in requests.
 
-    So a short request cannot evict a long chat, yet everything stale gives way in the end. Chats
-    that have come back before count for more than requests that may never. States and pages each
-    move to host memory when the GPU's run out, and are dropped when those do.
+    So a short request cannot evict a long chat, yet everything stale goes in the end. Chats that
+    have come back before count for more than requests that may never return. States and pages each
+    move to host memory when the GPU has no room for them, and are dropped when the host has none.
     """
 
     def __init__(self, plan: m.Plan, run: Callable[[m.Step], None]):
@@ -37,7 +38,7 @@ class PrefixCache:
         found = [snapshot for snapshot in self.snapshots if key.startswith(snapshot.key)]
         return sorted(found, key=lambda snapshot: -snapshot.length)
 
-    def longest_agreement(self, key: bytes) -> int:
+    def longest_common_prefix(self, key: bytes) -> int:
         """The most leading tokens that `key` has in common with any snapshot."""
         tokens, best = np.frombuffer(key, np.uint32), 0
         for snapshot in self.snapshots:
@@ -50,7 +51,7 @@ class PrefixCache:
     def note_request(self, key: bytes) -> None:
         self._clock += 1
         for snapshot in self.prefixes(key):
-            snapshot.touched = self._clock
+            snapshot.last_used = self._clock
 
     def keep(self, key: bytes, kind: Kind, seq_id: int, pages: list[Page]) -> Snapshot | None:
         """Snapshots a running sequence, unless everything else is worth more."""
@@ -61,8 +62,8 @@ class PrefixCache:
         if kind is Kind.PROMPT:
             self._supersede(ancestors, key)
         own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
-        proven = any(other.proven and other.kind is not Kind.HEAD for other in ancestors)
-        snapshot = Snapshot(key, kind, own, touched=self._clock, proven=proven)
+        reused = any(other.reused and other.kind is not Kind.HEAD for other in ancestors)
+        snapshot = Snapshot(key, kind, own, last_used=self._clock, reused=reused)
         if not (state := self._claim_state(self._worth(snapshot))):
             return None
         self._run(m.Copy([((m.Store.SEQUENCE, seq_id), state)]))
@@ -73,24 +74,26 @@ class PrefixCache:
         self,
         shapes: list[tuple[bytes, Kind, list[int]]],
         page_count: int,
-        fill: Callable[[list[m.Place], list[m.Place]], bool],
-    ) -> bool:
+        fill: Callable[[list[m.Place], list[m.Place]], Job[bool]],
+    ) -> Job[bool]:
         """Adds snapshots from a file, most important first; each names its pages by number.
 
-        `fill` gets places for the states that fit and for all pages, and says if it succeeded.
+        `fill` reads into the places of the states that fit and of all pages, and returns whether
+        it succeeded. Until then they belong to no snapshot, so nothing moves or evicts them.
         """
         pages = self.take_pages(page_count)
         states = [state for _ in shapes if (state := self._claim_state(math.inf))]
-        filled = fill(states, [page.place for page in pages])
-        for (key, kind, numbers), state in zip(shapes, states, strict=False):
-            if filled:
-                for twin in [snapshot for snapshot in self.snapshots if snapshot.key == key]:
-                    self.drop(twin)
-                own = [pages[number] for number in numbers]
-                self._add(Snapshot(key, kind, own, touched=self._clock), state)
-            else:
-                self.free_states[state[0]].append(state[1])
-        self.pool.release(pages)
+        filled = False
+        try:
+            filled = bool(states) and (yield from fill(states, [page.place for page in pages]))
+        finally:
+            for (key, kind, numbers), state in zip(shapes, states, strict=False):
+                if filled:
+                    own = [pages[number] for number in numbers]
+                    self._replace(Snapshot(key, kind, own, last_used=self._clock), state)
+                else:
+                    self.free_states[state[0]].append(state[1])
+            self.pool.release(pages)
         return filled
 
     def pages_to_restore(self, snapshot: Snapshot, total: int) -> int:
@@ -100,49 +103,56 @@ class PrefixCache:
         return max(total, len(shared) + 2) - sum(page.users > 0 for page in shared)
 
     def restore(self, snapshot: Snapshot, seq_id: int) -> list[Page]:
-        """Gives a sequence the state; returns the pages, now in use, of which the last is new."""
+        """Copies the state into a sequence, and returns its pages. Only the last is a copy."""
         self._run(m.Copy([(snapshot.state, (m.Store.SEQUENCE, seq_id))]))
-        snapshot.proven = True
+        snapshot.reused = True
         # Making room may drop this very snapshot.
         held = list(snapshot.pages)
         self.pool.hold(held)
         *shared, last = held
-        away = [page for page in shared if not page.on_device]
+        on_host = [page for page in shared if not page.on_device]
         for page in held:
             if page.on_device:
                 self.pool.use(page)
         (copy,) = self.take_pages(1)
         self._run(m.Copy([(last.place, copy.place)]))
         self.pool.release([last] if last.on_device else [])
-        self.pool.let_go([last])
-        while away:
-            # In turns, so that pages going out can take the host places of those that came in.
+        self.pool.unhold([last])
+        while on_host:
+            # A few at a time, so that evicted pages can take the host places of those brought in.
             count = max(1, sum(map(len, self.pool.free.values())))
-            some, away = away[:count], away[count:]
+            some, on_host = on_host[:count], on_host[count:]
             self._make_room(len(some))
             self.pool.move(some, m.Store.PAGE)
             for page in some:
                 self.pool.use(page)
-        self.pool.let_go(shared)
+        self.pool.unhold(shared)
         return [*shared, copy]
 
     def take_pages(self, count: int) -> list[Page]:
-        """At most `pool.available`."""
+        """`count` must not exceed `pool.available`."""
         self._make_room(count)
         return [self.pool.take() for _ in range(count)]
 
     def drop(self, snapshot: Snapshot) -> None:
+        if snapshot.before_drop:
+            snapshot.before_drop()
         self.snapshots.remove(snapshot)
         self.free_states[snapshot.state[0]].append(snapshot.state[1])
-        self.pool.let_go(snapshot.pages)
+        self.pool.unhold(snapshot.pages)
 
     def _add(self, snapshot: Snapshot, state: m.Place) -> None:
         snapshot.state = state
         self.pool.hold(snapshot.pages)
         self.snapshots.append(snapshot)
 
+    def _replace(self, snapshot: Snapshot, state: m.Place) -> None:
+        for duplicate in [other for other in self.snapshots if other.key == snapshot.key]:
+            self.drop(duplicate)
+        self._add(snapshot, state)
+
     def _supersede(self, ancestors: list[Snapshot], key: bytes) -> None:
-        """A chat has moved on to `key`: its last turn is history, and a reply it lacks is dead."""
+        """A chat has moved on to `key`: its last turn is history, and replies it left out go."""
         for ancestor in ancestors:
             if ancestor.kind is Kind.PROMPT:
                 for other in [s for s in self.snapshots if s.kind is Kind.REPLY]:
@@ -160,9 +170,9 @@ class PrefixCache:
             saved -= parent.length
         if snapshot.kind is Kind.HISTORY:
             saved /= _HISTORY_DISCOUNT
-        if snapshot.proven:
-            saved *= _PROVEN_PREMIUM
-        return saved / (1 + self._clock - snapshot.touched)
+        if snapshot.reused:
+            saved *= _REUSE_BONUS
+        return saved / (1 + self._clock - snapshot.last_used)
 
     def _claim_state(self, worth: float) -> m.Place | None:
         device, host = self.free_states[m.Store.STATE], self.free_states[m.Store.HOST_STATE]

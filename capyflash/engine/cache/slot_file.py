@@ -7,13 +7,18 @@ import os
 import struct
 import tempfile
 import zlib
+from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
-from capyflash.engine.cache.files import Files
+from capyflash.engine.cache.files import RECORDS_PER_SLICE, Files
+from capyflash.engine.cache.pages import Page
 from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.engine.jobs import FileThread, Job, Slice, batches
 from capyflash.errors import RequestError
 from capyflash.runtime import messages as m
 from capyflash.storage.records import read_record
@@ -33,63 +38,119 @@ class Index(msgspec.Struct, frozen=True):
     pages: int
 
 
-def save(path: Path, snapshots: list[Snapshot], files: Files) -> int:
+def save(path: Path, snapshots: list[Snapshot], files: Files, thread: FileThread) -> Job[int]:
     """The first snapshot is the longest and starts with the others. Returns the file's size."""
-    numbers = {page: n for n, page in enumerate({p: 0 for s in snapshots for p in s.pages})}
+    pages = list(dict.fromkeys(page for snapshot in snapshots for page in snapshot.pages))
+    numbers = {page: number for number, page in enumerate(pages)}
     shapes = [(s.length, s.kind, [numbers[page] for page in s.pages]) for s in snapshots]
-    index = Index(files.fingerprint, snapshots[0].key, shapes, len(numbers))
+    index = Index(files.fingerprint, snapshots[0].key, shapes, len(pages))
     encoded = msgspec.msgpack.encode(index)
-    draft = None
     try:
-        descriptor, draft = tempfile.mkstemp(_DRAFT_SUFFIX, _DRAFT_PREFIX, path.absolute().parent)
-        with open(descriptor, "wb", buffering=0) as file:
+        descriptor, draft = tempfile.mkstemp(_DRAFT_SUFFIX, _DRAFT_PREFIX, path.parent)
+        file = open(descriptor, "wb")  # noqa: SIM115
+        try:
             with contextlib.suppress(OSError):  # Not every file system has locks.
                 fcntl.flock(file, fcntl.LOCK_EX)
             file.write(_HEADER.pack(MAGIC, VERSION, len(encoded), zlib.crc32(encoded)) + encoded)
-            places = ([s.state for s in snapshots], [page.place for page in numbers])
+            places = ([s.state for s in snapshots], [page.place for page in pages])
             records = _records(draft, encoded, index, files, *places)
-            if refusal := files.transfer(m.Export(records, in_background=False)):
-                raise OSError(refusal.reason)
-            os.fsync(descriptor)
-            os.replace(draft, path)
+            yield from _export(records, snapshots, pages, files)
+            yield from thread.run(_publish, file, draft, path)
+        except BaseException:
+            thread.submit(_abandon, file, draft)
+            raise
     except OSError as error:
         reason = error.strerror or error
         raise RequestError(f"cannot write the slot file: {reason}", "slot_save_failed") from None
-    finally:
-        if draft:
-            with contextlib.suppress(OSError):
-                os.unlink(draft)
     return _size(encoded, index, files)
 
 
+def _export(
+    records: list[m.Record], snapshots: list[Snapshot], pages: list[Page], files: Files
+) -> Job[None]:
+    """Writes a slice at a time, or all the rest at once if a snapshot is about to be evicted."""
+    sources: list[Snapshot | Page] = [*snapshots, *pages]
+    slices = deque(_slices(len(snapshots), len(pages)))
+    refusals = []
+
+    def write_slice() -> None:
+        # Pages and states move between the tiers, so their places are looked up only now.
+        moved = [
+            m.Record(_place(sources[i]), records[i].tag, records[i].targets) for i in slices[0]
+        ]
+        slices.popleft()
+        if refusal := files.transfer(m.Export(moved, in_background=False)):
+            refusals.append(refusal)
+            slices.clear()
+
+    def write_the_rest() -> None:
+        while slices:
+            write_slice()
+
+    for snapshot in snapshots:
+        snapshot.before_drop = write_the_rest
+    try:
+        while slices:
+            write_slice()
+            yield Slice.WORKED
+    finally:
+        for snapshot in snapshots:
+            snapshot.before_drop = None
+    if refusals:
+        raise OSError(refusals[0].reason)
+
+
+def _slices(states: int, pages: int) -> list[Sequence[int]]:
+    """Indices of the records to move together. A state is large, so each goes alone."""
+    return [*batches(range(states), 1), *batches(range(states, states + pages), RECORDS_PER_SLICE)]
+
+
+def _place(source: Snapshot | Page) -> m.Place:
+    return source.state if isinstance(source, Snapshot) else source.place
+
+
+def _publish(file: BinaryIO, draft: str, path: Path) -> None:
+    with file:
+        file.flush()
+        os.fsync(file)
+        os.replace(draft, path)
+
+
+def _abandon(file: BinaryIO, draft: str) -> None:
+    with contextlib.suppress(OSError), file:
+        os.unlink(draft)
+
+
 def delete_drafts(folder: Path) -> None:
-    """Those of saves that a kill cut short. A save that is under way holds its draft's lock."""
+    """Deletes what killed saves left behind. A save that is under way holds its draft's lock."""
     for draft in folder.glob(f"{_DRAFT_PREFIX}*{_DRAFT_SUFFIX}"):
         with contextlib.suppress(OSError), draft.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             draft.unlink()
 
 
-def restore(path: Path, cache: PrefixCache, files: Files) -> tuple[bytes, int]:
+def restore(
+    path: Path, cache: PrefixCache, files: Files, thread: FileThread
+) -> Job[tuple[bytes, int]]:
     """Adds the file's snapshots to the cache; returns its tokens and its size."""
     try:
-        encoded, index = _read_index(path, files)
-        _verify(path, encoded, index, files)
+        encoded, index = yield from thread.run(_read_index, path, files)
+        yield from thread.run(_verify, path, encoded, index, files)
     except OSError as error:
         raise _refused(error.strerror or str(error)) from None
-    if index.pages > cache.pool.available:
-        raise _refused("it does not fit the free KV cache; retry when idle or raise --kv-capacity")
-    refusals = []
 
-    def fill(states: list[m.Place], pages: list[m.Place]) -> bool:
-        records = _records(str(path.absolute()), encoded, index, files, states, pages)
-        refusals.append(files.transfer(m.Import(records)))
-        return not refusals[0]
+    def fill(states: list[m.Place], pages: list[m.Place]) -> Job[bool]:
+        records = _records(str(path), encoded, index, files, states, pages)
+        for indices in _slices(len(states), len(pages)):
+            if refusal := files.transfer(m.Import([records[i] for i in indices])):
+                raise _refused(refusal.reason)
+            yield Slice.WORKED
+        return True
 
     shapes = [(index.key[: TOKEN_BYTES * n], kind, pages) for n, kind, pages in index.snapshots]
-    cache.adopt(shapes, index.pages, fill)
-    if refusal := refusals[0]:
-        raise _refused(refusal.reason)
+    fits = index.pages <= cache.pool.available
+    if not (fits and (yield from cache.adopt(shapes, index.pages, fill))):
+        raise _refused("it does not fit the free KV cache; retry when idle or raise --kv-capacity")
     return index.key, _size(encoded, index, files)
 
 
@@ -130,7 +191,10 @@ def _read_index(path: Path, files: Files) -> tuple[bytes, Index]:
 
 
 def _verify(path: Path, encoded: bytes, index: Index, files: Files) -> None:
-    """Reads everything once before the cache gives up anything to make room for it."""
+    """Reads everything once before the cache evicts anything to make room for it.
+
+    That also leaves the file in the kernel's cache, so the ranks will not wait for the disk.
+    """
     states, pages = [(m.Store.STATE, 0)] * len(index.snapshots), [(m.Store.PAGE, 0)] * index.pages
     for record in _records(str(path), encoded, index, files, states, pages):
         for rank, (budget, target) in enumerate(zip(files.budgets, record.targets, strict=True)):

@@ -1,7 +1,7 @@
-"""A sequence's whole memory at one length. Recurrent state cannot be rewound to any other."""
+"""A sequence's pages and recurrent state at one length. The state cannot be rewound from there."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -16,20 +16,20 @@ TOKEN_BYTES = 4
 
 
 class Kind(IntEnum):
-    """Where it was taken. Stored in files, so the numbers stay."""
+    """Where a snapshot was taken. Files store these numbers, so they must not change."""
 
     HEAD = 0
     """Where chats part ways, such as the end of the system text."""
     PROMPT = 1
     """Before a chat's latest reply."""
     REPLY = 2
-    """After it."""
+    """After a chat's latest reply."""
     HISTORY = 3
-    """Further back."""
+    """Further back in a chat."""
 
 
 def as_key(tokens: Sequence[int], pictures: Sequence[Picture] = ()) -> bytes:
-    """A picture's tokens give way to a digest of it, in words that are too large to be ids."""
+    """The tokens as bytes. A picture's are replaced by its hash, in values too large for ids."""
     words = np.array(tokens, np.uint32)
     for picture in pictures:
         digest = hashlib.sha256(b"%d %d " % (picture.rows, picture.columns))
@@ -53,9 +53,12 @@ class Snapshot:
     kind: Kind
     pages: list[Page]
     state: m.Place = (m.Store.STATE, -1)
-    touched: int = 0
-    proven: bool = False
+    last_used: int = 0
+    """The number of the latest request that began with its tokens."""
+    reused: bool = False
     """A request has started from it, or from an earlier turn of its chat."""
+    before_drop: Callable[[], None] | None = None
+    """Set while it is being saved, so that the save can finish before its memory is reused."""
 
     @property
     def length(self) -> int:
