@@ -1,9 +1,10 @@
 """An inference engine for Qwen3.5-family models on one or two consumer GPUs."""
 
-from typing import TYPE_CHECKING, Any
-
 from capyflash.errors import CapyflashError, EngineError, ModelError, RequestError, SettingsError
 
+# Not imported from `typing`: under `python -m`, this file runs before `__main__` has taken the
+# working directory off the path, so it must import nothing that a user's file could shadow.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
     from capyflash.api import Completion, Engine, Stream
 
@@ -19,7 +20,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     """Loads the engine, and with it torch, only when it is asked for."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
