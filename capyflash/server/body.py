@@ -6,12 +6,13 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from starlette.requests import Request
 
 from capyflash.errors import RequestError
-from capyflash.frontend.fields import Fields, invalid, parse_json, quoted
+from capyflash.frontend.fields import invalid, parse_json, quoted
 from capyflash.server.settings import ServerSettings
 
 MAX_JSON_VALUES = 2_000_000
@@ -93,7 +94,7 @@ def _too_large(settings: ServerSettings) -> RequestError:
     return invalid("body", f"is over {settings.max_request_mib} MiB", "request_too_large")
 
 
-def parse_body(data: bytes, compressed: bool, settings: ServerSettings) -> Fields:
+def parse_body(data: bytes, compressed: bool, settings: ServerSettings) -> Any:
     try:
         if compressed:
             any_header = zlib.MAX_WBITS | 32
@@ -102,7 +103,7 @@ def parse_body(data: bytes, compressed: bool, settings: ServerSettings) -> Field
                 raise _too_large(settings)
         text = data.decode(json.detect_encoding(data), "replace")
         _check_structure(text.encode(), settings.max_request_json_depth)
-        return Fields(parse_json(text))
+        return parse_json(text)
     except (ValueError, zlib.error) as error:
         raise invalid("body", f"is not valid JSON: {error}", "invalid_json") from None
 

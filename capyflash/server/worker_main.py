@@ -4,7 +4,6 @@ For each request the server sends an `Order` and the body's chunks. The worker a
 more `Phase`s, then the size of its result, and then, if the server has room, the result.
 """
 
-import ctypes
 import io
 import os
 import pickle
@@ -25,12 +24,12 @@ from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.task import Task
 from capyflash.server.body import parse_body
 from capyflash.server.failures import BugError
+from capyflash.server.memory_budget import TRIM_AFTER_BYTES, trim_heap
 
 GRAMMAR_CPU_SECONDS = 5
 REQUEST_CPU_SECONDS = 30
 MEDIA_CPU_SECONDS = 180
 _WORKING_BYTES = 2 * 2**30
-_TRIM_AFTER_BYTES = 16 * 2**20
 _BYTES_PER_TOKEN = 48
 """A prompt token's Python integer, its places in two lists, and its part of the cache's key."""
 
@@ -87,9 +86,8 @@ class _Worker:
             with open(self._pipe.fileno(), "wb", closefd=False) as stream:
                 pickle.dump(result, stream)
         del result
-        # glibc, which alone has this call, would keep the freed pixels for later allocations.
-        if size > _TRIM_AFTER_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        if size > TRIM_AFTER_BYTES:
+            trim_heap()
 
     def _run(self, order: Order, data: bytes) -> tuple[object, int]:
         """The job's result or its error, and the memory that the server will need for it."""

@@ -14,7 +14,6 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from starlette.requests import ClientDisconnect
 
 from capyflash.errors import RequestError
-from capyflash.frontend.fields import Fields
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.options import Policy
 from capyflash.frontend.prepare import Frontend
@@ -58,7 +57,7 @@ class Workers:
 
     async def run(
         self,
-        job: Callable[Concatenate[Frontend, Fields, P], T],
+        job: Callable[Concatenate[Frontend, Any, P], T],
         body: Body,
         *args: P.args,
         **kwargs: P.kwargs,
