@@ -108,6 +108,9 @@ def test_an_old_card_can_be_passed_over_for_the_cpu(machine):
     machine.has({"nvidia-smi": smi("470.1, 6.1, GTX 1080")})
     error, pip = machine.set_up(CAPYFLASH_CUDA="OFF")
     assert not error and "CAPYFLASH_CUDA=OFF" in pip
+    machine.script(".venv/bin/capyflash", 'echo "$@"')
+    command = [machine.root / "launch/run", "--device", "cpu"]
+    assert subprocess.check_output(command, env={"PATH": machine.bin}) == b"--device cpu\n"
 
 
 @pytest.mark.parametrize(
