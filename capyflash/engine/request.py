@@ -77,7 +77,7 @@ class Outcome:
 class Listener(Protocol):
     """Hears one request, on the engine's thread, so every call must be quick.
 
-    The last call is `finished` or `failed`, exactly once.
+    The last call is `finished` or `failed`, exactly once. If a call raises, `failed` follows.
     """
 
     def prefilled(self, done: int, cached: int) -> None:
@@ -99,6 +99,10 @@ class Request:
     max_new: int | None = None
     """None is the rest of the context; 0 only prefills."""
     stop_tokens: frozenset[int] = frozenset()
+    min_new: int = 0
+    """No stop token is drawn until so many tokens have been output."""
+    penalty_window: int | None = None
+    """The penalties see only so many of the last tokens. None shows them all."""
     listener_stops: bool = False
     """Wait for the listener before the next round. Otherwise it runs while the GPU does."""
     thinking: Thinking | None = None

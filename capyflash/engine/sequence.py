@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -64,7 +65,7 @@ class Sequence:
 
         self._reasoning = request.thinking
         self._counts: Counter[int] = Counter()
-        self._whole_rows = needs_whole_rows(request.sampling)
+        self._whole_rows = needs_whole_rows(request.sampling) or request.penalty_window is not None
         self._first_token_at = 0.0
         self._undelivered: deque[Callable[[], object]] = deque()
 
@@ -132,7 +133,11 @@ class Sequence:
                 answer = self._undelivered.popleft()()
             except Exception:
                 log.exception("a request's listener failed")
-                self.finish(FinishReason.CANCELLED)
+                self._undelivered.clear()
+                self.done = True
+                with suppress(Exception):  # Nothing more can be done for it.
+                    bug = RequestError("capyflash has a bug; its log says where", "internal_error")
+                    self.request.listener.failed(bug)
         return bool(answer)
 
     def _tell(self, hear: Callable[..., object], *news: object) -> None:
@@ -143,15 +148,24 @@ class Sequence:
         request = self.request
         return set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
 
+    def _history(self) -> tuple[set[int], Counter[int]]:
+        """The prompt's tokens and the counts of the output's, as far back as the penalties see."""
+        if self.request.penalty_window is None:
+            return self._prompt_tokens, self._counts
+        first = max(0, len(self.tokens) - self.request.penalty_window)
+        output = self.tokens[max(first, self.prompt_length) :]
+        return set(self.tokens[first : self.prompt_length]), Counter(output)
+
     def _choose(self, sample: int, logits: Callable[[], WholeRow]) -> int:
         request, reasoning = self.request, self._reasoning
         guarded = reasoning and reasoning.guard_first_token and not self.outcome.token_ids
-        banned = request.stop_tokens if guarded else frozenset()
+        too_short = len(self.outcome.token_ids) < request.min_new
+        banned = request.stop_tokens if guarded or too_short else frozenset()
         allowed = request.constraint.allowed() if request.constraint else None
         # A mask changes which tokens top-k and top-p keep, but not the best of those it allows.
         masked = allowed is not None and (request.sampling.temperature or not _has(allowed, sample))
         if self._whole_rows or masked or sample in banned:
-            history = (self._prompt_tokens, self._counts)
+            history = self._history()
             sample = logits().draw(request.sampling, len(self.tokens), *history, allowed, banned)
         unfinished = reasoning and reasoning.call_close != self.tokens[-1]
         if reasoning and unfinished and reasoning.close_on_stop and sample in request.stop_tokens:

@@ -26,6 +26,7 @@ class _AddedToken(msgspec.Struct):
 
 class _Outline(msgspec.Struct):
     decoder: _Decoder | None = None
+    pre_tokenizer: Any = None
     added_tokens: list[_AddedToken] = []
 
 
@@ -37,11 +38,11 @@ def is_control(text: str, special: bool) -> bool:
 class Bpe:
     """A byte-level BPE that never pads or truncates, and never finds a control token in text."""
 
-    def __init__(self, definition: bytes) -> None:
-        """`definition` is the content of a `tokenizer.json`."""
+    def __init__(self, definition: bytes, split_pattern: str | None = None) -> None:
+        """`definition` is a `tokenizer.json`. `split_pattern` replaces its own, if it has one."""
         try:
             outline = msgspec.json.decode(definition, type=_Outline)
-            self._library = _load(_for_plain_text(definition, outline.added_tokens))
+            self._library = _load(_for_plain_text(definition, outline, split_pattern))
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise ModelError(f"tokenizer.json is damaged ({error}); fetch it again") from None
         if outline.decoder != _Decoder("ByteLevel"):
@@ -69,11 +70,16 @@ class Bpe:
         return self._library.id_to_token(token) or ""
 
 
-def _for_plain_text(definition: bytes, added: list[_AddedToken]) -> bytes:
+def _for_plain_text(definition: bytes, outline: _Outline, split_pattern: str | None) -> bytes:
     """Marks every control token special, which lets the library be told not to look for it."""
+    added = outline.added_tokens
     marked = [msgspec.structs.replace(t, special=is_control(t.content, t.special)) for t in added]
     members = msgspec.json.decode(definition, type=dict[str, msgspec.Raw])
-    changes = {"added_tokens": marked, "padding": None, "truncation": None}
+    changes: dict[str, Any] = {"added_tokens": marked, "padding": None, "truncation": None}
+    match outline.pre_tokenizer:
+        case {"pretokenizers": [{"type": "Split"} as split, *_]} if split_pattern:
+            split["pattern"] = {"Regex": split_pattern}
+            changes["pre_tokenizer"] = outline.pre_tokenizer
     return msgspec.json.encode({**members, **changes})
 
 

@@ -8,9 +8,11 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
+from capyflash.frontend.documents import document_text
 from capyflash.frontend.fields import JsonObject, invalid, parse_json, quoted, validate
 
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
+_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
 _MEDIA_KINDS = {
     **dict.fromkeys(("image", "image_url", "imageurl", "input_image"), "image"),
     **dict.fromkeys(("video", "video_url", "videourl", "input_video"), "video"),
@@ -26,6 +28,8 @@ class Media:
     """Where the request holds it."""
     source: str | bytes | None = field(default=None, repr=False)
     """A path, a URL, a data URI or a file's contents. It is checked only if it is read."""
+    text: str | None = field(default=None, repr=False)
+    """What a document of plain text says."""
 
     @property
     def visual(self) -> bool:
@@ -77,10 +81,16 @@ class Chat:
     tools: list[Tool] = field(default_factory=list)
     continues: bool = False
     """The last message is the start of the reply."""
+    opens_turn: bool = True
+    """Unless the chat `continues`, whether the prompt ends by opening the assistant's turn."""
+    adds_start: bool = False
+    """Whether the model's BOS token goes before what the template writes."""
 
     def refuse_unreadable(self, vision: bool) -> None:
         """Otherwise the model is shown a notice in its place, which keeps an agent's chat alive."""
         for part in (part for message in self.messages for part in message.media):
+            if part.text is not None:
+                continue
             if not part.visual:
                 problem = f"is {part.kind} content, which cannot be read; remove it"
                 raise invalid(part.param, problem, "invalid_media")
@@ -115,6 +125,18 @@ class _RefusalBlock(JsonObject):
     refusal: str
 
 
+class _Thought(JsonObject):
+    """A piece of earlier reasoning. An encrypted one has none of these."""
+
+    text: str = ""
+    thinking: str | list[Block] = ""
+    reasoning: str = ""
+    summary: str | list[Block] = ""
+
+
+Thoughts = str | _Thought | list[str | _Thought]
+
+
 class _Wrapper(JsonObject):
     """A tool or a call. Its own fields are inside `function`, or beside its type."""
 
@@ -140,8 +162,13 @@ class _Call(JsonObject):
 class _Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
-    reasoning_content: str = ""
-    reasoning: str = ""
+    # Each provider has its own name for these.
+    reasoning_content: Thoughts = ""
+    reasoning: Thoughts = ""
+    reasoning_text: Thoughts = ""
+    reasoning_details: Thoughts = ""
+    thinking: Thoughts = ""
+    thinking_blocks: Thoughts = ""
     tool_calls: list[_Wrapper] = []
     tool_call_id: str | None = None
 
@@ -165,8 +192,25 @@ def _read_message(message: _Message) -> Message:
         raise message.invalid("tool_calls", "belongs only in an assistant message")
     if message.content is None and role in ("system", "user"):
         raise message.invalid("content", "is required")
-    reasoning = message.reasoning_content or message.reasoning
-    return Message(role, read_parts(message.content), reasoning, calls, message.tool_call_id)
+    parts, inline = read_content(message.content)
+    fields = (
+        message.reasoning_content,
+        message.reasoning,
+        message.reasoning_text,
+        message.thinking,
+    )
+    spellings = (*fields, inline, message.thinking_blocks, message.reasoning_details)
+    reasoning = next(filter(None, map(_read_thoughts, spellings)), "")
+    return Message(role, parts, reasoning, calls, message.tool_call_id)
+
+
+def _read_thoughts(thoughts: Thoughts | list[Block] | Block) -> str:
+    if isinstance(thoughts, str):
+        return thoughts
+    if isinstance(thoughts, list):
+        return "".join(map(_read_thoughts, thoughts))
+    thought = thoughts.read_as(_Thought)
+    return _read_thoughts(thought.thinking or thought.text or thought.reasoning or thought.summary)
 
 
 def _read_call(wrapper: _Wrapper) -> ToolCall:
@@ -209,9 +253,15 @@ def read_arguments(value: Any) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"invalid_arguments": value}
 
 
-def read_parts(content: Content | None) -> list[Part]:
-    parts = [content] if isinstance(content, str) else content or []
-    return [part if isinstance(part, str) else read_part(part) for part in parts]
+def read_content(content: Content | None) -> tuple[list[Part], str]:
+    """The parts to show, and the reasoning that was among them."""
+    parts, reasoning = [], ""
+    for part in [content] if isinstance(content, str) else content or []:
+        if isinstance(part, Block) and part.type in _REASONING_TYPES:
+            reasoning += _read_thoughts(part)
+        else:
+            parts.append(part if isinstance(part, str) else read_part(part))
+    return parts, reasoning
 
 
 def read_part(block: Block) -> Part:
@@ -220,7 +270,8 @@ def read_part(block: Block) -> Part:
     if block.type == "refusal":
         return block.read_as(_RefusalBlock).refusal
     if kind := _MEDIA_KINDS.get(block.type):
-        return Media(kind, block.path, _read_source(block, kind))
+        text = document_text(block) if kind == "document" else None
+        return Media(kind, block.path, _read_source(block, kind), text)
     raise block.invalid("type", f"{quoted(block.type)} is not a known kind of content")
 
 

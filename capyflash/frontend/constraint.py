@@ -5,9 +5,10 @@ from collections import deque
 from llguidance import LLMatcher, LLTokenizer
 
 from capyflash.errors import RequestError
-from capyflash.frontend.calls import OPEN_TAG
-from capyflash.frontend.grammar import LIMITS, Grammar, refusal
+from capyflash.frontend.calls.markup import OPEN_TAG
+from capyflash.frontend.grammar import Grammar, refusal
 from capyflash.frontend.reply import ANSWER_GAP, END_THINK
+from capyflash.frontend.schema.lark import LIMITS
 from capyflash.frontend.tokenizer import Tokenizer
 
 

@@ -56,6 +56,17 @@ class Score:
     token: bytes
     logprob: float
     top: list[tuple[bytes, float]]
+    id: int = -1
+    top_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class PromptScore:
+    """If they were asked for, one is sent for each token of the prompt but the first."""
+
+    score: Score
+    rank: int
+    """1 if the model found this token the likeliest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +84,18 @@ class Finished:
         return self.call_cut or self.outcome.finish_reason in limits
 
 
-Event = Progress | Token | Reasoning | Text | CallStart | CallArguments | CallEnd | Score | Finished
+Event = (
+    Progress
+    | Token
+    | Reasoning
+    | Text
+    | CallStart
+    | CallArguments
+    | CallEnd
+    | Score
+    | PromptScore
+    | Finished
+)
 
 
 @dataclass
@@ -95,13 +117,14 @@ class Transcript:
         self._text: list[str] = []
         self.calls: list[WrittenCall] = []
         self.scores: list[Score] = []
-        self.tokens = 0
+        self.prompt_scores: list[PromptScore] = []
+        self.token_ids: list[int] = []
         self.finished: Finished | None = None
 
     def add(self, event: Event) -> None:
         match event:
-            case Token():
-                self.tokens += 1
+            case Token(token):
+                self.token_ids.append(token)
             case Text(text):
                 self._text.append(text)
             case Reasoning(text):
@@ -114,8 +137,14 @@ class Transcript:
                 self.calls[-1].whole = True
             case Score():
                 self.scores.append(event)
+            case PromptScore():
+                self.prompt_scores.append(event)
             case Finished():
                 self.finished = event
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
     @property
     def reasoning(self) -> str:

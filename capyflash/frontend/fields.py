@@ -132,6 +132,8 @@ def _described(info: types.Type) -> str:
         case types.CollectionType():
             noun = "a non-empty array" if info.min_length else "an array"
             return _container(noun, info.max_length, info.item_type)
+        case types.TupleType():
+            return f"[{'; '.join(map(_described, info.item_types))}]"
         case types.DictType():
             return _container("a JSON object", info.max_length, info.value_type)
     return "a JSON object"

@@ -5,6 +5,11 @@ from typing import Any
 
 from capyflash.weights.side_files import Resource, end_token_ids, read_object, read_template
 
+_QWEN3_5_SPLIT_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
 
 @dataclass(frozen=True)
 class TextFiles:
@@ -40,6 +45,16 @@ class TextFiles:
             if key.endswith("_token")
         }
         return {key: text for key, text in named.items() if isinstance(text, str)}
+
+    def split_pattern(self) -> str | None:
+        """The regular expression that cuts text into words, where `tokenizer.json`'s may be wrong.
+
+        Saving a Qwen3.5 tokenizer through Qwen2's class gives it Qwen2's pattern, which cuts Thai
+        and the Indic scripts at each vowel sign. `transformers` goes by the model's type instead.
+        """
+        if str(self.model_config.get("model_type")).startswith("qwen3_5"):
+            return _QWEN3_5_SPLIT_PATTERN
+        return None
 
     def end_token_ids(self) -> set[int]:
         configs = (self.generation_config, self.model_config)

@@ -1,7 +1,6 @@
-"""What a caller may choose about one reply, and how choices, defaults and presets combine."""
+"""What a caller may choose about one reply, and what the operator chose for all."""
 
 import dataclasses
-import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -10,7 +9,6 @@ from typing import Annotated, Any, Literal, get_args
 from msgspec import Meta
 
 from capyflash.frontend.fields import invalid, validate
-from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import MAX_VISION_TOKENS
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -25,8 +23,6 @@ Phrases = Annotated[
 ]
 LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)]
 
-_DEFAULT_TOP_K = 20
-_EVERY_TOKEN = 2**31 - 1
 _SEEDS = range(-(2**63), 2**64)  # msgspec's bounds stop at 2**63.
 
 
@@ -38,6 +34,8 @@ class OutputFormat:
     definition: Any
     param: str = "output_format"
     """Where the request holds it."""
+    allows_stop: bool = False
+    """Whether a stop string may cut the answer short of that shape."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,16 +50,24 @@ class Options:
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    repeat_last_n: Count | None = None
+    """The penalties see only so many of the last tokens."""
     logit_bias: LogitBias = field(default_factory=dict)
     seed: int | None = None
 
     max_new: Count | None = None
+    min_tokens: Count = 0
+    t_max_predict_ms: Count | None = None
+    """Once the reply has taken this long, it ends as soon as it holds a whole line."""
     stop: Phrases = ()
     reasoning_stop: Phrases = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
     raw_output: bool = False
     top_logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
 
     thinking: bool | None = None
     reasoning_effort: Effort | None = None
@@ -73,6 +79,8 @@ class Options:
     allowed_tools: Sequence[str] | None = None
     parallel_tool_calls: bool = True
     output_format: OutputFormat | None = None
+    allowed_token_ids: Annotated[Sequence[int], Meta(min_length=1)] | None = None
+    bad_words: Phrases = ()
 
     def __post_init__(self) -> None:
         for name, kind in _VALIDATED.items():
@@ -86,7 +94,9 @@ class Options:
         if self.thinking and self.reasoning_effort == "none":
             problem = "is none, but thinking is asked for; drop one"
             raise invalid("reasoning_effort", problem, "conflicting_template_option")
-        if self.output_format and self.stop:
+        if self.max_new is not None and self.min_tokens > self.max_new:
+            raise invalid("min_tokens", f"must not pass the output limit of {self.max_new}")
+        if self.output_format and self.stop and not self.output_format.allows_stop:
             problem = "cannot be combined with structured output, which it could cut short"
             raise invalid("stop", problem, "unsupported_output_combination")
 
@@ -146,30 +156,3 @@ class Policy:
     def for_own_requests(self) -> "Policy":
         """Media may then come from whatever the process can reach."""
         return dataclasses.replace(self, allow_media_files=True, allow_private_media_urls=True)
-
-
-def choose_sampling(
-    options: Options, logit_bias: dict[int, float], *, greedy: bool, thinking: bool, experts: bool
-) -> Sampling:
-    """Fills what is still open from Qwen's presets."""
-    if greedy:
-        return Sampling(logit_bias=logit_bias)
-    temperature, top_p, presence = (1.0, 0.95, 1.5 * experts) if thinking else (0.7, 0.8, 1.5)
-    if options.temperature == 0 or options.output_format:
-        presence = 0.0  # Temperature 0 asks for the argmax, and JSON must repeat its punctuation.
-    top_k = options.top_k or _DEFAULT_TOP_K
-    return Sampling(
-        logit_bias=logit_bias,
-        repetition_penalty=_chosen(options.repetition_penalty, 1.0),
-        presence_penalty=_chosen(options.presence_penalty, presence),
-        frequency_penalty=_chosen(options.frequency_penalty, 0.0),
-        top_k=_EVERY_TOKEN if top_k == -1 else min(top_k, _EVERY_TOKEN),
-        temperature=_chosen(options.temperature, temperature),
-        min_p=_chosen(options.min_p, 0.0),
-        top_p=_chosen(options.top_p, top_p),
-        seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
-    )
-
-
-def _chosen(value: float | None, preset: float) -> float:
-    return float(preset if value is None else value)

@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING
 
 from capyflash.engine.request import Thinking
 from capyflash.errors import RequestError
-from capyflash.frontend.calls import CLOSE_TAG, OPEN_TAG
-from capyflash.frontend.chat import Chat, Message, Tool
+from capyflash.frontend.calls.markup import CLOSE_TAG, OPEN_TAG
+from capyflash.frontend.chat import Chat, Message, Part, Tool
 from capyflash.frontend.fields import invalid, quoted, well_formed
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.media.clip import PADS, Clip, expand_pads, place_pictures
 from capyflash.frontend.media.loader import MediaLoader
-from capyflash.frontend.options import Options, Policy, choose_sampling
+from capyflash.frontend.options import Options, Policy
+from capyflash.frontend.presets import choose_sampling, model_defaults
 from capyflash.frontend.reply import ANSWER_GAP, END_THINK, THINK, ReplyRules
-from capyflash.frontend.schema import parameter_types
+from capyflash.frontend.schema.arguments import read_signature
 from capyflash.frontend.task import Task
 from capyflash.frontend.template import Template
+from capyflash.frontend.token_filter import TokenLists
 from capyflash.frontend.tokenizer import NoTokenizer, Tokenizer
 from capyflash.runtime.sampling import Sampling
 
@@ -55,7 +57,7 @@ class Frontend:
         self.files = files
         self.policy = policy
         self.tokenizer = (
-            Tokenizer(files.tokenizer, files.tokenizer_config)
+            Tokenizer(files.tokenizer, files.tokenizer_config, files.split_pattern())
             if files.tokenizer
             else NoTokenizer(files.model_config["vocab_size"])
         )
@@ -68,6 +70,7 @@ class Frontend:
         self.end_tokens = frozenset(token for token in ends if token < self.tokenizer.count)
         self.can_call_tools = OPEN_TAG in controls and CLOSE_TAG in controls
         self.can_constrain = bool(files.tokenizer and self.end_tokens)
+        self._model_defaults = model_defaults(files)
         self._compiler: GrammarCompiler | None = None
 
     def prepare(self, prompt: Prompt, options: Options) -> Task:
@@ -77,19 +80,14 @@ class Frontend:
             options = self._with_budget_that_fits(options)
         self.check_ids("logit_bias", options.logit_bias)
         self.check_ids("stop_token_ids", options.stop_token_ids)
+        self.check_ids("allowed_token_ids", options.allowed_token_ids or ())
         if isinstance(prompt, Chat):
             return self._prepare_chat(prompt, options)
         if isinstance(prompt, str):
             prompt = self.tokenizer.start + self.encode(well_formed(prompt))
         self.check_ids("prompt", prompt, "invalid_prompt")
-        return Task(
-            prompt=prompt,
-            sampling=self._sampling(options, thinking=False),
-            max_new=options.max_new,
-            top_logprobs=options.top_logprobs,
-            rules=self._plain_rules(options),
-            grammar=self._grammar([], options, thinking=False),
-        )
+        task = self._plain_task(prompt, options, self._sampling(options, thinking=False))
+        return replace(task, grammar=self._grammar([], options, thinking=False))
 
     def render(self, chat: Chat, options: Options) -> tuple[str, list[Clip]]:
         """The prompt as markup, and the images and videos that its pads stand for."""
@@ -98,7 +96,7 @@ class Frontend:
             problem = "cannot be shown to this model, which reads only text"
             raise invalid(visuals[0].param, problem, "invalid_media")
         markup = self._run_template(chat, options)
-        self._check_size([markup])
+        self.check_size([markup])
         if not visuals:
             return markup, []
         with self._media_deadline():
@@ -109,9 +107,13 @@ class Frontend:
         if self._template is None:
             cure = "give one with --chat-template, or the prompt as token ids"
             raise RequestError(f"the model has no chat template; {cure}", "invalid_prompt")
-        self._check_size(part for m in chat.messages for part in m.parts if isinstance(part, str))
+        self.check_size(part for m in chat.messages for part in m.parts if isinstance(part, str))
         options = options.over(self.policy.defaults)
-        thinking = False if chat.continues else options.thinking
+        thinking = options.thinking
+        if chat.continues:
+            chat = replace(chat, messages=[*chat.messages[:-1], _split_thinking(chat.messages[-1])])
+            if not chat.messages[-1].reasoning:
+                thinking = False  # An answer that has begun can no longer be thought about.
         effort: str | None = options.reasoning_effort if thinking else None
         if effort is not None:
             effort = self._template.nearest_effort(self.policy.effort_map.get(effort, effort))
@@ -133,7 +135,7 @@ class Frontend:
         return self._sampling(defaults, self._opens_reasoning(markup))
 
     def encode(self, markup: str) -> list[int]:
-        self._check_size([markup])
+        self.check_size([markup])
         return self.tokenizer.encode_markup(markup)
 
     def check_ids(self, param: str, ids: Collection[int], code: str = "invalid_request") -> None:
@@ -162,33 +164,61 @@ class Frontend:
         if not options.raw_output:
             rules = replace(rules, split_reasoning=True, starts_in_reasoning=thinking)
             if tools:
+                forced = options.tool_choice == "required"
                 rules = replace(
                     rules,
-                    tools={tool.name: parameter_types(tool.parameters) for tool in chat.tools},
+                    tools={
+                        t.name: read_signature(t.parameters, forced or t.strict) for t in chat.tools
+                    },
                     single_call=not options.parallel_tool_calls,
                     repair_calls=grammar is None,  # A repaired call would have escaped the grammar.
                 )
         bans_calls = bool(chat.tools) and self.can_call_tools and not tools
-        prompt = self.tokenizer.encode_markup(markup)
-        return Task(
-            prompt=prompt,
+        prompt = self.tokenizer.start * chat.adds_start + self.tokenizer.encode_markup(markup)
+        return replace(
+            self._plain_task(prompt, options, self._sampling(options, thinking, bans_calls)),
             pictures=place_pictures(prompt, clips, self.tokenizer.controls),
-            sampling=self._sampling(options, thinking, bans_calls),
-            max_new=options.max_new,
-            top_logprobs=options.top_logprobs,
             rules=rules,
             thinking=self._thinking(options, rules, grammar is not None) if thinking else None,
             grammar=grammar,
         )
 
-    def _check_size(self, texts: Iterable[str]) -> None:
+    def _plain_task(self, prompt: list[int], options: Options, sampling: Sampling) -> Task:
+        # Many clients send a window by default. It slows sampling, so it needs a chosen penalty.
+        penalised = options.presence_penalty is not None or options.frequency_penalty
+        penalised = penalised and (sampling.presence_penalty or sampling.frequency_penalty)
+        uses_window = penalised or sampling.repetition_penalty != 1
+        return Task(
+            prompt=prompt,
+            sampling=sampling,
+            max_new=options.max_new,
+            top_logprobs=options.top_logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+            penalty_window=options.repeat_last_n if uses_window else None,
+            token_lists=self._token_lists(options),
+            rules=self._plain_rules(options),
+        )
+
+    def _token_lists(self, options: Options) -> TokenLists | None:
+        if options.allowed_token_ids is None and not options.bad_words:
+            return None
+        # A word has other tokens after a space than at the start of a line.
+        words = {space + word.lstrip(" ") for word in options.bad_words for space in ("", " ")}
+        banned = tuple(tuple(self.tokenizer.encode_text(word)) for word in words if word)
+        allowed = options.allowed_token_ids
+        return TokenLists(None if allowed is None else frozenset(allowed), banned)
+
+    def check_size(self, texts: Iterable[str]) -> None:
         size = sum(len(t if t.isascii() else t.encode(errors="replace")) for t in texts)
         if size > (most := int(MAX_PROMPT_BYTES * self.policy.rope_yarn_factor)):
             problem = f"is too long: {size} bytes > {most} maximum"
             raise invalid("prompt", problem, "context_length_exceeded")
 
     def _opens_reasoning(self, markup: str) -> bool:
-        return END_THINK in self.tokenizer.controls and markup.rstrip().endswith(THINK)
+        """Whether the prompt's last control token opens a block of reasoning."""
+        controls = self.tokenizer.controls
+        _, opened, rest = markup.rpartition(THINK)
+        return bool(opened) and END_THINK in controls and not any(tag in rest for tag in controls)
 
     def _callable_tools(self, tools: list[Tool], options: Options) -> list[Tool]:
         if options.allowed_tools is not None:
@@ -205,20 +235,25 @@ class Frontend:
         limits_calls = options.tool_choice == "required" or options.allowed_tools is not None
         if not (options.output_format or (tools and limits_calls) or any(t.strict for t in tools)):
             return None
-        if options.ignore_eos:
+        if options.ignore_eos or options.min_tokens:
             problem = "cannot be combined with structured output or constrained tool calls"
-            raise invalid("ignore_eos", problem, "unsupported_output_combination")
+            raise invalid(
+                "ignore_eos" if options.ignore_eos else "min_tokens",
+                problem,
+                "unsupported_output_combination",
+            )
         from capyflash.frontend.grammar import build_grammar
 
+        json_calls = bool(tools and self._template and self._template.writes_json_calls)
         with self._grammar_deadline():
-            return build_grammar(tools, options, self.tokenizer.controls, thinking)
+            return build_grammar(tools, options, self.tokenizer.controls, thinking, json_calls)
 
     def _sampling(self, options: Options, thinking: bool, bans_calls: bool = False) -> Sampling:
         # Leaving the tools out of the prompt instead would lose its cached prefix.
         ban = {self.tokenizer.controls[OPEN_TAG]: _BANNED} if bans_calls else {}
         experts = bool(self.files.model_config.get("num_experts"))
         return choose_sampling(
-            options,
+            options.over(self._model_defaults),
             options.logit_bias | ban,
             greedy=self.policy.greedy,
             thinking=thinking,
@@ -227,11 +262,16 @@ class Frontend:
 
     def _plain_rules(self, options: Options) -> ReplyRules:
         ends = frozenset() if options.ignore_eos else self.end_tokens
+        milliseconds = options.t_max_predict_ms
         return ReplyRules(
             stop_tokens=ends | frozenset(options.stop_token_ids),
             stop=tuple(map(well_formed, options.stop)),
             reasoning_stop=tuple(map(well_formed, options.reasoning_stop)),
-            keep_control_tokens=options.raw_output,
+            min_tokens=options.min_tokens,
+            max_seconds=None if milliseconds is None else min(milliseconds, 2**40) / 1000,
+            keep_stop_string=options.include_stop_str_in_output,
+            keep_stop_token=options.raw_output,
+            keep_special_tokens=options.raw_output or not options.skip_special_tokens,
         )
 
     def _with_budget_that_fits(self, options: Options) -> Options:
@@ -255,3 +295,17 @@ class Frontend:
             close_on_stop=tuple(encode(_CLOSE_THINKING)) if retries else (),
             call_close=controls[CLOSE_TAG] if rules.repair_calls else None,
         )
+
+
+def _split_thinking(message: Message) -> Message:
+    """A turn that is to go on may spell its reasoning out, in tags at the start of its text."""
+    texts = [part for part in message.parts if isinstance(part, str)]
+    text = "".join(texts).lstrip()
+    if message.reasoning or len(texts) < len(message.parts) or not text.startswith(THINK):
+        return message
+    reasoning, closed, answer = text.removeprefix(THINK).partition(END_THINK)
+    if closed and not reasoning.strip():
+        return Message(message.role, [answer.lstrip("\n")])
+    # A newline, which templates trim, shows that the answer or the reasoning has begun.
+    parts: list[Part] = [answer.lstrip("\n") or "\n"] if closed else []
+    return Message(message.role, parts, reasoning or "\n")

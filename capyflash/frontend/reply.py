@@ -4,15 +4,8 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from capyflash.frontend.calls import (
-    CLOSE,
-    CLOSE_TAG,
-    OPEN,
-    OPEN_TAG,
-    CallParser,
-    ToolTypes,
-    spelled_out,
-)
+from capyflash.frontend.calls.markup import CLOSE, CLOSE_TAG, OPEN, OPEN_TAG, spelled_out
+from capyflash.frontend.calls.parser import CallParser, Signatures
 from capyflash.frontend.events import Event, Reasoning, Text
 from capyflash.frontend.stops import StopStrings
 from capyflash.frontend.tokenizer import Tokenizer
@@ -28,10 +21,15 @@ class ReplyRules:
     stop_tokens: frozenset[int] = frozenset()
     stop: Sequence[str] = ()
     reasoning_stop: Sequence[str] = ()
-    keep_control_tokens: bool = False
+    min_tokens: int = 0
+    """Stop strings are not looked for in so many first tokens."""
+    max_seconds: float | None = None
+    keep_stop_string: bool = False
+    keep_stop_token: bool = False
+    keep_special_tokens: bool = False
     split_reasoning: bool = False
     starts_in_reasoning: bool = False
-    tools: ToolTypes | None = None
+    tools: Signatures | None = None
     """None leaves tool markup as text."""
     single_call: bool = False
     repair_calls: bool = False
@@ -39,7 +37,8 @@ class ReplyRules:
 
     @property
     def may_stop_early(self) -> bool:
-        return bool(self.stop or self.reasoning_stop or self.single_call)
+        timed = self.max_seconds is not None
+        return bool(self.stop or self.reasoning_stop or self.single_call or timed)
 
 
 class ReplyParser:
@@ -54,7 +53,7 @@ class ReplyParser:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._reasoning = _Reasoning(rules)
         self._answer = _Answer(rules)
-        self._first = True
+        self._tokens = 0
         self.in_reasoning = rules.split_reasoning and rules.starts_in_reasoning
         self.reasoning_tokens = 0
 
@@ -83,14 +82,14 @@ class ReplyParser:
     def feed(self, token: int) -> list[Event]:
         if self.stopped:
             return []
-        first, self._first = self._first, False
+        first, self._tokens = self._tokens == 0, self._tokens + 1
+        self._answer.stops.enabled = self._tokens > self._rules.min_tokens
         tag = self._tags.get(token)
         if first and tag == THINK:
             self.in_reasoning = True
         self.reasoning_tokens += self.in_reasoning
-        hidden = token in self._rules.stop_tokens or token in self._tokenizer.special
         if tag is None:
-            if hidden and not self._rules.keep_control_tokens:
+            if self._is_hidden(token):
                 return []
             return self._write(self._utf8.decode(self._tokenizer.token_bytes(token)))
 
@@ -109,6 +108,11 @@ class ReplyParser:
             self._answer = _Answer(self._rules)
             events += self._answer.calls.feed(calls)
         return events + self._reasoning.release() + self._answer.finish(turn_ended)
+
+    def _is_hidden(self, token: int) -> bool:
+        if token in self._rules.stop_tokens:
+            return not self._rules.keep_stop_token
+        return token in self._tokenizer.special and not self._rules.keep_special_tokens
 
     def _write(self, text: str) -> list[Event]:
         if not text or self.stopped:
@@ -177,7 +181,7 @@ class _Reasoning:
 
 class _Answer:
     def __init__(self, rules: ReplyRules) -> None:
-        self.stops = StopStrings(rules.stop)
+        self.stops = StopStrings(rules.stop, rules.keep_stop_string)
         self.calls = CallParser(
             rules.tools or {}, untagged=rules.repair_calls, single=rules.single_call
         )

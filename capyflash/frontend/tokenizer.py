@@ -7,7 +7,7 @@ from capyflash.errors import RequestError
 from capyflash.frontend.bpe import Bpe, is_control
 from capyflash.frontend.fields import well_formed
 
-_FIRST_STAND_IN = 0xD800
+_FIRST_ESCAPE = 0xD800
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -24,12 +24,14 @@ class Tokenizer:
     """A byte-level BPE tokenizer.
 
     Markup is text in which the spelling of a control token stands for that token. To put a user's
-    text into markup, `shield` it: each character that could begin a control token is swapped for a
+    text into markup, `escape` it: each character that could begin a control token is swapped for a
     lone surrogate, which no well-formed text holds, and swapped back once the markup is split.
     """
 
-    def __init__(self, definition: bytes, config: dict[str, Any]) -> None:
-        self._bpe = Bpe(definition)
+    def __init__(
+        self, definition: bytes, config: dict[str, Any], split_pattern: str | None = None
+    ) -> None:
+        self._bpe = Bpe(definition, split_pattern)
         added = {
             int(token): (entry["content"], entry.get("special", False))
             for token, entry in config.get("added_tokens_decoder", {}).items()
@@ -46,26 +48,26 @@ class Tokenizer:
         longest_first = sorted(self.controls, key=len, reverse=True)
         self._control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         openers = sorted({text[0] for text in self.controls})
-        self._stand_ins = {opener: chr(_FIRST_STAND_IN + i) for i, opener in enumerate(openers)}
+        self._escapes = {opener: chr(_FIRST_ESCAPE + i) for i, opener in enumerate(openers)}
 
-    def shield(self, text: str) -> str:
+    def escape(self, text: str) -> str:
         text = well_formed(text)
-        for opener, stand_in in self._stand_ins.items():
-            text = text.replace(opener, stand_in)
+        for opener, escaped in self._escapes.items():
+            text = text.replace(opener, escaped)
         return text
 
-    def unshield(self, markup: str) -> str:
-        for opener, stand_in in self._stand_ins.items():
-            markup = markup.replace(stand_in, opener)
+    def unescape(self, markup: str) -> str:
+        for opener, escaped in self._escapes.items():
+            markup = markup.replace(escaped, opener)
         return well_formed(markup)
 
     def encode_text(self, text: str) -> list[int]:
-        return self.encode_markup(self.shield(text))
+        return self.encode_markup(self.escape(text))
 
     def encode_markup(self, markup: str) -> list[int]:
         pieces = self._control.split(markup)
         # There is an empty text between each two of a picture's thousands of pads.
-        texts = [self.unshield(text) for text in pieces[::2] if text]
+        texts = [self.unescape(text) for text in pieces[::2] if text]
         encodings = iter(self._bpe.encode(texts))
         ids: list[int] = []
         for index, piece in enumerate(pieces):
@@ -92,7 +94,7 @@ class NoTokenizer(Tokenizer):
         self.controls = {}
         self.count = count
         self.start = []
-        self._stand_ins = {}
+        self._escapes = {}
 
     def encode_markup(self, markup: str) -> list[int]:
         problem = "the model has no tokenizer.json; give the prompt as token ids"

@@ -1,7 +1,8 @@
-"""One reply's way from the engine's thread to the client, and back again if the client goes."""
+"""Carries a request's replies from the engine's thread to the client, or cancels them."""
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,14 +15,15 @@ from starlette.types import Receive, Scope, Send
 from capyflash.engine.request import Request
 from capyflash.errors import CapyflashError, RequestError
 from capyflash.frontend.events import Event, Finished, Token
-from capyflash.frontend.task import Task
 from capyflash.server.gate import explain
-from capyflash.server.protocols.base import Protocol, Writer
+from capyflash.server.jobs import Batch
+from capyflash.server.protocols.base import Protocol
 from capyflash.server.records import Record
 from capyflash.server.service import Service
 
 News = list[Event] | CapyflashError
 
+_FULL_QUEUE_PAUSE_SECONDS = 0.1
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -59,12 +61,13 @@ class _Inbox:
 class Exchange(Response):
     """Nothing is sent until the engine has taken the request, so that a refusal has a status."""
 
-    def __init__(self, service: Service, protocol: Protocol, task: Task, writer: Writer) -> None:
+    def __init__(self, service: Service, protocol: Protocol, batch: Batch) -> None:
         super().__init__()
         self._service = service
         self._protocol = protocol
-        self._task = task
-        self._writer = writer
+        self._tasks = batch.tasks
+        self._writer = batch.writer
+        self._unsubmitted = deque(range(len(batch.writer.replies)))
         self._inbox = _Inbox()
         self._open: dict[int, Request] = {}
         self._client_gone = False
@@ -81,6 +84,9 @@ class Exchange(Response):
             watcher.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A prompt that is too long goes first, so that its refusal comes before any reply.
+        length, context = self._writer.prompt_length, self._service.manager.core.max_context
+        self._unsubmitted = deque(sorted(self._unsubmitted, key=lambda c: length(c) < context))
         await self._submit()
         if self._writer.stream:
             await self._stream(scope["record"], send)
@@ -90,23 +96,36 @@ class Exchange(Response):
             await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _submit(self) -> None:
-        service, writer = self._service, self._writer
-        for choice in range(len(writer.replies)):
-            task = self._task.reseeded(choice)
-            constraint = None
-            if task.grammar is not None:
-                constraint = await asyncio.to_thread(service.frontend.constraint, task)
-            sink = partial(self._inbox.put, choice)
-            self._open[choice] = task.request(service.frontend.tokenizer, sink, constraint)
+        """Gives the engine as many choices as it runs at once. The others take turns after them."""
+        core, writer = self._service.manager.core, self._writer
+        while self._unsubmitted and len(self._open) < core.settings.max_concurrency:
+            choice = self._unsubmitted[0]
+            request = await self._request(choice)
             if self._client_gone:
                 raise ClientDisconnect
             try:
-                service.manager.core.submit(self._open[choice])
+                core.submit(request)
             except RequestError as error:
+                if error.code == "server_overloaded" and len(self._unsubmitted) < len(
+                    writer.replies
+                ):
+                    # A request that has been taken is not refused halfway, so it waits for room.
+                    if self._open:
+                        return
+                    await asyncio.sleep(_FULL_QUEUE_PAUSE_SECONDS)
+                    continue
                 overflow = error.code == "context_length_exceeded"
                 if not (overflow and writer.stream and writer.streams_overflow):
                     raise self._protocol.respelled(error) from None
                 self._inbox.put(choice, error)
+            self._open[self._unsubmitted.popleft()] = request
+
+    async def _request(self, choice: int) -> Request:
+        frontend, (prompt, draw) = self._service.frontend, divmod(choice, self._writer.choices)
+        task, constraint = self._tasks[prompt].reseeded(draw), None
+        if task.grammar is not None:
+            constraint = await asyncio.to_thread(frontend.constraint, task)
+        return task.request(frontend.tokenizer, partial(self._inbox.put, choice), constraint)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -123,6 +142,7 @@ class Exchange(Response):
             for choice, event in self._events(await self._inbox.take(None), record):
                 for _ in self._writer.hear(choice, event):
                     pass
+            await self._submit()
         self._complete()
 
     async def _stream(self, record: Record, send: Send) -> None:
@@ -140,6 +160,7 @@ class Exchange(Response):
                 unsent = []
                 for choice, event in self._events(await self._inbox.take(deadline), record):
                     unsent.append(writer.encode(writer.hear(choice, event)))
+                await self._submit()
             self._complete()
             unsent.append(writer.encode(writer.end()))
         except ClientDisconnect:

@@ -1,22 +1,46 @@
 """What the workers do with a parsed body. Large results go back already encoded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from msgspec.json import encode
 
+from capyflash.errors import RequestError
 from capyflash.frontend.chat import Chat
 from capyflash.frontend.fields import JsonObject, invalid, validate
 from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.task import Task
-from capyflash.server.protocols.base import Context, Protocol, Writer
+from capyflash.server.protocols.base import Ask, Context, Json, Protocol, Writer, respelled
+from capyflash.server.protocols.chat import CHAT
+from capyflash.server.protocols.known_fields import normalise
+
+_MAX_PROMPT_SCORES = 2_000_000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A request that is ready to run."""
+
+    tasks: list[Task]
+    """One for each prompt."""
+    writer: Writer
+    notices: list[str]
+    """What the request asked for and will not get, for the log."""
 
 
 class _Tokenize(JsonObject):
     content: str
     add_special: bool = False
     parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _VllmTokenize(JsonObject):
+    prompt: str
+    add_special_tokens: bool = True
 
 
 class _Detokenize(JsonObject):
@@ -32,13 +56,29 @@ class _Paging(JsonObject):
     order: Literal["asc", "desc"] = "desc"
 
 
-def prepare(
-    frontend: Frontend, body: Any, protocol: Protocol, context: Context
-) -> tuple[Task, Writer]:
-    ask = protocol.read(body, context)
-    task = frontend.prepare(ask.prompt, ask.options)
-    ask.writer.know_prompt(task.prompt, frontend.tokenizer)
-    return task, ask.writer
+def prepare(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> Batch:
+    with _reading(frontend, body, protocol, context) as (ask, notices):
+        first = frontend.prepare(ask.prompts[0], ask.options)
+    if ask.kept_tokens and first.pictures:
+        raise invalid("truncate_prompt_tokens", "cannot cut a prompt that holds images or video")
+    prompts = [first.prompt, *(prompt for prompt in ask.prompts[1:] if isinstance(prompt, list))]
+    prompts = [prompt[ask.kept_tokens or slice(None)] for prompt in prompts]
+    choices = ask.writer.choices
+    if first.prompt_logprobs is not None:
+        scores = sum(map(len, prompts)) * choices * (1 + first.prompt_logprobs)
+        if scores > _MAX_PROMPT_SCORES:
+            problem = f"asks for over {_MAX_PROMPT_SCORES} log-probabilities; send less at once"
+            raise invalid(protocol.prompt_field, problem)
+    # With a seed, each prompt gets the reply that it would get alone. Without, equal ones differ.
+    seeded = ask.options.seed is not None or frontend.policy.defaults.seed is not None
+    tasks = [
+        replace(first, prompt=prompt).reseeded(0 if seeded else index * choices)
+        for index, prompt in enumerate(prompts)
+    ]
+    for keyword in sorted(first.grammar.unenforced) if first.grammar else ():
+        notices.append(f"A request's schema is not enforced in this: {keyword}")
+    ask.writer.know_prompts(prompts, frontend.tokenizer)
+    return Batch(tasks, ask.writer, notices)
 
 
 def count_tokens(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> int:
@@ -47,20 +87,42 @@ def count_tokens(frontend: Frontend, body: Any, protocol: Protocol, context: Con
 
 def apply_template(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> bytes:
     markup = _render(frontend, body, protocol, context)
-    return encode({"prompt": frontend.tokenizer.unshield(markup)})
+    return encode({"prompt": frontend.tokenizer.unescape(markup)})
 
 
-def tokenize(frontend: Frontend, body: Any) -> bytes:
-    tokenizer, request = frontend.tokenizer, validate(body, _Tokenize)
-    text = request.content if request.parse_special else tokenizer.shield(request.content)
-    tokens = frontend.encode(text)
-    return encode({"tokens": tokenizer.start + tokens if request.add_special else tokens})
+def tokenize(frontend: Frontend, body: Any, context: Context) -> bytes:
+    """llama-server's request has `content`, and vLLM's has `prompt` or `messages`."""
+    tokenizer, raw_fields = frontend.tokenizer, validate(body, JsonObject).raw
+    fields = {name for name, value in raw_fields.items() if value is not None}
+    if "content" not in fields and fields & {"prompt", "messages"}:
+        if "messages" in fields:
+            tokens = frontend.encode(_render(frontend, body, CHAT, context))
+        else:
+            raw = validate(body, _VllmTokenize)
+            tokens = tokenizer.start * raw.add_special_tokens + frontend.encode(raw.prompt)
+        return encode(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": context.max_context}
+        )
+    request = validate(body, _Tokenize)
+    text = request.content if request.parse_special else tokenizer.escape(request.content)
+    tokens = tokenizer.start * request.add_special + frontend.encode(text)
+    if request.with_pieces:
+        return encode({"tokens": [_piece(token, tokenizer.token_bytes(token)) for token in tokens]})
+    return encode({"tokens": tokens})
 
 
-def detokenize(frontend: Frontend, body: Any) -> bytes:
+def _piece(token: int, data: bytes) -> Json:
+    """A token that holds part of a character is given as its bytes."""
+    text = data.decode(errors="replace")
+    return {"id": token, "piece": text if text.encode() == data else list(data)}
+
+
+def detokenize(frontend: Frontend, body: Any, context: Context) -> bytes:
     tokens = validate(body, _Detokenize).tokens
     frontend.check_ids("tokens", tokens)
-    return encode({"content": frontend.tokenizer.decode(tokens)})
+    text = frontend.tokenizer.decode(tokens)
+    # vLLM's clients name a model, and read the text from another key.
+    return encode({"content": text} | ({"prompt": text} if "model" in body else {}))
 
 
 def slot_file(frontend: Frontend, body: Any) -> tuple[str, str | None]:
@@ -94,7 +156,21 @@ def list_items(frontend: Frontend, stored: Any, query: Mapping[str, str]) -> byt
 
 
 def _render(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> str:
-    ask = protocol.read(body, context)
-    assert isinstance(ask.prompt, Chat)
-    markup, _ = frontend.render(ask.prompt, ask.options)
+    with _reading(frontend, body, protocol, context) as (ask, _):
+        [chat] = ask.prompts
+        assert isinstance(chat, Chat)
+        markup, _clips = frontend.render(chat, ask.options)
     return markup
+
+
+@contextmanager
+def _reading(
+    frontend: Frontend, body: Any, protocol: Protocol, context: Context
+) -> Iterator[tuple[Ask, list[str]]]:
+    """The request and its notices. An error in the block names the field as the client did."""
+    known = normalise(body)
+    try:
+        ask = protocol.read(known.body, frontend, replace(context, spelling=known.spelling))
+        yield ask, known.notices
+    except RequestError as error:
+        raise respelled(error, known.spelling) from None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
@@ -16,10 +17,12 @@ from capyflash.frontend.prepare import Frontend
 from capyflash.server import jobs
 from capyflash.server.body import Body
 from capyflash.server.exchange import Exchange
+from capyflash.server.health import health_response
 from capyflash.server.page.document import page_response
 from capyflash.server.protocols.base import Context, Json, Protocol
 from capyflash.server.protocols.chat import CHAT
-from capyflash.server.protocols.completions import COMPLETIONS
+from capyflash.server.protocols.completions import COMPLETIONS, UNVERSIONED_COMPLETIONS
+from capyflash.server.protocols.llama_server import COMPLETION, INFILL
 from capyflash.server.protocols.messages import MESSAGES
 from capyflash.server.protocols.responses import RESPONSES, MissingHistoryError
 from capyflash.server.service import Service, service_of
@@ -38,6 +41,21 @@ async def chat_completions(request: Request) -> Response:
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
     return await _generate(request, COMPLETIONS)
+
+
+@router.post("/completions")
+async def unversioned_completions(request: Request) -> Response:
+    return await _generate(request, UNVERSIONED_COMPLETIONS)
+
+
+@router.post("/completion")
+async def completion(request: Request) -> Response:
+    return await _generate(request, COMPLETION)
+
+
+@router.post("/infill")
+async def infill(request: Request) -> Response:
+    return await _generate(request, INFILL)
 
 
 @router.post("/v1/responses")
@@ -129,12 +147,7 @@ async def get_model(request: Request, model_id: str) -> Response:
 
 @router.api_route("/health", methods=["GET", "HEAD"])
 async def health(request: Request) -> Response:
-    service: Service | None = request.app.state.service
-    if service is None or not service.manager.healthy:
-        return JSONResponse({"status": "unavailable"}, 503, {"Retry-After": "2"})
-    # An unloaded server is healthy: it answers any request, only later.
-    state = {} if service.manager.loaded else {"engine": "unloaded"}
-    return JSONResponse({"status": "ok"} | state)
+    return health_response(request.app.state.service)
 
 
 @router.post("/unload")
@@ -165,11 +178,17 @@ async def props(request: Request) -> Response:
             "total_slots": core.settings.max_concurrency,
             "model_alias": service.model_id,
             "model_path": core.settings.model,
+            "chat_template": service.frontend.files.template,
             "modalities": {"vision": policy.vision, "audio": False},
             "is_sleeping": not service.manager.loaded,
             "build_info": f"capyflash {service.settings.version}",
         }
     )
+
+
+@router.get("/version")
+async def version(request: Request) -> Response:
+    return JSONResponse({"version": service_of(request).settings.version})
 
 
 @router.get("/metrics")
@@ -184,31 +203,41 @@ async def chat_page() -> Response:
 
 async def _generate(request: Request, protocol: Protocol) -> Response:
     request.scope["record"].generates = True
-    task, writer = await _translate(request, protocol, jobs.prepare)
-    return Exchange(service_of(request), protocol, task, writer)
+    batch = await _translate(request, protocol, jobs.prepare)
+    for notice in batch.notices:
+        request.scope["notice_once"](notice)
+    return Exchange(service_of(request), protocol, batch)
 
 
 async def _translate(
     request: Request, protocol: Protocol, job: Callable[[Frontend, Any, Protocol, Context], T]
 ) -> T:
     service = service_of(request)
+    context, store = _context(service), service.store
     try:
         async with service.receiver.receive(request) as body:
             try:
-                return await service.workers.run(job, body, protocol, Context(service.model_id))
+                return await service.workers.run(job, body, protocol, context)
             except MissingHistoryError as missing:
-                if (previous := service.store.get(missing.response_id)) is None:
-                    raise
-            context = Context(service.model_id, previous)
+                previous, lists = (
+                    store.get(missing.response_id),
+                    store.lists_holding(missing.item_ids),
+                )
+            context = replace(context, previous=previous, item_lists=lists)
             return await service.workers.run(job, body, protocol, context)
     except RequestError as error:
         raise protocol.respelled(error) from None
 
 
-async def _convert(request: Request, job: Callable[[Frontend, Any], bytes]) -> Response:
+async def _convert(request: Request, job: Callable[[Frontend, Any, Context], bytes]) -> Response:
     service = service_of(request)
     async with service.receiver.receive(request) as body:
-        return _encoded(await service.workers.run(job, body))
+        return _encoded(await service.workers.run(job, body, _context(service)))
+
+
+def _context(service: Service) -> Context:
+    is_named = service.settings.model_id is not None
+    return Context(service.model_id, service.manager.core.max_context, demands_model_id=is_named)
 
 
 def _stored(request: Request, response_id: str) -> StoredResponse:

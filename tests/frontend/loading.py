@@ -3,9 +3,11 @@
 import json
 
 from capyflash.frontend.chat import read_chat
+from capyflash.frontend.events import Transcript
 from capyflash.frontend.files import TextFiles
-from capyflash.frontend.options import Policy
+from capyflash.frontend.options import Options, Policy
 from capyflash.frontend.prepare import Frontend
+from capyflash.frontend.reply import ReplyParser
 
 
 def load_frontend(folder, template=None, **policy):
@@ -36,3 +38,26 @@ def call(name, **values):
     """A call as the model writes it."""
     parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def grammar_allows(frontend, output, tools=None, **options):
+    """Whether the request's masks let the model write that markup, and then end its turn."""
+    task = frontend.prepare(chat("Hi", tools=tools), Options(**{"thinking": False} | options))
+    constraint = frontend.constraint(task)
+    for token in frontend.encode(output + "<|im_end|>"):
+        mask = constraint.allowed()
+        if mask is not None and not mask[token // 8] >> token % 8 & 1:
+            return False
+        constraint.advance(token)
+    assert constraint.failure() is None
+    return True
+
+
+def calls_in(frontend, output, tools, **options):
+    """The names and arguments that a client gets, if the model writes that and ends its turn."""
+    task = frontend.prepare(chat("Hi", tools=tools), Options(**{"thinking": False} | options))
+    parser, reply = ReplyParser(frontend.tokenizer, task.rules), Transcript()
+    events = [event for token in frontend.encode(output) for event in parser.feed(token)]
+    for event in events + parser.finish(turn_ended=True):
+        reply.add(event)
+    return [(call.name, call.arguments) for call in reply.whole_calls]

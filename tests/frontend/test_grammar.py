@@ -1,13 +1,14 @@
 """What the token masks allow."""
 
 import json
+from functools import partial
 
 import pytest
 
 from capyflash.errors import RequestError
-from capyflash.frontend.options import Options, OutputFormat
-from capyflash.frontend.schema import parameter_types, typed_json
-from tests.frontend.loading import call, chat, tool
+from capyflash.frontend.options import OutputFormat
+from capyflash.frontend.schema.arguments import read_signature
+from tests.frontend.loading import call, grammar_allows, tool
 
 POINT = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
 WITH_Y = {"type": "object", "properties": {"y": {"type": "integer"}}, "required": ["y"]}
@@ -28,20 +29,7 @@ TOOLS = [STRICT, tool("shell", command="string")]
 
 @pytest.fixture
 def allows(byte_frontend):
-    def allows(output, tools=None, **options):
-        options = Options(**{"thinking": False} | options)
-        constraint = byte_frontend.constraint(
-            byte_frontend.prepare(chat("Hi", tools=tools), options)
-        )
-        for token in byte_frontend.encode(output + "<|im_end|>"):
-            mask = constraint.allowed()
-            if mask is not None and not mask[token // 8] >> token % 8 & 1:
-                return False
-            constraint.advance(token)
-        assert constraint.failure() is None
-        return True
-
-    return allows
+    return partial(grammar_allows, byte_frontend)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +129,7 @@ def test_a_strict_tool_needs_what_each_joined_part_needs(allows, parameters):
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
-        ({"enum": ["3", "a", 0]}, {"0": 0, "a": "a"}, ["3"]),
+        ({"enum": ["3", "a", 0]}, {"0": 0, "a": "a", "3": "3"}, ["4"]),
         ({"minimum": 10}, {"12": 12, "3 days": "3 days", "0x1": "0x1", " 3": " 3"}, ["3", "2.5"]),
         (
             {"anyOf": [{"type": "string", "maxLength": 5000}, {"type": "integer", "minimum": 10}]},
@@ -159,7 +147,7 @@ def test_a_strict_string_is_never_read_as_another_type(allows, schema, good, bad
     parameters = {"type": "object", "properties": {"x": schema}}
     for text, value in good.items():
         assert allows(call("f", x=text), strict(parameters)), text
-        assert json.loads(typed_json(text, parameter_types(parameters)["x"])) == value
+        assert json.loads(read_signature(parameters).type_of("x").to_json(text)) == value
     for text in bad:
         assert not allows(call("f", x=text), strict(parameters)), text
 
@@ -167,7 +155,7 @@ def test_a_strict_string_is_never_read_as_another_type(allows, schema, good, bad
 @pytest.mark.parametrize("keyword", ["anyOf", "oneOf", "allOf"])
 def test_a_branch_leaves_the_types_beside_it(keyword):
     parameters = {"properties": {"command": {"type": "string"}}, keyword: [POINT, WITH_Y]}
-    assert parameter_types(parameters) == {
+    assert {key: t.names for key, t in read_signature(parameters).parameters.items()} == {
         "command": {"string"},
         "x": {"integer"},
         "y": {"integer"},
@@ -178,8 +166,9 @@ def test_a_branch_leaves_the_types_beside_it(keyword):
     "parameters",
     [
         {"type": "object", "additionalProperties": {"type": "string"}, "minProperties": 1},
-        {"properties": {"x": {"type": "string", "allOf": [{"minLength": 5}, {"minLength": 1}]}}},
-        {"allOf": [POINT | {"additionalProperties": False}, {"properties": {"y": {}}}]},
+        {"properties": {"x": {"type": "string", "pattern": "^(?=.*[0-9])"}}},
+        {"properties": {"x": {"not": {"const": 3}}}},
+        {"allOf": [{"anyOf": [POINT, WITH_Y]}] * 15},
     ],
 )
 def test_strict_tools_that_cannot_be_enforced_are_refused(allows, parameters):
@@ -213,7 +202,7 @@ def test_a_format_beside_tools_allows_either(allows, output):
     [
         ("json", {"type": "thing"}, "invalid_json_schema"),
         ("json", {"$ref": "#/nowhere"}, "invalid_json_schema"),
-        ("json", {"type": "array", "uniqueItems": True}, "unsupported_json_schema"),
+        ("json", {"type": "array", "contains": POINT}, "unsupported_json_schema"),
         ("json", {"description": "x" * 300_000}, "grammar_too_large"),
         ("regex", "(a", "invalid_grammar"),
         ("grammar", "root ::= missing", "invalid_grammar"),

@@ -158,9 +158,106 @@ def test_calls_are_found_in_imperfect_markup(read, output, text, calls):
     assert read(output + END) == ("", text, calls)
 
 
-def test_a_call_that_is_cut_anywhere_is_never_runnable(read):
-    whole = call("write", path="a", text='{"x": "y"}')
-    for length in range(len("<tool_call>"), whole.index("</function>") + len("</function")):
+BOTH = ("write", {"path": "notes.txt", "text": "hello"})
+WHOLE = call("write", path="notes.txt", text="hello")
+
+
+@pytest.mark.parametrize(
+    ("output", "calls"),
+    [
+        (WHOLE.replace("</parameter>\n", "", 1), [BOTH]),
+        (WHOLE.replace("</parameter>\n", ""), [BOTH]),
+        (WHOLE.replace("</parameter>\n", "", 1).replace("\n", ""), [BOTH]),
+        (WHOLE.replace("</parameter>\n", "").removesuffix("\n</tool_call>"), [BOTH]),
+        (WHOLE.replace("</parameter>\n</function>\n", ""), [BOTH]),
+        (WHOLE.replace("</parameter>\n</function>\n", "") + "\n" + WHOLE, [BOTH, BOTH]),
+        (WHOLE.replace("</function>\n</tool_call>", "") + WHOLE, [BOTH, BOTH]),
+        (WHOLE.replace("=", " name=").replace("=path", '="path"'), [BOTH]),
+        (
+            WHOLE.replace("notes.txt\n</parameter>\n", ""),
+            [("write", {"path": "", "text": "hello"})],
+        ),
+        (
+            call("set", count=1, on="True", note=2).replace("</parameter>\n", "", 2),
+            [("set", {"count": 1, "on": True, "note": "2"})],
+        ),
+    ],
+)
+def test_a_damaged_call_is_repaired(read, output, calls):
+    assert read(output + END) == ("", "", calls)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "like so:\n<parameter=other>\nvalue",
+        "like so:\n<parameter=text>\nvalue",
+        "like so: <parameter=path>\nvalue",
+        "like so:\n<parameter=path> opens it",
+        "like so:\n<parameter=path>\nvalue\n</parameter>\nand so on",
+    ],
+)
+def test_a_quoted_opening_tag_is_not_taken_for_damage(read, text):
+    assert read(call("write", text=text) + END)[2] == [("write", {"text": text})]
+
+
+def test_a_parameter_that_comes_later_was_only_quoted_before(read):
+    values = {"text": "like so:\n<parameter=path>\nvalue", "path": "a"}
+    assert read(call("write", **values) + END)[2] == [("write", values)]
+
+
+def json_call(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}}',
+        '{\n "name":"write",\n "parameters":{"path":"notes\\u002etxt","text":"hello",}\n}',
+        '{"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}, "id": "1"}',
+        '{"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}',
+        '{"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}}}',
+        '{"name": "write", "arguments": {"path": "notes.txt", "text": "hello"',
+        '{"arguments": {"path": "notes.txt", "text": "hello"}, "name": "write"}',
+        '{"name": "write", "arguments": "{\\"path\\": \\"notes.txt\\", \\"text\\": \\"hello\\"}"}',
+        "{'name': 'write', 'arguments': {'path': 'notes.txt', 'text': 'hello'}}",
+        '{"function": {"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}}}',
+        '{"name": "write", "path": "notes.txt", "text": "hello"}',
+        '<function=write>\n{"path": "notes.txt", "text": "hello"}\n</function>',
+    ],
+)
+def test_a_call_in_json_is_a_call(read, body):
+    output = json_call(body)
+    assert read(f"So.\n{output}\n{output}\nDone.{END}") == ("", "So.\nDone.", [BOTH, BOTH])
+    assert read(f"Hm.\n{output}{END}", thinking=True, splits=3) == ("Hm.", "", [BOTH])
+
+
+def test_json_calls_keep_any_value_and_the_schema_settles_doubt(read):
+    rng, atoms = (
+        random.Random(3),
+        ['"', "\\", "\\u", "\n", "🦫", "é", "}", ",", "</tool_call>", "7"],
+    )
+    for _ in range(40):
+        first, second = ("".join(rng.choices(atoms, k=5)) for _ in range(2))
+        values = {"note": first, "items": [{second: None}, 1.5], "either": "12", "on": False}
+        body = json.dumps({"name": "set", "arguments": values}, ensure_ascii=rng.random() < 0.5)
+        assert read(json_call(body).removesuffix("</tool_call>") + END, 3)[2] == [("set", values)]
+    body = '{"name": "set", "arguments": {"count": "3", "note": 1.10, "mode": 1, "on": True}}'
+    assert read(json_call(body) + END)[2] == [
+        ("set", {"count": 3, "note": "1.10", "mode": "1", "on": True})
+    ]
+
+
+@pytest.mark.parametrize(
+    ("whole", "ending"),
+    [
+        (call("write", path="a", text='{"x": "y"}'), "</function>"),
+        (json_call('{"name": "write", "arguments": {"path": "a", "text": [{"x": 1}, 2]}}'), "]}"),
+    ],
+)
+def test_a_call_that_is_cut_anywhere_is_never_runnable(read, whole, ending):
+    for length in range(len("<tool_call>"), whole.index(ending) + len(ending)):
         _, text, calls = read(whole[:length], splits=2)
         assert text == ""
         for _, arguments in calls:
@@ -168,10 +265,13 @@ def test_a_call_that_is_cut_anywhere_is_never_runnable(read):
                 json.loads(arguments)
 
 
-def test_a_string_streams_as_it_is_written(byte_frontend):
+@pytest.mark.parametrize(
+    "head", ["<function=write>\n<parameter=text>\n", '{"name": "write", "arguments": {"text": "']
+)
+def test_a_string_streams_as_it_is_written(byte_frontend, head):
     rules = byte_frontend.prepare(chat("Hi", tools=TOOLS), Options(thinking=False)).rules
     parser = ReplyParser(byte_frontend.tokenizer, rules)
-    ids = byte_frontend.encode("<tool_call>\n<function=write>\n<parameter=text>\nso far")
+    ids = byte_frontend.encode(f"<tool_call>\n{head}so far")
     sent = [e.text for token in ids for e in parser.feed(token) if isinstance(e, CallArguments)]
     assert "".join(sent) == '{"text":"so far'
 
@@ -202,6 +302,12 @@ def test_stop_strings_match_only_where_they_are_meant_to(read):
     assert read("ends in STO", stop=["STOP"]) == ("", "ends in STO", [])
 
 
+def test_stop_strings_may_be_kept_and_may_wait_for_a_least_length(read):
+    assert read("a STOP b", stop=["STOP"], include_stop_str_in_output=True)[1] == "a STOP"
+    assert read("a STOP b STOP c", splits=0, stop=["STOP"], min_tokens=4)[1] == "a STOP b "
+    assert read(f"a<|image_pad|>{END}", skip_special_tokens=False)[1] == "a<|image_pad|>"
+
+
 def test_single_call_mode_drops_what_follows_the_first(read):
     assert read(f"{WRITE}\n{WRITE} and{END}", parallel_tool_calls=False) == ("", "", [WRITTEN])
 
@@ -227,6 +333,14 @@ def test_any_split_of_any_markup_gives_the_same_result(read):
     atoms += ["<parameter=text>", "<parameter=note>", "<parameter=count>", "</parameter>", "<para"]
     atoms += ["<tool_call>\n<function=set>\n<parameter=note>\n", "</think>", "<think>", " " * 70]
     atoms += ["\n", "\n", "\n\n", " ", "<", ">", "a", "7", "null", "é🦫", "STOP", "ST"]
+    atoms += [
+        '<tool_call>{"name": "set", "arguments": {',
+        '"note": "',
+        '"items": [',
+        '"',
+        "}",
+        "\\",
+    ]
     rng = random.Random(2)
     for _ in range(1500):
         output = "".join(rng.choices(atoms, k=rng.randint(1, 14))) + rng.choice(["", END])

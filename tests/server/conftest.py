@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.frontend.loading import load_frontend
-from tests.server.harness import real_server, scripted_server
+from tests.server.harness import MODEL, real_server, scripted_server
 from tests.tiny_models import write_qwen
 
 KEY = "sk-test-key"
@@ -44,7 +44,8 @@ def byte_frontend(byte_model):
 
 @pytest.fixture(scope="package")
 def scripted(byte_frontend):
-    with scripted_server(byte_frontend, max_request_mib=16, response_store_max_records=4) as server:
+    settings = {"model_id": MODEL, "max_request_mib": 16, "response_store_max_records": 4}
+    with scripted_server(byte_frontend, **settings) as server:
         yield server
 
 

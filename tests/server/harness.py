@@ -91,6 +91,7 @@ class ScriptedCore:
     """Says what a test has told it to, so that replies can be ones that no small model gives."""
 
     max_context = 100_000
+    settings = SimpleNamespace(max_concurrency=4)
 
     def __init__(self, tokenizer):
         self._tokenizer = tokenizer

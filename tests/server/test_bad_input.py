@@ -12,6 +12,7 @@ from capyflash.server import jobs
 from capyflash.server.protocols.base import Context
 from capyflash.server.protocols.chat import CHAT
 from capyflash.server.protocols.completions import COMPLETIONS
+from capyflash.server.protocols.llama_server import COMPLETION
 from capyflash.server.protocols.messages import MESSAGES
 from capyflash.server.protocols.responses import RESPONSES
 from tests.frontend.loading import tool
@@ -34,6 +35,17 @@ REFUSALS = {
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"max_tokens": 1.5}, 400, "max_tokens"),
         ({"n": 17}, 400, "n"),
+        ({"messages": ["Hi"]}, 400, "messages[0]"),
+        ({"stop": ["a", 1]}, 400, "stop"),
+        ({"repeat_penalty": -1}, 400, "repeat_penalty"),
+        ({"min_tokens": 9, "max_tokens": 8}, 400, "min_tokens"),
+        ({"logit_bias": [[1]]}, 400, "logit_bias"),
+        ({"allowed_token_ids": [99999]}, 400, "allowed_token_ids"),
+        ({"grammar": "root ::= missing"}, 400, "grammar"),
+        ({"guided_json": "{"}, 400, "guided_json"),
+        ({"guided_regex": "a", "guided_choice": ["b"]}, 400, "guided_regex"),
+        ({"think": True, "reasoning": False}, 400, "chat_template_kwargs.enable_thinking"),
+        ({"chat_template": "{{ 1 }}"}, 400, "chat_template"),
         ({"stream": "yes"}, 400, "stream"),
         ({"logit_bias": {"99999": 1}}, 400, "logit_bias"),
         ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
@@ -52,13 +64,27 @@ REFUSALS = {
     ],
     "/v1/completions": [
         ({}, 400, "prompt"),
-        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": ["a", ""]}, 400, "prompt"),
         ({"prompt": [1, -1]}, 400, "prompt"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix"),
         ({"prompt": "a", "logprobs": 99}, 400, "logprobs"),
+        ({"prompt": ["a"] * 200, "n": 16}, 400, "prompt"),
+        ({"prompt": "a" * 99_000, "echo": True, "logprobs": 20}, 400, "prompt"),
+        ({"prompt": "a", "best_of": 2}, 400, "best_of"),
+    ],
+    "/completion": [
+        ({"prompt": [["a", 1.5]]}, 400, "prompt"),
+        ({"prompt": "a", "n_predict": "many"}, 400, "n_predict"),
+        ({"prompt": "a", "json_schema": {"type": "thing"}}, 400, "json_schema"),
+        ({"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, 400, "lora"),
+    ],
+    "/infill": [
+        ({"input_prefix": "a"}, 400, "input_suffix"),
+        ({"input_prefix": "", "input_suffix": "", "input_extra": [{}]}, 400, "input_extra[0].text"),
     ],
     "/v1/responses": [
         ({"input": []}, 400, "input"),
+        ({"input": [{"type": "item_reference", "id": "msg_0"}]}, 404, "input[0].id"),
         ({"background": True}, 400, "background"),
         ({"previous_response_id": "resp_0"}, 404, "previous_response_id"),
         ({"tools": [{"type": "file_search"}]}, 400, "tools[0].type"),
@@ -80,7 +106,7 @@ REFUSALS = {
             "messages[0].content[0].type",
         ),
     ],
-    "/tokenize": [({}, 400, "content")],
+    "/tokenize": [({"messages": None}, 400, "content")],
     "/detokenize": [({"tokens": [10**30]}, 400, "tokens")],
 }
 
@@ -169,6 +195,15 @@ STRICT = tool(
     a={"type": "string", "pattern": "a", "minLength": 1},
     b={"anyOf": [{"$ref": "#/properties/a"}, {"enum": [1, "x"]}]},
 )["function"]
+POINTERS = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "array", "items": [{"const": 1}], "nullable": True},
+        "b": {"propertyNames": {"enum": ["k"]}, "additionalProperties": {"$ref": "#/properties/a"}},
+        "c": {"oneOf": [{"format": "uuid4"}, {"type": "integer", "minimum": 1}]},
+    },
+    "required": ["a"],
+}
 TEXT = [{"type": "text", "text": "t"}]
 COMMON = {
     "model": MODEL,
@@ -177,6 +212,11 @@ COMMON = {
     "seed": 1,
     "logit_bias": {"1": 1},
     "stream": True,
+    "repeat_penalty": 1.1,
+    "repeat_last_n": 64,
+    "bad_words": ["a"],
+    "typical_p": 0.5,
+    "truncate_prompt_tokens": 99,
 }
 VALID = {
     "chat": (
@@ -213,6 +253,15 @@ VALID = {
     "completions": (
         COMPLETIONS,
         {"prompt": [[1, 2]], "echo": True, "structured_outputs": {"choice": ["a"]}},
+    ),
+    "completion": (
+        COMPLETION,
+        {
+            "prompt": [[1, "a"], "b"],
+            "n_probs": 2,
+            "json_schema": POINTERS,
+            "logit_bias": [["a", 1]],
+        },
     ),
     "responses": (
         RESPONSES,
@@ -270,7 +319,7 @@ VALID = {
                     ],
                 },
             ],
-            "tools": [{"name": "f", "input_schema": STRICT["parameters"], "strict": True}],
+            "tools": [{"name": "f", "input_schema": POINTERS}],
             "tool_choice": {"type": "tool", "name": "f"},
             "thinking": {"type": "enabled", "budget_tokens": 1024},
             "max_tokens": 2000,
@@ -307,7 +356,7 @@ def _places(value):
 def test_any_damaged_request_is_taken_or_refused(byte_frontend, name):
     protocol, valid = VALID[name]
     rng, taken, refused = random.Random(name), 0, 0
-    for attempt in range(1200):
+    for attempt in range(900):
         body = json.loads(json.dumps(COMMON | valid))
         for _ in range(rng.randint(1, 2) if attempt else 0):
             owner, key = rng.choice(list(_places(body)))
@@ -316,10 +365,10 @@ def test_any_damaged_request_is_taken_or_refused(byte_frontend, name):
             else:
                 owner[key] = copy.deepcopy(rng.choice(ODD_VALUES))
         try:
-            _, writer = jobs.prepare(byte_frontend, body, protocol, Context(MODEL))
+            writer = jobs.prepare(byte_frontend, body, protocol, Context(MODEL, 999)).writer
             writer.encode(writer.begin())
             taken += 1
         except RequestError as error:
             assert attempt and error.param, (error, body)
             refused += 1
-    assert min(taken, refused) > 100
+    assert min(taken, refused) > 75

@@ -192,16 +192,22 @@ def test_a_seeded_request_gives_the_same_text_alone_and_beside_others(capy):
         together = [text for [text] in pool.map(texts, [7, 8, 9, 7])]
     assert [together[0]] == [together[3]] == alone
     assert len(set(together)) == 3
-    assert texts(7, n=3) == together[:3]
+    assert texts(7, n=6)[:3] == together[:3]  # More choices than run at once.
 
 
-def test_logprobs_are_those_of_transformers(capy, cases, capy_tiny):
-    case = cases["story_a"]
+@pytest.fixture(scope="module")
+def reference(capy_tiny):
+    """The log-probabilities that `transformers` gives after each of some tokens."""
     model = AutoModelForImageTextToText.from_pretrained(capy_tiny / "model", dtype=torch.float32)
+    model.requires_grad_(False)
+    return lambda tokens: model(torch.tensor([tokens])).logits[0, :, :1933].log_softmax(-1)
+
+
+def test_logprobs_are_those_of_transformers(capy, cases, reference):
+    case = cases["story_a"]
     prompt, output = case["prompt_ids"], case["greedy_ids"][:6]
-    with torch.no_grad():
-        logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1, :1933]
-    expected = pytest.approx(logits.log_softmax(-1).topk(3).values.flatten().tolist(), abs=1e-2)
+    logprobs = reference(prompt + output)[len(prompt) - 1 : -1]
+    expected = pytest.approx(logprobs.topk(3).values.flatten().tolist(), abs=1e-2)
 
     common = {"model": MODEL, "extra_body": NO_THINKING, "top_logprobs": 3}
     chunks = capy.openai.chat.completions.create(
@@ -223,6 +229,58 @@ def test_logprobs_are_those_of_transformers(capy, cases, capy_tiny):
     raw = capy.openai.completions.create(model=MODEL, prompt=prompt, max_tokens=6, logprobs=3)
     tops = raw.choices[0].logprobs.top_logprobs
     assert [p for top in tops for p in sorted(top.values(), reverse=True)] == expected
+
+
+def test_a_prompts_logprobs_are_those_of_transformers(capy, cases, reference):
+    case = cases["arith_mul"]
+    # The first prompt ends where the model ends its turn, and the second spans prefill chunks.
+    prompts = [case["prompt_ids"] + case["greedy_ids"][:-1], case["prompt_ids"] * 16]
+    fields = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1}
+    choices = capy.post("/v1/completions", **fields).json()["choices"]
+    chunks = [chunk["choices"][0] for chunk in capy.events("/v1/completions", **fields)]
+    ranked = capy.post("/v1/completions", prompt=prompts, prompt_logprobs=0, max_tokens=0).json()
+    for index, prompt in enumerate(prompts):
+        logprobs = reference(prompt)
+        chosen = logprobs[range(len(prompt) - 1), prompt[1:]].tolist()
+        # As evaluation harnesses read it: the output is exactly one token, even the end token.
+        scores = choices[index]["logprobs"]
+        assert scores["token_logprobs"] == pytest.approx(
+            [None, *chosen, float(logprobs[-1].max())], abs=2e-2
+        )
+        best = [max(top.values()) for top in scores["top_logprobs"][1:]]
+        assert best == pytest.approx(logprobs.max(-1).values.tolist(), abs=2e-2)
+        own = [c["logprobs"] for c in chunks if c["index"] == index and c["logprobs"]]
+        assert [p for part in own for p in part["token_logprobs"]] == scores["token_logprobs"]
+        entries = zip(ranked["choices"][index]["prompt_logprobs"][1:], prompt[1:], strict=True)
+        assert [e[str(t)]["logprob"] for e, t in entries] == pytest.approx(chosen, abs=2e-2)
+    too_long = capy.post("/v1/completions", prompt=["a"] * 9 + ["7" * 2100], stream=True)
+    assert too_long.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_other_servers_limits_and_constraints_change_the_reply(capy):
+    def reply(**fields):
+        done = complete(capy, [{"role": "user", "content": "Repeat: cat cat cat cat"}], **fields)
+        return done["choices"][0]["message"]["content"], done["usage"]["completion_tokens"]
+
+    text, length = reply()
+    assert reply(min_tokens=length + 3, n_predict=length + 3)[1] == length + 3
+    assert reply(min_tokens=length - 1) == (text, length)
+    assert reply(repeat_penalty=50, n_predict=12)[0] != text
+    assert reply(repeat_penalty=50, repeat_last_n=0)[0] == text
+    assert "cat cat" not in reply(bad_words=["cat cat"], n_predict=12)[0]
+    assert reply(grammar='root ::= "true" | "false"')[0] in ("true", "false")
+    probable = capy.post(
+        "/completion", prompt="1 2", n_predict=2, n_probs=2, return_tokens=True
+    ).json()
+    assert [p["top_logprobs"][0]["id"] for p in probable["completion_probabilities"]] == probable[
+        "tokens"
+    ]
+
+
+def test_a_named_call_has_its_required_arguments(capy, dialect):
+    answer = tool("answer", answer={"type": "integer", "minimum": 0, "maximum": 9})
+    [(_, arguments)] = dialect(capy, False).ask("Hello", [answer], "answer", **NO_THINKING).calls
+    assert arguments["answer"] in range(10)
 
 
 def test_penalties_and_any_top_k_reach_the_sampler(capy):

@@ -5,16 +5,16 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from capyflash.errors import RequestError
-from capyflash.frontend.events import Event, Progress, Score, Transcript
+from capyflash.frontend.events import Event, Progress, Score, Token, Transcript
 from capyflash.frontend.options import Options
-from capyflash.frontend.prepare import Prompt
+from capyflash.frontend.prepare import Frontend, Prompt
 from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.server.failures import Failure
 from capyflash.server.store import ResponseStore, StoredResponse
@@ -38,18 +38,26 @@ class Writer(ABC):
     def __init__(self, model: str, stream: bool, choices: int = 1) -> None:
         self.model = model
         self.stream = stream
+        self.choices = choices
+        """How many replies each prompt gets. Those of one prompt are neighbours in `replies`."""
         self.created = int(time.time())
-        self.replies = [Transcript() for _ in range(choices)]
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
+        self.replies: list[Transcript] = []
+        self._prompt_lengths: list[int] = []
+        self._cached: dict[int, int] = {}
+        self._admitted_at: dict[int, float] = {}
+        self._first_token_at: dict[int, float] = {}
 
-    def know_prompt(self, prompt: list[int], tokenizer: Tokenizer) -> None:
-        self.prompt_tokens = len(prompt)
+    def know_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+        self._prompt_lengths = [len(prompt) for prompt in prompts]
+        self.replies = [Transcript() for _ in range(len(prompts) * self.choices)]
 
     def hear(self, choice: int, event: Event) -> Frames:
         self.replies[choice].add(event)
-        if isinstance(event, Progress) and choice == 0:
-            self.cached_tokens = event.cached
+        if isinstance(event, Progress):
+            self._cached[choice] = event.cached
+            self._admitted_at.setdefault(choice, time.monotonic())
+        elif isinstance(event, Token):
+            self._first_token_at.setdefault(choice, time.monotonic())
         return self.write(choice, event)
 
     def encode(self, frames: Frames) -> bytes:
@@ -76,11 +84,23 @@ class Writer(ABC):
     def fail(self, failure: Failure, request_id: str) -> Frames: ...
 
     @abstractmethod
-    def body(self) -> Json:
+    def body(self) -> Json | list[Json]:
         """The whole reply, once every choice has finished."""
 
     def save(self, store: ResponseStore) -> None:  # noqa: B027
         """Called once every choice has finished, before the client hears of it."""
+
+    def prompt_length(self, choice: int) -> int:
+        return self._prompt_lengths[choice // self.choices]
+
+    @property
+    def prompt_tokens(self) -> int:
+        """Each prompt counts once, however many choices it has."""
+        return sum(self._prompt_lengths)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(count for choice, count in self._cached.items() if choice % self.choices == 0)
 
     @property
     def output_tokens(self) -> int:
@@ -90,20 +110,33 @@ class Writer(ABC):
     def reasoning_tokens(self) -> int:
         return sum(reply.finished.reasoning_tokens for reply in self.replies if reply.finished)
 
-    def final_timings(self) -> Json:
-        """Those of the first choice."""
-        finished = self.replies[0].finished
+    def progress(self, choice: int, progress: Progress) -> Json:
+        return {
+            "total": self.prompt_length(choice),
+            "cache": progress.cached,
+            "processed": progress.done,
+            "time_ms": round(1000 * (time.monotonic() - self._admitted_at[choice])),
+        }
+
+    def live_timings(self, choice: int) -> Json:
+        now = time.monotonic()
+        first = self._first_token_at.get(choice, now)
+        return self._timings(choice, first - self._admitted_at.get(choice, first), now - first)
+
+    def final_timings(self, choice: int = 0) -> Json:
+        finished = self.replies[choice].finished
         assert finished is not None
         outcome = finished.outcome
         drafts = {"draft_n": outcome.drafted, "draft_n_accepted": outcome.accepted}
-        timings = self.timings(outcome.prefill_seconds, outcome.decode_seconds)
+        timings = self._timings(choice, outcome.prefill_seconds, outcome.decode_seconds)
         return timings | drafts if outcome.drafted else timings
 
-    def timings(self, prefill_seconds: float, decode_seconds: float) -> Json:
+    def _timings(self, choice: int, prefill_seconds: float, decode_seconds: float) -> Json:
         """In llama.cpp's names. The first output token comes from the prefill."""
-        computed, predicted = self.prompt_tokens - self.cached_tokens, self.replies[0].tokens
+        cached, predicted = self._cached.get(choice, 0), self.replies[choice].tokens
+        computed = self.prompt_length(choice) - cached
         return {
-            "cache_n": self.cached_tokens,
+            "cache_n": cached,
             **_phase("prompt", computed, computed, prefill_seconds),
             **_phase("predicted", predicted, max(predicted - 1, 0), decode_seconds),
         }
@@ -122,9 +155,12 @@ def _phase(name: str, tokens: int, timed: int, seconds: float) -> Json:
 class Ask:
     """The one request that every protocol is read into."""
 
-    prompt: Prompt
+    prompts: Sequence[Prompt]
+    """One prompt of any kind, or several lists of token ids."""
     options: Options
     writer: Writer
+    kept_tokens: slice | None = None
+    """The part of each prompt to keep, if the client has asked for a cut."""
 
 
 @dataclass(frozen=True)
@@ -132,23 +168,33 @@ class Context:
     """What a reader knows besides the body."""
 
     model_id: str
+    max_context: int
+    demands_model_id: bool = False
     previous: StoredResponse | None = None
+    item_lists: tuple[bytes, ...] | None = None
+    """JSON arrays that hold the stored items which the body refers to. None if not yet sought."""
+    spelling: Mapping[str, str] = field(default_factory=dict)
+    """The client's name for each field that it gave under an alias."""
 
 
 @dataclass(frozen=True)
 class Protocol:
-    read: Callable[[Any, Context], Ask]
+    read: Callable[[Any, Frontend, Context], Ask]
     prompt_field: str
-    spelling: Mapping[str, str] = field(default_factory=dict)
-    """This protocol's names for the fields that the layers below blame."""
 
     def respelled(self, error: RequestError) -> RequestError:
+        """The layers below blame `messages` or `prompt`, whatever this protocol calls it."""
         if error.code == "context_length_exceeded":  # Clients know this error by its wording.
             return RequestError(str(error), error.code, self.prompt_field)
-        if error.param is None or error.param not in self.spelling:
-            return error
-        name = self.spelling[error.param]
-        return RequestError(re.sub(f"^{error.param}", name, str(error)), error.code, name)
+        return respelled(error, {"messages": self.prompt_field})
+
+
+def respelled(error: RequestError, spelling: Mapping[str, str]) -> RequestError:
+    """The same error, with the field under the name that the client knows."""
+    if error.param is None or error.param not in spelling:
+        return error
+    name = spelling[error.param]
+    return RequestError(re.sub(f"^{re.escape(error.param)}", name, str(error)), error.code, name)
 
 
 def new_id(prefix: str) -> str:

@@ -1,51 +1,58 @@
 """OpenAI's Chat Completions."""
-# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
 from typing import Any
 
-from capyflash.frontend.chat import read_chat
+from capyflash.frontend.chat import Chat, read_chat
 from capyflash.frontend.events import CallArguments, CallStart, Event, Reasoning, Score, Text
 from capyflash.frontend.fields import validate
-from capyflash.server.protocols import generation
+from capyflash.frontend.prepare import Frontend
 from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, new_id, score_json
 from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
 from capyflash.server.protocols.tool_choice import ToolChoice, tool_options
 
 
 class _Request(ChoicesRequest):
-    max_completion_tokens: generation.Limit | None = None
-    functions: list[Any] = []
-    continue_final_message: bool = False
-    reasoning_effort: generation.AnyEffort | None = None
-    reasoning: generation.Reasoning | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool = True
+    add_special_tokens: bool = False
+    documents: list[Any] | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
 
-def read(body: Any, context: Context) -> Ask:
-    request = validate(body, _Request)
-    request.check_model(context)
-    if request.functions:
-        raise request.invalid("functions", "is not supported; use tools")
-    chat = read_chat(body)
-    if request.continue_final_message:
-        if chat.messages[-1].role != "assistant" or chat.messages[-1].tool_calls:
-            raise request.invalid(
-                "continue_final_message", "needs a last message of assistant text"
-            )
-        chat.continues = True
-    limit = request.max_completion_tokens
+def read(body: Any, frontend: Frontend, context: Context) -> Ask:
+    request, chat = validate(body, _Request), read_chat(body)
+    request.check(context)
+    _choose_ending(chat, request)
+    chat.adds_start = request.add_special_tokens
+    top_count = request.top_logprobs if request.logprobs else request.n_probs or None
     options = request.options(
-        request.response_format,
-        request.max_tokens if limit is None else limit,
-        request.stop,
-        request.reasoning_effort or (request.reasoning.effort if request.reasoning else None),
-        top_logprobs=request.top_logprobs if request.logprobs else None,
+        frontend,
+        context,
+        top_logprobs=top_count,
+        prompt_logprobs=request.prompt_logprobs,
         **tool_options(request.tool_choice, request.parallel_tool_calls),
     )
-    return Ask(chat, options, ChatWriter(request, context.model_id, request.logprobs))
+    if request.documents is not None:
+        options.template_variables["documents"] = request.documents
+    begun = chat.messages[-1].parts if request.echo and chat.continues else []
+    echo = "".join(part for part in begun if isinstance(part, str))
+    writer = ChatWriter(request, context.model_id, top_count is not None, echo)
+    return Ask([chat], options, writer, request.kept_tokens(context))
+
+
+def _choose_ending(chat: Chat, request: _Request) -> None:
+    """Without a generation prompt no new turn opens, so the assistant's last turn goes on."""
+    last = chat.messages[-1]
+    can_continue = last.role == "assistant" and not last.tool_calls
+    if request.continue_final_message and not can_continue:
+        raise request.invalid("continue_final_message", "needs a last message of assistant text")
+    implied = can_continue and not request.add_generation_prompt
+    explicit = request.continue_final_message
+    chat.continues = implied if explicit is None else explicit
+    chat.opens_turn = request.add_generation_prompt
 
 
 class ChatWriter(ChoicesWriter):
@@ -53,16 +60,24 @@ class ChatWriter(ChoicesWriter):
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
+    def __init__(self, request: _Request, model: str, scored: bool, echo: str) -> None:
+        super().__init__(request, model, scored)
+        self._shows_reasoning = request.shows_reasoning
+        self._echo = echo
+
+    def body(self) -> Json:
+        return super().body() | self.prompt_scores(0)
+
     def begin(self) -> Frames:
         for choice in range(len(self.replies)):
-            yield self.chunk(choice, {"delta": {"role": "assistant", "content": ""}})
+            yield self.chunk(choice, {"delta": {"role": "assistant", "content": self._echo}})
 
     def delta(self, choice: int, event: Event | None) -> Json | None:
         index = len(self.replies[choice].calls) - 1
         match event:
             case Text(text):
                 return {"delta": {"content": text}}
-            case Reasoning(text):
+            case Reasoning(text) if self._shows_reasoning:
                 return {"delta": {"reasoning_content": text}}
             case CallStart(name):
                 return {"delta": {"tool_calls": [{"index": index, **_call(name, "")}]}}
@@ -74,9 +89,9 @@ class ChatWriter(ChoicesWriter):
 
     def whole(self, choice: int) -> Json:
         reply = self.replies[choice]
-        content = reply.text or (None if reply.calls else "")
+        content = self._echo + reply.text or (None if reply.calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if reply.reasoning:
+        if reply.reasoning and self._shows_reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.calls:
             message["tool_calls"] = [_call(call.name, call.arguments) for call in reply.calls]

@@ -1,17 +1,25 @@
 """What OpenAI's Chat Completions and Completions share: numbered choices, in chunks or whole."""
-# ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
-import time
 from abc import abstractmethod
+from collections import Counter
 from typing import Annotated
 
 from msgspec import Meta
 
-from capyflash.frontend.events import Event, Finished, Progress, Score, Token, Transcript
+from capyflash.frontend.events import Event, Finished, Progress, PromptScore, Score, Transcript
 from capyflash.frontend.fields import JsonObject
+from capyflash.frontend.options import TopCount
 from capyflash.server.failures import Failure
-from capyflash.server.protocols.base import KEEP_ALIVE, Frames, Json, Writer, new_id
-from capyflash.server.protocols.generation import Format, Generation, Limit
+from capyflash.server.protocols.base import (
+    KEEP_ALIVE,
+    Context,
+    Frames,
+    Json,
+    Writer,
+    new_id,
+    token_json,
+)
+from capyflash.server.protocols.generation import Generation
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -20,14 +28,22 @@ class _StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class ChoicesRequest(Generation):
+class ChoicesRequest(Generation, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=16)] = 1
-    max_tokens: Limit | None = None
-    stop: str | list[str] = []
-    response_format: Format | None = None
+    best_of: int = 1
+    echo: bool = False
+    n_probs: TopCount = 0
+    prompt_logprobs: TopCount | None = None
     stream_options: _StreamOptions | None = None
     timings_per_token: bool = False
     return_progress: bool = False
+
+    def check(self, context: Context) -> None:
+        self.check_model(context)
+        if self.best_of > self.n:
+            raise self.invalid("best_of", "cannot pass n; ask for n choices and pick one")
+        if self.prompt_logprobs is not None and self.stream:
+            raise self.invalid("prompt_logprobs", "cannot be streamed; drop stream")
 
 
 class ChoicesWriter(Writer):
@@ -43,8 +59,8 @@ class ChoicesWriter(Writer):
         self._usage_chunk = bool(request.stream_options and request.stream_options.include_usage)
         self._live_timings = request.timings_per_token
         self._live_progress = request.return_progress
-        self._scores_sent = [0] * request.n
-        self._admitted_at = self._first_token_at = 0.0
+        self._lists_prompt_scores = request.prompt_logprobs is not None
+        self._scores_sent = Counter[int]()
 
     @abstractmethod
     def delta(self, choice: int, event: Event | None) -> Json | None:
@@ -58,11 +74,9 @@ class ChoicesWriter(Writer):
 
     def write(self, choice: int, event: Event) -> Frames:
         if isinstance(event, Progress):
-            self._admitted_at = self._admitted_at or time.monotonic()
-            if self._live_progress and choice == 0:
-                yield self.chunk(0, self._empty(0)) | {"prompt_progress": self._progress(event)}
-        elif isinstance(event, Token):
-            self._first_token_at = self._first_token_at or time.monotonic()
+            if self._live_progress and choice % self.choices == 0:
+                progress = {"prompt_progress": self.progress(choice, event)}
+                yield self.chunk(choice, self._empty(choice)) | progress
         elif isinstance(event, Finished):
             chunk = self.chunk(choice, self._empty(choice), _finish_reason(self.replies[choice]))
             last = all(reply.finished for reply in self.replies) and not self._usage_chunk
@@ -77,7 +91,7 @@ class ChoicesWriter(Writer):
 
     def end(self) -> Frames:
         if self._usage_chunk:
-            yield self._envelope(self.chunk_kind, []) | self._totals()
+            yield self.envelope(self.chunk_kind, []) | self._totals()
         yield _DONE
 
     def fail(self, failure: Failure, request_id: str) -> Frames:
@@ -89,19 +103,23 @@ class ChoicesWriter(Writer):
             self._choice(i, self.whole(i), reply.scores, _finish_reason(reply))
             for i, reply in enumerate(self.replies)
         ]
-        return self._envelope(self.whole_kind, choices) | self._totals()
+        return self.envelope(self.whole_kind, choices) | self._totals()
 
     def chunk(self, choice: int, fields: Json, finish_reason: str | None = None) -> Json:
         scores = self.replies[choice].scores[self._scores_sent[choice] :] if self.stream else []
         self._scores_sent[choice] += len(scores)
-        chunk = self._envelope(
+        chunk = self.envelope(
             self.chunk_kind, [self._choice(choice, fields, scores, finish_reason)]
         )
         if self._live_timings:
-            now = time.monotonic()
-            first = self._first_token_at or now
-            chunk["timings"] = self.timings(first - (self._admitted_at or first), now - first)
+            chunk["timings"] = self.live_timings(choice)
         return chunk
+
+    def prompt_scores(self, choice: int) -> Json:
+        """vLLM's `prompt_logprobs`, if the request has asked for them."""
+        if not self._lists_prompt_scores:
+            return {}
+        return {"prompt_logprobs": [None, *map(_ranked, self.replies[choice].prompt_scores)]}
 
     def _choice(self, index: int, fields: Json, scores: list[Score], reason: str | None) -> Json:
         scored = self._scored and (scores or not self.stream)
@@ -111,17 +129,9 @@ class ChoicesWriter(Writer):
     def _empty(self, choice: int) -> Json:
         return self.delta(choice, None) or {}
 
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
         return head | {"choices": choices}
-
-    def _progress(self, progress: Progress) -> Json:
-        return {
-            "total": self.prompt_tokens,
-            "cache": progress.cached,
-            "processed": progress.done,
-            "time_ms": round(1000 * (time.monotonic() - self._admitted_at)),
-        }
 
     def _totals(self) -> Json:
         usage = {
@@ -140,6 +150,18 @@ class ChoicesWriter(Writer):
         outcome = finished.outcome
         slot = {"id_slot": outcome.id_slot, "session_digest": outcome.session_digest}
         return {"timings": self.final_timings()} | ({} if outcome.id_slot is None else slot)
+
+
+def _ranked(scored: PromptScore) -> Json:
+    """The prompt's token first, then the likeliest ones, by id."""
+    score, ranked = scored.score, {}
+    rows = [(score.id, score.token, score.logprob, scored.rank)]
+    rows += [(score.top_ids[i], *other, i + 1) for i, other in enumerate(score.top)]
+    for token_id, token, logprob, rank in rows:
+        shown = token_json(token, logprob)
+        entry = {"logprob": shown["logprob"], "rank": rank, "decoded_token": shown["token"]}
+        ranked[str(token_id)] = entry
+    return ranked
 
 
 def _finish_reason(reply: Transcript) -> str:

@@ -1,69 +1,100 @@
-"""OpenAI's Completions: one raw prompt, with no template and no parsing of the reply."""
+"""OpenAI's Completions: raw prompts, with no template and no parsing of the reply."""
 
+import math
+from functools import partial
 from typing import Any
 
-from capyflash.frontend.events import Event, Score, Text
-from capyflash.frontend.fields import invalid, validate
+from capyflash.frontend.events import Event, Finished, PromptScore, Score, Text, Token
+from capyflash.frontend.fields import validate
+from capyflash.frontend.options import TopCount
+from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, score_json
 from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
+from capyflash.server.protocols.raw_prompts import (
+    FillInTheMiddle,
+    RawPrompt,
+    encode_prompts,
+    read_prompts,
+)
 
 
 class _Request(ChoicesRequest):
     prompt: Any = None
     suffix: str = ""
-    best_of: int = 1
-    logprobs: bool | int = False
-    echo: bool = False
+    add_special_tokens: bool = True
+    logprobs: bool | TopCount = False
 
 
-def read(body: Any, context: Context) -> Ask:
+def read(body: Any, frontend: Frontend, context: Context, unversioned: bool = False) -> Ask:
     request = validate(body, _Request)
-    request.check_model(context)
+    request.check(context)
+    top = request.logprobs
+    top_count = (0 if top else request.n_probs or None) if isinstance(top, bool) else top
+    if request.suffix and request.echo:
+        raise request.invalid("suffix", "cannot be combined with echo")
+    # With a suffix, an empty prompt asks for the start of a file.
+    at_start = request.suffix and request.prompt in ("", None)
+    prompts: list[RawPrompt] = [[]] if at_start else read_prompts(request.prompt, request.n)
+    stop_tokens = request.stop_token_ids
     if request.suffix:
-        raise request.invalid("suffix", "is not supported")
-    if request.best_of > request.n:
-        raise request.invalid("best_of", "is not supported; use n")
-    logprobs = request.logprobs
-    top = (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
-    if request.echo and top is not None:
-        raise request.invalid("logprobs", "cannot be combined with echo: a prompt has none")
+        filler = FillInTheMiddle(frontend, "suffix")
+        prompts = [filler.prompt(prompt, [request.suffix]) for prompt in prompts]
+        stop_tokens = stop_tokens + filler.stop_tokens
+    echoed_top = top_count if request.echo else None
     options = request.options(
-        request.response_format, request.max_tokens, request.stop, top_logprobs=top
+        frontend,
+        context,
+        stop_token_ids=stop_tokens,
+        top_logprobs=top_count,
+        prompt_logprobs=echoed_top if request.prompt_logprobs is None else request.prompt_logprobs,
     )
-    prompt = _read_prompt(request.prompt)
-    echo = prompt if request.echo else ""
-    return Ask(prompt, options, CompletionWriter(request, context.model_id, top is not None, echo))
-
-
-def _read_prompt(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-    if not prompt or not (isinstance(prompt, str) or is_ids):
-        problem = "must be one non-empty string or array of token ids"
-        raise invalid("prompt", problem, "invalid_prompt")
-    read: str | list[int] = prompt
-    return read
+    kept = request.kept_tokens(context)
+    writer = CompletionWriter(request, context.model_id, top_count is not None, unversioned)
+    if request.echo and kept is None:
+        writer.echo_as_written(prompts)
+    return Ask(encode_prompts(frontend, prompts, request.add_special_tokens), options, writer, kept)
 
 
 class CompletionWriter(ChoicesWriter):
     id_prefix = "cmpl-"
     whole_kind = chunk_kind = "text_completion"
 
-    def __init__(self, request: _Request, model: str, scored: bool, echo: str | list[int]) -> None:
+    def __init__(self, request: _Request, model: str, scored: bool, unversioned: bool) -> None:
         super().__init__(request, model, scored)
-        self._echo = echo
-        self._offsets = [0] * len(self.replies)
+        self._echoes = request.echo
+        self._unversioned = unversioned
+        self._prompt_texts: dict[int, str] = {}
+        self._echoed: set[int] = set()
+        self._offsets: list[int] = []
 
-    def know_prompt(self, prompt: list[int], tokenizer: Tokenizer) -> None:
-        super().know_prompt(prompt, tokenizer)
-        if isinstance(self._echo, list):
-            self._echo = tokenizer.decode(prompt)
+    def echo_as_written(self, prompts: list[RawPrompt]) -> None:
+        """Decoding a prompt's tokens would add its BOS token and normalise its accents."""
+        for index, (first, *others) in enumerate(prompts):
+            if isinstance(first, str) and not others:
+                self._prompt_texts[index] = first
+
+    def know_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+        super().know_prompts(prompts, tokenizer)
+        self._offsets = [0] * len(self.replies)
+        for index, prompt in enumerate(prompts) if self._echoes else ():
+            if index not in self._prompt_texts:
+                self._prompt_texts[index] = tokenizer.decode(prompt)
+            # Nothing predicts a prompt's first token, so it has no log-probability.
+            first = Score(tokenizer.token_bytes(prompt[0]), math.nan, [])
+            for reply in self.replies[index * self.choices : (index + 1) * self.choices]:
+                reply.scores.append(first)
 
     def begin(self) -> Frames:
-        for choice in range(len(self.replies)) if self._echo else ():
-            yield self.chunk(choice, {"text": self._echo})
+        yield from ()
+
+    def write(self, choice: int, event: Event) -> Frames:
+        if self._echoes and isinstance(event, PromptScore):
+            self.replies[choice].scores.append(event.score)
+        if self._echoes and isinstance(event, Token | Finished) and choice not in self._echoed:
+            self._echoed.add(choice)
+            yield self.chunk(choice, {"text": self._echo(choice)})
+        yield from super().write(choice, event)
 
     def delta(self, choice: int, event: Event | None) -> Json | None:
         if isinstance(event, Text):
@@ -71,21 +102,32 @@ class CompletionWriter(ChoicesWriter):
         return {"text": ""} if event is None else None
 
     def whole(self, choice: int) -> Json:
-        return {"text": f"{self._echo}{self.replies[choice].text}"}
+        return {"text": self._echo(choice) + self.replies[choice].text} | self.prompt_scores(choice)
+
+    def envelope(self, kind: str, choices: list[Json]) -> Json:
+        envelope = super().envelope(kind, choices)
+        if self._unversioned and choices:
+            # Clients of both OpenAI and llama-server post to /completions, so it suits both.
+            envelope["content"] = choices[0]["text"]
+            envelope["stop"] = choices[0]["finish_reason"] is not None
+        return envelope
 
     def logprobs(self, choice: int, scores: list[Score]) -> Json:
-        entries = [score_json(score) for score in scores]
-        offsets = []
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for score in scores:
-            offsets.append(self._offsets[choice])
+            entry, predicted = score_json(score), not math.isnan(score.logprob)
+            # Where two tokens print alike, the likelier one is listed.
+            top = {other["token"]: other["logprob"] for other in reversed(entry["top_logprobs"])}
+            columns["tokens"].append(entry["token"])
+            columns["token_logprobs"].append(entry["logprob"] if predicted else None)
+            columns["top_logprobs"].append(top if predicted else None)
+            columns["text_offset"].append(self._offsets[choice])
             self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in score.token)
-        tops = [entry["top_logprobs"] for entry in entries]
-        return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{e["token"]: e["logprob"] for e in reversed(top)} for top in tops],
-            "text_offset": offsets,
-        }
+        return columns
+
+    def _echo(self, choice: int) -> str:
+        return self._prompt_texts.get(choice // self.choices, "")
 
 
-COMPLETIONS = Protocol(read, "prompt", {"top_logprobs": "logprobs"})
+COMPLETIONS = Protocol(read, "prompt")
+UNVERSIONED_COMPLETIONS = Protocol(partial(read, unversioned=True), "prompt")

@@ -1,53 +1,49 @@
 """The request fields that every protocol takes, and how they become `Options`."""
 # ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta
 
-from capyflash.frontend.fields import JsonObject, quoted
-from capyflash.frontend.options import Effort, Options, OutputFormat
+from capyflash.frontend.fields import invalid, quoted
+from capyflash.frontend.options import Options
+from capyflash.frontend.prepare import Frontend
 from capyflash.server.protocols.base import Context
-
-T = TypeVar("T")
+from capyflash.server.protocols.output_format import Format, StructuredOutputs, read_output_format
+from capyflash.server.protocols.thinking import AnyEffort, ThinkingFields
 
 UNLIMITED = 2**31
 
 Limit = Annotated[int, Meta(ge=-1)]
-"""A count of tokens, where -1 is no limit."""
-AnyEffort = Effort | Literal["adaptive"]
+"""-1 is no limit."""
+Bias = float | bool | None
+"""False bans the token."""
+
+_BANNED = -100.0
+_PASSED_ON = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "min_tokens",
+    "stop_token_ids",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "allowed_token_ids",
+    "bad_words",
+)
 
 
-class Format(JsonObject):
-    """A protocol's own field for structured output. Chat Completions nests it one level deeper."""
-
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: JsonObject | None = None
-
-
-class _StructuredOutputs(JsonObject):
-    json: Any = None
-    regex: str | None = None
-    choice: str | Annotated[list[str], Meta(min_length=1)] | None = None
-    grammar: str | None = None
-
-
-class _TemplateVariables(JsonObject):
-    enable_thinking: bool | None = None
-    preserve_thinking: bool | None = None
-    reasoning_effort: AnyEffort | None = None
-
-
-class Reasoning(JsonObject):
-    effort: AnyEffort | None = None
-
-
-class Generation(JsonObject, kw_only=True):
+class Generation(ThinkingFields, kw_only=True):
     """The base of each protocol's request. `Options` checks the ranges that are not given here."""
 
     model: str = ""
     stream: bool = False
+    n: Annotated[int, Meta(ge=1, le=1)] = 1
 
     temperature: float | None = None
     top_p: float | None = None
@@ -56,105 +52,84 @@ class Generation(JsonObject, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float | None] = {}
+    repeat_last_n: Limit = -1
+    logit_bias: dict[str, Bias] | list[tuple[int | str, Bias]] = {}
     seed: int | None = None
+
+    max_tokens: Limit | None = None
+    min_tokens: int = 0
+    t_max_predict_ms: Limit = -1
+    stop: str | list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
 
-    enable_thinking: bool | None = None
-    preserve_thinking: bool | None = None
-    thinking_budget: Annotated[int, Meta(ge=1)] | None = None
-    thinking_token_budget: Annotated[int, Meta(ge=1)] | None = None
-    chat_template_kwargs: _TemplateVariables = msgspec.field(default_factory=_TemplateVariables)
+    response_format: Format | None = None
+    structured_outputs: StructuredOutputs | None = None
+    format: Any = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = []
 
-    structured_outputs: _StructuredOutputs = msgspec.field(default_factory=_StructuredOutputs)
+    truncate_prompt_tokens: Limit | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     def check_model(self, context: Context) -> None:
-        if self.model and self.model != context.model_id:
+        """Many clients send a default name of their own, so only a chosen name is demanded."""
+        if context.demands_model_id and self.model not in ("", context.model_id):
             problem = f"{quoted(self.model)} is not served here; use {context.model_id!r}"
             raise self.invalid("model", problem, "model_not_found")
 
     def options(
         self,
-        own_format: Format | None,
-        limit: int | None,
-        stop: str | list[str],
-        effort: AnyEffort | None = None,
-        thinking: bool | None = None,
-        **more: Any,
+        frontend: Frontend,
+        context: Context,
+        own_format: Format | None = None,
+        own_effort: AnyEffort | None = None,
+        **own: Any,
     ) -> Options:
-        """The arguments are what the protocol read from fields of its own."""
-        if not all(key.isdecimal() and len(key) < 10 for key in self.logit_bias):
-            raise self.invalid("logit_bias", "must have token ids as its keys")
-        return Options(
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            min_p=self.min_p,
-            presence_penalty=self.presence_penalty,
-            frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
-            logit_bias={int(token): bias or 0.0 for token, bias in self.logit_bias.items()},
-            seed=None if self.seed == -1 else self.seed,  # llama.cpp's way to ask for a random one.
-            max_new=UNLIMITED if limit == -1 else limit,
-            stop=[text for text in _listed(stop) if text],
-            stop_token_ids=self.stop_token_ids,
-            ignore_eos=self.ignore_eos,
-            output_format=self._output_format(own_format or Format()),
-            **self._thinking(effort, thinking) | more,
-        )
-
-    def _thinking(self, effort: AnyEffort | None, thinking: bool | None) -> dict[str, Any]:
-        """A switch may be at the top, in `chat_template_kwargs`, or in the protocol's own field."""
-        inner = self.chat_template_kwargs
-
-        def agreed(key: str, *values: T | None) -> T | None:
-            distinct = {value for value in values if value is not None}
-            if len(distinct) > 1:
-                problem = "is given twice, with different values"
-                raise inner.invalid(key, problem, "conflicting_template_option")
-            return next(iter(distinct), None)
-
-        efforts = ("max" if e == "adaptive" else e for e in (effort, inner.reasoning_effort))
-        switches = (thinking, self.enable_thinking, inner.enable_thinking)
-        preserve = (self.preserve_thinking, inner.preserve_thinking)
-        known = ("enable_thinking", "preserve_thinking", "reasoning_effort")
-        return {
-            "thinking": agreed("enable_thinking", *switches),
-            "preserve_thinking": agreed("preserve_thinking", *preserve),
-            "reasoning_effort": agreed("reasoning_effort", *efforts),
-            "thinking_budget": self.thinking_budget or self.thinking_token_budget,
-            "template_variables": {k: v for k, v in inner.raw.items() if k not in known},
+        """The `own` arguments are what the protocol read from fields that only it has."""
+        formats = [own_format, self.response_format]
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        options: dict[str, Any] = {name: getattr(self, name) for name in _PASSED_ON} | {
+            "repeat_last_n": None if self.repeat_last_n == -1 else self.repeat_last_n,
+            "logit_bias": self._logit_bias(frontend),
+            "seed": None if self.seed == -1 else self.seed,  # llama.cpp's clients send -1 for any.
+            "max_new": UNLIMITED if self.max_tokens == -1 else self.max_tokens,
+            "t_max_predict_ms": self.t_max_predict_ms if self.t_max_predict_ms > 0 else None,
+            "stop": [stop for stop in stops if stop],
+            "output_format": read_output_format(
+                formats, self.structured_outputs, self.format, context.spelling
+            ),
         }
+        return Options(**options | self.thinking_options(own_effort) | own)
 
-    def _output_format(self, own: Format) -> OutputFormat | None:
-        """From the protocol's `own` field, or from `structured_outputs` as vLLM has it."""
-        extra, formats = self.structured_outputs, []
-        if extra.json is not None:
-            formats.append(_schema_format(extra, "json"))
-        if extra.regex is not None:
-            formats.append(OutputFormat("regex", extra.regex, extra.param("regex")))
-        if extra.choice is not None:
-            formats.append(OutputFormat("choice", _listed(extra.choice), extra.param("choice")))
-        if extra.grammar is not None:
-            formats.append(OutputFormat("grammar", extra.grammar, extra.param("grammar")))
-        holder = own.json_schema or own
-        if own.type == "json_schema" and holder.raw.get("schema") is None:
-            raise holder.invalid("schema", "is required", "invalid_json_schema")
-        if own.type != "text":
-            formats.append(_schema_format(holder, "schema"))
-        if len(formats) > 1:
-            problem = f"conflicts with {formats[1].param}; give one format"
-            raise extra.invalid(formats[0].kind, problem, "unsupported_output_combination")
-        return formats[0] if formats else None
+    def kept_tokens(self, context: Context) -> slice | None:
+        """The part of the prompt to keep, if the client has asked for it to be cut."""
+        count = self.truncate_prompt_tokens
+        if count is None:
+            return None
+        if count == -1:
+            count = context.max_context - max(self.max_tokens or 1, 1)
+        if count < 1:
+            raise self.invalid("truncate_prompt_tokens", "leaves no token of the prompt")
+        return slice(-count, None) if self.truncation_side == "left" else slice(count)
+
+    def _logit_bias(self, frontend: Frontend) -> dict[int, float]:
+        """llama-server also takes a list of pairs, and text that stands for each of its tokens."""
+        biases: dict[int, float] = {}
+        entries = self.logit_bias
+        if len(entries) > 1024:
+            raise invalid("logit_bias", "must have at most 1024 entries")
+        if isinstance(entries, dict):
+            entries = [(_token_id(key), bias) for key, bias in entries.items()]
+        for key, bias in entries:
+            if bias is True:
+                raise invalid("logit_bias", "must give a number, or false, for each token")
+            tokens = [key] if isinstance(key, int) else frontend.encode(key)
+            biases |= dict.fromkeys(tokens, _BANNED if bias is False else bias or 0.0)
+        return biases
 
 
-def _schema_format(holder: JsonObject, key: str) -> OutputFormat:
-    schema = holder.raw.get(key)
-    if not isinstance(schema, dict | None):
-        raise holder.invalid(key, "must be a JSON object", "invalid_json_schema")
-    return OutputFormat("json", {"type": "object"} if schema is None else schema, holder.param(key))
-
-
-def _listed(texts: str | list[str]) -> list[str]:
-    return [texts] if isinstance(texts, str) else texts
+def _token_id(key: str) -> int | str:
+    return int(key) if key.removeprefix("-").isdecimal() and len(key) < 30 else key

@@ -21,9 +21,12 @@ from capyflash.frontend.chat import (
     tool_name,
 )
 from capyflash.frontend.fields import JsonObject, quoted, validate
+from capyflash.frontend.prepare import Frontend
 from capyflash.server.protocols.base import Ask, Context, Protocol, unsealed
-from capyflash.server.protocols.generation import AnyEffort, Format, Generation
+from capyflash.server.protocols.generation import Generation
 from capyflash.server.protocols.messages_writer import MessagesWriter
+from capyflash.server.protocols.output_format import Format
+from capyflash.server.protocols.thinking import AnyEffort
 
 _ROOM_TO_WRAP_UP = 128
 _OWNERS = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
@@ -53,12 +56,6 @@ class _ToolChoice(JsonObject):
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(JsonObject):
-    type: Literal["enabled", "adaptive", "disabled"] | None = None
-    budget_tokens: int | None = None
-    display: str = ""
-
-
 class _EnabledThinking(JsonObject):
     budget_tokens: Annotated[int, Meta(ge=1024)]
 
@@ -68,14 +65,12 @@ class _OutputConfig(JsonObject):
     format: Format | None = None
 
 
-class _Request(Generation):
+class _Request(Generation, kw_only=True):
     messages: Annotated[list[_Turn], Meta(min_length=1)]
     system: Blocks = []
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
-    stop_sequences: str | list[str] = []
     tools: list[_Tool] = []
     tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     output_format: Format | None = None
 
@@ -115,28 +110,35 @@ class _TextSource(JsonObject):
     data: str
 
 
-def read(body: Any, context: Context) -> Ask:
+class _ContentSource(JsonObject):
+    content: Blocks
+
+
+def read(body: Any, frontend: Frontend, context: Context) -> Ask:
     request = validate(body, _Request)
     history = _History(request)
     chat = Chat(history.messages, _read_tools(request.tools, history.referenced_tools))
     last = chat.messages[-1]
-    chat.continues = last.role == "assistant" and bool(last.parts) and not last.tool_calls
+    chat.continues = (
+        last.role == "assistant" and bool(last.parts or last.reasoning) and not last.tool_calls
+    )
 
-    thinking, output = request.thinking or _Thinking(), request.output_config or _OutputConfig()
+    thinking, output = request.thinking_config, request.output_config or _OutputConfig()
     if thinking.raw and thinking.type is None:
         raise thinking.invalid("type", "is required")
     options = request.options(
+        frontend,
+        context,
         output.format or request.output_format,
-        request.max_tokens,
-        request.stop_sequences,
-        None if thinking.type == "disabled" else output.effort,
-        None if thinking.type is None else thinking.type != "disabled",
+        output.effort,
         **_tool_options(request.tool_choice or _ToolChoice()),
     )
     if thinking.type == "enabled":
         options = replace(options, thinking_budget=_read_budget(thinking, request.max_tokens))
-    model = request.model or context.model_id
-    return Ask(chat, options, MessagesWriter(model, request.stream, thinking.display != "omitted"))
+    writer = MessagesWriter(
+        request.model or context.model_id, request.stream, request.shows_reasoning
+    )
+    return Ask([chat], options, writer, request.kept_tokens(context))
 
 
 def _read_budget(thinking: JsonObject, limit: int | None) -> int:
@@ -233,11 +235,16 @@ class _History:
             source = block.read_as(_Document).source
             if source and source.type == "text":
                 return source.read_as(_TextSource).data
+            if source and source.type == "content":
+                return self._text(source.read_as(_ContentSource).content)
         if block.type == "search_result":
             found = block.read_as(_SearchResult)
-            texts = (part for part in self._parts(found.content) if isinstance(part, str))
-            return "\n".join([found.title, found.source, *texts])
+            return "\n".join([found.title, found.source, self._text(found.content)])
         return read_part(block)
+
+    def _text(self, content: Blocks) -> str:
+        parts = self._parts(content)
+        return "\n".join(p if isinstance(p, str) else f"[{p.kind} omitted]" for p in parts)
 
 
 def _without_attribution(part: Part) -> Part:
@@ -246,4 +253,4 @@ def _without_attribution(part: Part) -> Part:
     return part
 
 
-MESSAGES = Protocol(read, "messages", {"stop": "stop_sequences"})
+MESSAGES = Protocol(read, "messages")

@@ -16,13 +16,15 @@ from capyflash.frontend.chat import (
     function_tool,
     in_call_order,
     read_arguments,
-    read_parts,
+    read_content,
     separated,
     tool_name,
 )
-from capyflash.frontend.fields import JsonObject, quoted, validate
+from capyflash.frontend.fields import JsonObject, invalid, quoted, validate
+from capyflash.frontend.prepare import Frontend
 from capyflash.server.protocols.base import Ask, Context, Json, Protocol, new_id, unsealed
-from capyflash.server.protocols.generation import Format, Generation, Limit, Reasoning
+from capyflash.server.protocols.generation import Generation
+from capyflash.server.protocols.output_format import Format
 from capyflash.server.protocols.responses_writer import Callee, ResponsesWriter
 from capyflash.server.protocols.tool_choice import ToolChoice, qualified_name, tool_options
 
@@ -51,15 +53,25 @@ _ECHOED: Json = {
 
 
 class MissingHistoryError(RequestError):
-    """The server answers by reading the body again, with that response in the context."""
+    """The server answers by reading the body again, with what it has stored in the context."""
 
     response_id: str
+    item_ids: list[str]
 
 
 class _Item(JsonObject):
     """One entry of the input, before its type has been looked at."""
 
     type: str = "message"
+
+    @property
+    def is_reference(self) -> bool:
+        keys = {key for key, value in self.raw.items() if value is not None}
+        return self.type == "item_reference" or keys == {"id"}
+
+
+class _Reference(JsonObject):
+    id: str
 
 
 class _MessageItem(JsonObject):
@@ -123,8 +135,6 @@ class _Request(Generation):
     previous_response_id: str = ""
     store: bool = True
     include: str | list[str] = []
-    max_output_tokens: Limit | None = None
-    reasoning: Reasoning | None = None
     top_logprobs: int = 0
     text: _Text | None = None
     tools: list[_Tool] = []
@@ -132,13 +142,13 @@ class _Request(Generation):
     parallel_tool_calls: bool = True
 
 
-def read(body: Any, context: Context) -> Ask:
+def read(body: Any, frontend: Frontend, context: Context) -> Ask:
     request = validate(body, _Request)
     request.check_model(context)
     for key in ("background", "conversation", "prompt"):
         if body.get(key):
             raise request.invalid(key, "is not supported", "unsupported_parameter")
-    items = _earlier_items(request.previous_response_id, context) + _own_items(request)
+    items = _all_items(request, context)
     if not items:
         raise request.invalid("input", "must be a string or a non-empty array")
     system = [Message("system", [request.instructions])] if request.instructions else []
@@ -147,35 +157,54 @@ def read(body: Any, context: Context) -> Ask:
 
     scored = "message.output_text.logprobs" in request.include
     options = request.options(
+        frontend,
+        context,
         request.text.format if request.text else None,
-        request.max_output_tokens,
-        [],
-        request.reasoning.effort if request.reasoning else None,
         top_logprobs=request.top_logprobs if scored else None,
         **tool_options(request.tool_choice, request.parallel_tool_calls),
     )
+    listed = [_listed(item) for item in items] if request.store else []
     writer = ResponsesWriter(
         context.model_id,
         request.stream,
         echo={k: encode(usual if body.get(k) is None else body[k]) for k, usual in _ECHOED.items()},
         callees=callees,
         seals_reasoning="reasoning.encrypted_content" in request.include,
-        items=encode([_listed(item) for item in items]) if request.store else None,
+        items=encode(listed) if request.store else None,
+        item_ids=[item["id"] for item in listed if isinstance(item["id"], str)],
     )
-    return Ask(chat, options, writer)
+    return Ask([chat], options, writer, request.kept_tokens(context))
+
+
+def _all_items(request: _Request, context: Context) -> list[_Item]:
+    """The previous response's items and the request's own, with each reference looked up."""
+    own, response_id = _own_items(request), request.previous_response_id
+    references = [item.read_as(_Reference) for item in own if item.is_reference]
+    if context.item_lists is None and (response_id or references):
+        missing = MissingHistoryError("the request refers to stored responses")
+        missing.response_id, missing.item_ids = response_id, [item.id for item in references]
+        raise missing
+    stored = {
+        str(item["id"]): item for items in context.item_lists or () for item in json.loads(items)
+    }
+    found = {}
+    for reference in references:
+        if reference.id not in stored:
+            problem = (
+                f"{quoted(reference.id)} is not stored, or is used twice; send the item itself"
+            )
+            raise reference.invalid("id", problem, "item_not_found")
+        found[reference.path] = validate(stored.pop(reference.id), _Item, reference.path)
+    return _earlier_items(response_id, context) + [found.get(item.path, item) for item in own]
 
 
 def _earlier_items(response_id: str, context: Context) -> list[_Item]:
     if not response_id:
         return []
     if context.previous is None:
-        problem = (
-            f"previous_response_id {quoted(response_id)} is not stored; send the whole history"
-        )
-        missing = MissingHistoryError(problem, "response_not_found", "previous_response_id")
-        missing.response_id = response_id
-        raise missing
-    items = json.loads(context.previous.items) + json.loads(context.previous.response)["output"]
+        problem = f"{quoted(response_id)} is not stored; send the whole history"
+        raise invalid("previous_response_id", problem, "response_not_found")
+    items = json.loads(context.previous.items) + json.loads(context.previous.output)
     return [validate(item, _Item, "previous_response_id") for item in items]
 
 
@@ -207,9 +236,11 @@ def _read_history(items: list[_Item]) -> list[Message]:
     for item in items:
         if item.type == "message":
             message = item.read_as(_MessageItem)
-            parts = separated(read_parts(message.content))
+            content, reasoning = read_content(message.content)
+            parts = separated(content)
             if message.role == "assistant":
                 assistant_turn().parts.extend(parts)
+                assistant_turn().reasoning += reasoning
             else:
                 messages.append(Message("user" if message.role == "user" else "system", parts))
         elif item.type == "reasoning":
@@ -229,7 +260,7 @@ def _read_history(items: list[_Item]) -> list[Message]:
             result = item.read_as(_ResultItem)
             if result.call_id not in callers:
                 raise item.invalid("call_id", "answers no earlier call", "invalid_tool_history")
-            parts = separated(read_parts(result.output))
+            parts = separated(read_content(result.output)[0])
             messages.append(Message("tool", parts, tool_call_id=result.call_id))
         elif not item.type.startswith(_HOSTED):
             problem = f"{quoted(item.type)} is not supported; send the item's text"
@@ -273,4 +304,4 @@ def _custom_tool(tool: _Tool, name: str) -> Tool:
     return function_tool(name, description.strip(), _CUSTOM_SCHEMA)
 
 
-RESPONSES = Protocol(read, "input", {"messages": "input"})
+RESPONSES = Protocol(read, "input")

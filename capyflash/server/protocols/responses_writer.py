@@ -55,6 +55,7 @@ class ResponsesWriter(Writer):
         callees: dict[str, Callee],
         seals_reasoning: bool,
         items: bytes | None,
+        item_ids: list[str],
     ) -> None:
         """`echo` and `items` come encoded, being large. Without `items` nothing is stored."""
         super().__init__(model, stream)
@@ -62,7 +63,7 @@ class ResponsesWriter(Writer):
         self._echo = echo
         self._callees = callees
         self._seals_reasoning = seals_reasoning
-        self._input_items = items
+        self._input_items, self._input_ids = items, item_ids
         self._sequence_number = -1
         self._output: list[Json] = []
         self._item: Json = {}
@@ -123,7 +124,9 @@ class ResponsesWriter(Writer):
 
     def save(self, store: ResponseStore) -> None:
         if self._input_items is not None:
-            store.put(self._id, StoredResponse(msgspec.json.encode(self.body()), self._input_items))
+            response, output = map(msgspec.json.encode, (self.body(), self._output))
+            ids = (self._input_ids, [item["id"] for item in self._output])
+            store.put(self._id, StoredResponse(response, self._input_items, output, *ids))
 
     def _write_text(self, kind: str, text: str) -> Frames:
         if self._item.get("type") != kind:

@@ -1,37 +1,29 @@
-"""A JSON schema as the grammar takes it: objects that list properties allow no others."""
+"""Closes the objects of a schema: one that lists its properties then allows no others."""
 
 from collections.abc import Callable
 from typing import Any
 
-from capyflash.frontend.schema import Schema, referenced
+from capyflash.frontend.schema.dialects import References, Schema
 
-_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_MAPS = ("properties", "patternProperties", "$defs")
 _PARTS = ("anyOf", "oneOf", "allOf")
-_VALUES = ("items", "prefixItems", "additionalProperties", *_PARTS)
+INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", *_PARTS)
 
 
 def closed(root: Schema) -> Schema:
     """Parts that describe one object together stay open, or each would forbid the others' keys."""
-    joined = _joined(root)
+    combined = _combined(root)
 
     def close(schema: Schema) -> Schema:
         result = _with_inner(schema, close)
-        if "properties" in schema and id(schema) not in joined:
+        if "properties" in schema and id(schema) not in combined:
             result.setdefault("additionalProperties", False)
         return result
 
     return close(root)
 
 
-def rebased(schema: Schema, root: str) -> Schema:
-    """With its references starting from `root`."""
-    result = _with_inner(schema, lambda inner: rebased(inner, root))
-    if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        result["$ref"] = root + target[1:]
-    return result
-
-
-def _joined(root: Schema) -> set[int]:
+def _combined(root: Schema) -> set[int]:
     """The ids of the schemas that describe an object more than once, and of all their parts."""
     pending: list[Any] = []
 
@@ -43,15 +35,16 @@ def _joined(root: Schema) -> set[int]:
         return _with_inner(schema, find)
 
     find(root)
-    joined: set[int] = set()
+    references = References(root)
+    combined: set[int] = set()
     while pending:
         schema = pending.pop()
         if isinstance(schema, list):
             pending += schema
-        elif isinstance(schema, dict) and id(schema) not in joined:
-            joined.add(id(schema))
-            pending += [referenced(schema.get("$ref"), root), *map(schema.get, _PARTS)]
-    return joined
+        elif isinstance(schema, dict) and id(schema) not in combined:
+            combined.add(id(schema))
+            pending += [references.target(schema.get("$ref")), *map(schema.get, _PARTS)]
+    return combined
 
 
 def _with_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
@@ -64,7 +57,7 @@ def _with_inner(schema: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
     result = dict(schema)
     for key, value in schema.items():
-        if key in _VALUES:
+        if key in INNER_SCHEMAS:
             result[key] = each(value)
         elif key in _MAPS and isinstance(value, dict):
             result[key] = {name: each(item) for name, item in value.items()}

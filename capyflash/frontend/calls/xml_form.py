@@ -1,0 +1,115 @@
+"""The form of a call that Qwen3.5 and its successors write.
+
+<tool_call>
+<function=NAME>
+<parameter=KEY>
+VALUE
+</parameter>
+</function>
+</tool_call>
+"""
+
+import re
+
+from capyflash.frontend.calls.markup import CLOSE, GAP, NAME, NEWLINE, OPEN, Markup, names_in
+from capyflash.frontend.calls.writer import CallWriter
+
+_FUNCTIONS = [(f"<function{equals}", NAME, ">", GAP) for equals in ("=", " name=")]
+_PARAMETERS = [(f"<parameter{equals}", NAME, ">") for equals in ("=", " name=")]
+_AFTER_NAME = (*_PARAMETERS, ["</function>"], [CLOSE], ["{"])
+HEAD = Markup(*((*function, *after) for function in _FUNCTIONS for after in _AFTER_NAME))
+"""The function's name, and what follows: its first key, its end, or arguments in JSON."""
+
+_CLOSER = (NEWLINE, "</parameter>", GAP)
+# A closing tag ends a value only if markup goes on after it, since a file may quote the tag.
+_ENDINGS = (
+    *((*_CLOSER, *after) for after in (*_PARAMETERS, ["</function>"], [CLOSE], [OPEN])),
+    *((NEWLINE, "</function>", GAP, tag) for tag in (CLOSE, OPEN)),
+    (NEWLINE, CLOSE, GAP, OPEN),
+)
+_OPENERS = [(NEWLINE, *parameter) for parameter in _PARAMETERS]
+_VALUE_END = Markup(*_ENDINGS).whole
+_OPENER = Markup(*_OPENERS).whole
+_UNDECIDED = Markup(*_ENDINGS, *_OPENERS).begun
+_LAST_VALUE_END = re.compile(rf"\n?(</parameter>|</function>|{CLOSE})\s*\Z")
+
+
+class XmlArguments:
+    """Reads the parameters, from just after the first one's opening tag."""
+
+    def __init__(self, writer: CallWriter, key: str) -> None:
+        self._writer = writer
+        self._buffer = ""
+        self._at_start = True
+        self._on_own_lines = True
+        """False where the model writes a value on the line of its tags."""
+        writer.begin(key)
+
+    def feed(self, text: str, turn_ended: bool = False) -> str | None:
+        """Returns the text after the call, once the call has ended."""
+        self._buffer += text
+        while self._buffer:
+            if self._at_start:
+                self._on_own_lines = self._buffer.startswith("\n")
+            end = _VALUE_END.search(self._buffer)
+            if opener := self._unclosed_opener(end.start() if end else len(self._buffer)):
+                later_keys = self._later_keys(opener.end(), turn_ended)
+                if later_keys is None:
+                    self._writer.extend(self._take(opener.start()))
+                    return None
+                if self._is_quoted(opener, later_keys):
+                    self._writer.extend(self._take(opener.end()))
+                    continue
+            if boundary := opener or end:
+                self._writer.end(self._take(boundary.start()))
+                # The tag that opens the next call belongs to that call.
+                self._buffer = self._buffer[len(boundary[0].removesuffix(OPEN)) :]
+                if not (keys := names_in(boundary)):
+                    return self._buffer
+                self._writer.begin(keys[0])
+                self._at_start = True
+            elif turn_ended and (last := _LAST_VALUE_END.search(self._buffer)):
+                self._writer.end(self._take(last.start()))
+                return ""
+            else:
+                undecided = _UNDECIDED.search(self._buffer)
+                assert undecided is not None  # The empty end of the buffer begins anything.
+                self._writer.extend(self._take(undecided.start()))
+                return None
+        return None
+
+    def _take(self, length: int) -> str:
+        """The value's next text. The newline after the opening tag is markup."""
+        text, self._buffer = self._buffer[:length], self._buffer[length:]
+        if text and self._at_start:
+            text, self._at_start = text.removeprefix("\n"), False
+        return text
+
+    def _unclosed_opener(self, stop: int) -> re.Match[str] | None:
+        """A tag inside the value that would open the next one, had the model left out a closer."""
+        signature = self._writer.signature
+        for opener in () if signature.enforced else _OPENER.finditer(self._buffer, 0, stop):
+            [key] = names_in(opener)
+            declared = key in signature.parameters or not signature.parameters
+            in_place = opener[0].startswith("\n") or not self._on_own_lines
+            if declared and in_place and key not in self._writer.keys:
+                return opener
+        return None
+
+    def _later_keys(self, start: int, turn_ended: bool) -> list[str] | None:
+        """The keys that are properly opened in the rest of the call. None until that has come."""
+        keys: list[str] = []
+        if turn_ended or any(tag in self._buffer for tag in ("</function>", CLOSE, OPEN)):
+            for end in _VALUE_END.finditer(self._buffer, start):
+                if not names_in(end):
+                    return keys
+                keys += names_in(end)
+        return keys if turn_ended else None
+
+    def _is_quoted(self, opener: re.Match[str], later_keys: list[str]) -> bool:
+        """A real opener ends its line, has no closer to spare, and is the only one of its key."""
+        rest = self._buffer[opener.end() :]
+        end = _VALUE_END.search(rest) or _LAST_VALUE_END.search(rest)
+        has_own_closer = "</parameter>" in rest[: end.start() if end else None]
+        mid_line = self._on_own_lines and not rest.startswith("\n")
+        return has_own_closer or mid_line or names_in(opener)[0] in later_keys
