@@ -1,11 +1,12 @@
-"""python -m bench MODEL: the figures of docs/performance.md, on the GPU at hand.
+"""python -m bench: the figures of docs/performance.md, on the GPU at hand.
 
-MODEL is a folder with Qwen3.8-27B's config.json; the weights are random.
+The models have the real dimensions (`bench/shapes.py`) and random weights.
 """
 
 import argparse
 import gc
 import json
+import tempfile
 import traceback
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 
 from bench import engine, experts, kernels, memory, pair, whole_model
 from bench.context import Context
+from bench.shapes import write_config
 from capyflash.device.bandwidth import read_ceiling
 
 SECTIONS = {
@@ -22,9 +24,10 @@ SECTIONS = {
     "speculation": engine.speculation,
     "concurrency": engine.concurrency,
     "long-context": engine.long_context,
-    "one-rank": pair.one_rank,
+    "pair": pair.rounds,
+    "links": pair.links,
+    "profile-memory": memory.profile_27b,
     "memory": memory.full_context,
-    "exchange": pair.exchange,
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,
     "attention": kernels.attention,
@@ -37,29 +40,27 @@ SECTIONS = {
     # Last, since the profiler slows every later launch.
     "breakdown": engine.breakdown,
     "experts-breakdown": experts.breakdown,
-    "overlap": pair.overlap,
     "small-card": kernels.small_card,
 }
+
+_SHAPES = ("Qwen3.8-27B", "Qwen3.8-27B-DFlash2", "Qwen3.6-35B-A3B")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--drafter", help="a folder with the DFlash2 drafter's config.json")
-    parser.add_argument("--experts-model", help="a folder with Qwen3.6-35B-A3B's config.json")
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
-    parser.add_argument("--json", type=Path, help="also write the table here, and traces beside it")
+    parser.add_argument("--json", type=Path, help="also write the table here")
     arguments = parser.parse_args()
 
-    folders = (arguments.model, arguments.drafter, arguments.experts_model)
-    context = Context(
-        *folders, arguments.json and arguments.json.parent, read_ceiling(torch.device("cuda", 0))
+    configs = tempfile.TemporaryDirectory(prefix="capyflash-bench-")
+    model, drafter, experts_model = (
+        str(write_config(name, Path(configs.name))) for name in _SHAPES
     )
-    possible = [name for name in SECTIONS if context.experts_model or "experts" not in name]
+    context = Context(model, drafter, experts_model, read_ceiling(torch.device("cuda", 0)))
     card = torch.cuda.get_device_name()
     print(f"{card}, read ceiling {context.ceiling / 1e9:.0f} GB/s")
     table, failed = [], False
-    for section in arguments.only or possible:
+    for section in arguments.only or SECTIONS:
         try:
             for name, value, unit in SECTIONS[section](context):
                 print(f"{section:<18}{name:<62}{value:>10.5g} {unit}", flush=True)

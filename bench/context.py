@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from capyflash.runtime.settings import Settings
@@ -14,9 +13,8 @@ Figures = Iterator[tuple[str, float, str]]
 @dataclass(frozen=True)
 class Context:
     model: str
-    drafter: str | None
-    experts_model: str | None
-    traces: Path | None
+    drafter: str
+    experts_model: str
     ceiling: float
     """Bytes a second."""
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bench.context import NEW_TOKENS, PROMPT_TOKENS, Context, Figures
-from bench.timing import graph_replay_ms, kernel_times
+from bench.timing import kernel_times, round_graph_ms
 from capyflash.cli.bench import generate, measure
 from capyflash.engine.core import Core
 from capyflash.runtime.settings import Settings
@@ -17,8 +17,7 @@ def _run(context: Context, prompt: int = PROMPT_TOKENS, **settings: Any) -> dict
 def decode(context: Context) -> Figures:
     with Core(context.settings()) as core:
         figures = measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, context.ceiling)
-        (graph,) = core._ranks.worker.runner._graphs._graphs.values()
-        busy = graph_replay_ms(graph)
+        busy = round_graph_ms(core)
     yield "nvfp4", figures["decode_tok_s"], "tok/s"
     yield "nvfp4, of the read ceiling", 100 * figures["ceiling_share"], "%"
     yield "GPU idle between rounds", 100 * (1 - busy / figures["round_ms"]), "%"
@@ -41,7 +40,7 @@ def prefill(context: Context) -> Figures:
 def speculation(context: Context) -> Figures:
     plain = _run(context)["round_ms"]
     yield "plain step", plain, "ms"
-    drafters = {"mtp": {}} | ({"dflash2": {"drafter": context.drafter}} if context.drafter else {})
+    drafters = {"mtp": {}, "dflash2": {"drafter": context.drafter}}
     for spec, settings in drafters.items():
         milliseconds = _run(context, spec=spec, lm_head_draft=True, **settings)["round_ms"]
         yield f"{spec} round", milliseconds, "ms"

@@ -1,4 +1,4 @@
-"""The 35B-A3B and the vision tower, from the folder given with --experts-model."""
+"""The 35B-A3B and the vision tower."""
 
 import dataclasses
 import functools
@@ -17,8 +17,6 @@ from capyflash.runtime.settings import Settings
 
 
 def _settings(context: Context, **changes: object) -> Settings:
-    if context.experts_model is None:
-        raise ValueError("this section needs --experts-model")
     own = dataclasses.replace(context, model=context.experts_model)
     return own.settings(random_weights="groupwise-int", **changes)
 

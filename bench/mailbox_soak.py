@@ -8,7 +8,6 @@ the copy engines and are not soaked.
 """
 
 import argparse
-import os
 import random
 import sys
 import time
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.device.host_memory import shared_file
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.norm import Norm
 
@@ -124,8 +124,8 @@ def main() -> None:
         sys.exit("this needs a GPU")
     torch.manual_seed(options.seed)
     torch.cuda.synchronize()  # creates the context in which the mailbox is pinned
-    with open(os.memfd_create("mailbox"), "rb") as file:
-        memory = HostMemory(f"/proc/self/fd/{file.fileno()}", WIDTH, 2 * WIDTH)
+    with shared_file() as path:
+        memory = HostMemory(path, WIDTH, 2 * WIDTH)
     started = time.monotonic()
     try:
         wrong = soak(memory, options.exchanges, random.Random(options.seed))

@@ -3,11 +3,15 @@
 import re
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+
+from bench.context import PROMPT_TOKENS
+from capyflash.cli.bench import generate
+from capyflash.engine.core import Core
 
 _REPEATS = 9
 
@@ -22,17 +26,30 @@ def repeated_ms(enqueue: Callable[[], object]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def graph_replay_ms(graph: torch.cuda.CUDAGraph) -> float:
-    return repeated_ms(graph.replay)
+def round_graph_ms(core: Core) -> float:
+    """How long rank 0's GPU is busy in a round: from its graph's start to its end."""
+    marks: list[tuple[torch.cuda.Event, ...]] = []
+    replay = torch.cuda.CUDAGraph.replay
+
+    def marked(graph: torch.cuda.CUDAGraph) -> None:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        replay(graph)
+        end.record()
+        marks.append((start, end))
+
+    with mock.patch.object(torch.cuda.CUDAGraph, "replay", marked):
+        generate(core, PROMPT_TOKENS, 64, 1)
+    return statistics.median(start.elapsed_time(end) for start, end in marks)
 
 
 def graph_ms(enqueue: Callable[[], object]) -> float:
-    """The same without the host's share: whatever `enqueue` launches, as a graph."""
+    """The time of whatever `enqueue` launches, as a graph, and so without the host's share."""
     enqueue()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         enqueue()
-    return graph_replay_ms(graph)
+    return repeated_ms(graph.replay)
 
 
 class GpuEvent(NamedTuple):
@@ -41,27 +58,16 @@ class GpuEvent(NamedTuple):
     name: str
 
 
-def gpu_events(work: Callable[[], object], trace: Path | None = None) -> list[GpuEvent]:
+def gpu_events(work: Callable[[], object]) -> list[GpuEvent]:
     """The kernels and copies that `work` runs, in the order in which they end."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         work()
-    if trace:
-        profiler.export_chrome_trace(str(trace))
     events = profiler.profiler.kineto_results.events()
     on_gpu = [e for e in events if e.device_type() == torch.autograd.DeviceType.CUDA]
     zero = min(event.start_ns() for event in on_gpu)
     return sorted(
         GpuEvent((e.end_ns() - zero) / 1e3, (e.start_ns() - zero) / 1e3, e.name()) for e in on_gpu
     )
-
-
-def covered_us(events: list[GpuEvent]) -> float:
-    """How long at least one of them runs."""
-    total = reached = 0.0
-    for event in sorted(events, key=lambda event: event.start_us):
-        total += max(0, event.end_us - max(event.start_us, reached))
-        reached = max(reached, event.end_us)
-    return total
 
 
 def kernel_times(work: Callable[[], object]) -> list[tuple[str, float]]:

@@ -25,7 +25,7 @@ _WARM_UP_TOKENS = 16
 
 
 @dataclass
-class _Stopwatch:
+class Stopwatch:
     times: list[float] = field(default_factory=list)
     end: threading.Event = field(default_factory=threading.Event)
     result: Outcome | CapyflashError | None = None
@@ -52,9 +52,9 @@ class _Stopwatch:
 
 
 def run(arguments: Arguments) -> None:
-    settings, given = locate(arguments.settings()), arguments.given
-    prompt_tokens, new_tokens = given["prompt_tokens"], given["new_tokens"]
-    concurrency = given["concurrency"]
+    settings, flags = locate(arguments.settings()), arguments.flags
+    prompt_tokens, new_tokens = flags["prompt_tokens"], flags["new_tokens"]
+    concurrency = flags["concurrency"]
     context = settings.max_context or prompt_tokens + new_tokens
     settings = msgspec.structs.replace(
         settings,
@@ -70,7 +70,7 @@ def run(arguments: Arguments) -> None:
     ceiling = read_ceiling(devices[0]) if devices[0].type == "cuda" else None
     with Core(settings) as core:
         figures = measure(core, prompt_tokens, new_tokens, concurrency, ceiling)
-    if given["json"]:
+    if flags["json"]:
         print(json.dumps(figures))
         return
     for name, value in figures.items():
@@ -123,8 +123,8 @@ def measure(
     }
 
 
-def generate(core: Core, prompt_tokens: int, new_tokens: int, concurrency: int) -> list[_Stopwatch]:
-    watches = [_Stopwatch() for _ in range(concurrency)]
+def generate(core: Core, prompt_tokens: int, new_tokens: int, concurrency: int) -> list[Stopwatch]:
+    watches = [Stopwatch() for _ in range(concurrency)]
     prompts = [random.choices(range(core.token_count), k=prompt_tokens) for _ in watches]
     for seed, (prompt, watch) in enumerate(zip(prompts, watches, strict=True)):
         sampling = Sampling(temperature=1.0, top_p=0.95, seed=seed)

@@ -31,6 +31,7 @@ class GlooGroup(Group):
     """Holds its own process group, so the caller's use of `torch.distributed` is untouched."""
 
     transport = "gloo"
+    ranks = 2
 
     def __init__(self, rank: int, folder: Path):
         backend: Any = dist.ProcessGroupGloo  # its stubs are incomplete

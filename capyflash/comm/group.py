@@ -18,6 +18,10 @@ class Group:
     overlaps = False
     """Whether a large sum travels while the caller computes."""
 
+    ranks = 1
+    mixed = False
+    """Whether the ranks' cards or code differ, so that the same sum may round differently."""
+
     def all_reduce(self, parts: Tensor) -> Reduction:
         """Starts adding up every rank's `[parts, tokens, width]`. Two may be under way."""
         return functools.partial(add_norm, parts)
@@ -25,6 +29,17 @@ class Group:
     def gather(self, x: Tensor) -> Tensor:
         """Every rank's `x`, stacked in rank order."""
         return x[None]
+
+    def agree(self, x: Tensor) -> Tensor:
+        """Overwrites `x`, a row of 32-bit values for each token or sequence, with rank 0's.
+
+        Whatever every rank computes for itself and then chooses by, such as a draft or a token's
+        experts, must pass through here. Ranks that are alike have the same bits already.
+        """
+        return x.copy_(self._broadcast(x.contiguous())) if self.mixed else x
+
+    def _broadcast(self, x: Tensor) -> Tensor:
+        return self.gather(x)[0]
 
     def swap(self, x: Tensor) -> Callable[[], Tensor]:
         """Starts sending `x` to the other of two ranks; the result gives what that rank sent."""

@@ -12,7 +12,10 @@ class Int8Sums(Group):
     """A rank rounds its own share too, so that both end with the same bits."""
 
     def __init__(self, group: Group):
-        self._group = group
+        self._group, self.mixed = group, group.mixed
+
+    def agree(self, x: Tensor) -> Tensor:
+        return self._group.agree(x)
 
     def all_reduce(self, parts: Tensor) -> Reduction:
         if parts.shape[1] <= MAX_ROUND_TOKENS:

@@ -3,9 +3,11 @@
 import ctypes
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from capyflash.device.extension import stream
 from capyflash.errors import EngineError
 from capyflash.ops.norm import Norm, add_norm, sum_parts
 
+_LIBRARY = "libnccl.so.2"
 _UINT8, _BFLOAT16, _SUM = 1, 9, 0
 _RENDEZVOUS_SECONDS = 60
 _CLOSE_SECONDS = 2
@@ -26,8 +29,18 @@ class _UniqueId(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_byte * 128),)
 
 
+def _load_library() -> ctypes.CDLL:
+    """Importing a CUDA build of torch has usually loaded it; if not, it comes from its wheel."""
+    wheels = (Path(folder, "nvidia/nccl/lib", _LIBRARY) for folder in sys.path)
+    for name in (_LIBRARY, *map(str, filter(Path.exists, wheels))):
+        with suppress(OSError):
+            return ctypes.CDLL(name)
+    raise EngineError("NCCL is not installed; run `pip install nvidia-nccl-cu13`")
+
+
 class NcclGroup(Group):
     transport = "nccl"
+    ranks = 2
 
     def __init__(self, rank: int, rendezvous: Path, same_device: bool, peer_access: bool):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -36,10 +49,7 @@ class NcclGroup(Group):
         if same_device:
             # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
             os.environ["NCCL_HOSTID"] = f"capyflash-{rank}"
-        try:
-            self._library = ctypes.CDLL("libnccl.so.2")  # importing torch has loaded it
-        except OSError as error:
-            raise EngineError("NCCL is not installed; install nvidia-nccl-cu13") from error
+        self._library = _load_library()
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         self._rank = rank
         self._comm = ctypes.c_void_p()

@@ -1,26 +1,36 @@
-"""Which device each rank gets, and what that device has."""
+"""One rank's device. All that differs between a CPU and a GPU, outside the ops, is here."""
 
 import ctypes
 import gc
+import logging
 import os
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
-from capyflash.device.extension import kernels
+from capyflash.device.extension import native, sm_count
+from capyflash.device.graphs import Graphs
+from capyflash.device.host_memory import free_host_bytes
+from capyflash.device.targets import built_targets, code_for
+
+__all__ = ["Device", "Replay", "free_host_bytes", "release_caches"]
+
+log = logging.getLogger(__name__)
 
 # oneDNN and torch each keep 1,024 compiled products, one per shape at half a MiB apiece, so a
 # server would grow with every new prompt length. Compiling one again takes under a millisecond.
 _CPU_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
+# The driver sets aside a stack for every thread that the card can hold, and grows it for any kernel
+# that needs more. Its default of 1 KiB takes 105 MiB of an RTX 5070 Ti, and our kernels use none.
+_STACK_BYTES = 128
+_FIRST_CAPABILITY_WITH = {"fp8": (8, 9), "nvfp4": (10, 0)}
 
-
-def free_host_bytes() -> int:
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return int(fields["MemAvailable"].split()[0]) * 1024
+Replay = Callable[[Hashable, Callable[[], None]], None]
+"""Runs work that is the same for every call with this key."""
 
 
 def release_caches() -> None:
@@ -34,51 +44,122 @@ def release_caches() -> None:
 
 
 class Device:
-    """One rank's device. Every thread that touches it does so inside `bound`."""
+    """A CPU, or if `device` is a GPU the subclass for that. Threads use it only inside `bound`."""
+
+    name = "CPU"
+    is_cuda = False
+    transports: tuple[str, ...] = ("gloo",)
+    """The ways to join two ranks, best first."""
+    fast_precisions: tuple[str, ...] = ()
+    """The formats narrower than BF16 in which it multiplies faster."""
+    needs_warm_up = False
+    arithmetic = "cpu"
+    """Equal for two devices only if they compute the same bits from the same inputs."""
+
+    def __new__(cls, device: torch.device, *_: Any) -> "Device":
+        return super().__new__(_Gpu if device.type == "cuda" else cls)
 
     def __init__(self, device: torch.device, ranks: int, sync: str):
         self.torch = device
-        self.is_cuda = device.type == "cuda"
         self._threads = max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // ranks))
-        if self.is_cuda:
-            kernels().bind_device(device.index)
-            kernels().set_device_flags(_SYNC_FLAGS[sync])
-            torch.cuda.set_device(device)
-            torch.cuda.reset_peak_memory_stats(device)
-            self.stream = torch.cuda.Stream(device)
-        else:
-            for variable, size in _CPU_CACHE_SIZES.items():
-                os.environ.setdefault(variable, size)
-        self.name = torch.cuda.get_device_name(device) if self.is_cuda else "CPU"
+        for variable, size in _CPU_CACHE_SIZES.items():
+            os.environ.setdefault(variable, size)
 
     @contextmanager
     def bound(self) -> Iterator[None]:
-        with torch.inference_mode():
-            if self.is_cuda:
-                kernels().bind_device(self.torch.index)
-                torch.cuda.set_device(self.torch)
-                with torch.cuda.stream(self.stream):
-                    yield
-                return
-            before = torch.get_num_threads()
-            torch.set_num_threads(self._threads)
-            try:
-                yield
-            finally:
-                torch.set_num_threads(before)
+        with torch.inference_mode(), self._as_default():
+            yield
+
+    def step_limit(self, stall_seconds: float) -> float:
+        """After how long a step counts as hung. A CPU may rightly take hours."""
+        return float("inf")
+
+    def replayer(self, graphs: bool) -> Replay:
+        return lambda key, work: work()
 
     def synchronize(self) -> None:
-        if self.is_cuda:
-            self.stream.synchronize()
+        """Waits for all work so far."""
 
     def free_bytes(self) -> int:
-        if self.is_cuda:
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info(self.torch)[0]
         return free_host_bytes()
 
+    def trim(self) -> None:
+        """Gives back memory that no tensor is using."""
+
+    def reserve(self, size: int) -> None:
+        """Claims one block, from which later temporaries are cut."""
+
     def peak_mib(self) -> float:
-        """On a GPU, all that was ever reserved for tensors; on the CPU, peak resident memory."""
-        if self.is_cuda:
-            return torch.cuda.max_memory_reserved(self.torch) / 2**20
+        """On the CPU, peak resident memory; on a GPU, all that was ever reserved for tensors."""
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+    def _as_default(self) -> AbstractContextManager[object]:
+        return _using_threads(self._threads)
+
+
+class _Gpu(Device):
+    is_cuda = needs_warm_up = True
+    transports = ("mailbox", "nccl")
+
+    def __init__(self, device: torch.device, ranks: int, sync: str):
+        self.torch, self.name = device, torch.cuda.get_device_name(device)
+        capability = torch.cuda.get_device_capability(device)
+        native.bind_device(index=device.index)
+        native.set_device_flags(flags=_SYNC_FLAGS[sync])
+        native.set_stack_bytes(size=_STACK_BYTES)
+        if code_for(capability, built_targets()) == "ptx":
+            log.info(
+                "the driver is compiling the kernels for %s; the first time takes minutes",
+                self.name,
+            )
+        # All at once and now, since later the other rank would give up waiting for this one.
+        target = native.load_kernels()
+        torch.cuda.set_device(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        self._stream = torch.cuda.Stream(device)
+        self.fast_precisions = tuple(
+            name for name, first in _FIRST_CAPABILITY_WITH.items() if capability >= first
+        )
+        self.arithmetic = f"{self.name}, {sm_count(device)} SMs, code for sm_{target}"
+
+    def step_limit(self, stall_seconds: float) -> float:
+        return stall_seconds
+
+    def replayer(self, graphs: bool) -> Replay:
+        return Graphs().run if graphs else super().replayer(graphs)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def free_bytes(self) -> int:
+        self.trim()
+        return torch.cuda.mem_get_info(self.torch)[0]
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+
+    def reserve(self, size: int) -> None:
+        # cuBLAS takes its workspace at its first product, and keeps it. Here it splits no block.
+        square = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.torch)
+        torch.nn.functional.linear(square, square)
+        # Torch keeps the freed block. Left alone, it would claim new ones for each size of tensor,
+        # and the vision tower could not reuse what a prefill had left.
+        torch.empty(size, dtype=torch.uint8, device=self.torch)
+
+    def peak_mib(self) -> float:
+        return torch.cuda.max_memory_reserved(self.torch) / 2**20
+
+    def _as_default(self) -> AbstractContextManager[object]:
+        native.bind_device(index=self.torch.index)
+        torch.cuda.set_device(self.torch)
+        return torch.cuda.stream(self._stream)
+
+
+@contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,10 +1,9 @@
-"""The door to the CUDA extension."""
+"""The CUDA extension, and the facts about a GPU that choose how its kernels are launched."""
 
-import ctypes
 import functools
 import importlib
-import weakref
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -12,7 +11,8 @@ from capyflash.errors import SettingsError
 
 
 @functools.cache
-def kernels() -> Any:
+def kernels() -> ModuleType:
+    """Imports the extension. Ops reach it through `native`, which mypy can check."""
     try:
         return importlib.import_module("capyflash._C")
     except ImportError as error:
@@ -22,8 +22,21 @@ def kernels() -> Any:
         ) from error
 
 
+if TYPE_CHECKING:
+    from capyflash import _C as native
+else:
+
+    class _ImportedOnUse:
+        """A CPU needs no extension, so it may be missing until a kernel is called."""
+
+        def __getattr__(self, name: str) -> object:
+            return getattr(kernels(), name)
+
+    native = _ImportedOnUse()
+
+
 def stream() -> int:
-    # Torch's own search for the device takes as long as a launch.
+    # `torch.cuda.current_stream()` alone searches for the device, which takes as long as a launch.
     return torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream
 
 
@@ -39,19 +52,3 @@ def shared_bytes_per_sm(device: torch.device) -> int:
 
 def activation_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
-
-
-def host_bytes(size: int, device: torch.device) -> torch.Tensor:
-    """Host memory that `device` reaches directly. Torch's own would round up to a power of two."""
-    if device.type == "cpu":
-        return torch.empty(size, dtype=torch.uint8)
-    try:
-        address = kernels().allocate_pinned(size)
-    except RuntimeError as error:
-        raise SettingsError(
-            f"cannot pin {size >> 20} MiB of host memory ({error}); "
-            "lower --host-kv-mib and --host-state-slots, or drop --embedding-host"
-        ) from error
-    array = (ctypes.c_ubyte * size).from_address(address)
-    weakref.finalize(array, kernels().free_pinned, address).atexit = False
-    return torch.frombuffer(array, dtype=torch.uint8)

@@ -5,7 +5,7 @@ import resource
 import torch
 
 from capyflash.device.devices import Device
-from capyflash.device.extension import host_bytes
+from capyflash.device.host_memory import host_bytes
 from capyflash.doctor.finding import Verdict
 from capyflash.errors import SettingsError
 

@@ -5,20 +5,21 @@ import hashlib
 import msgspec
 import torch
 
+from capyflash.executor.workspace import Workspace, estimate_workspace
 from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
 from capyflash.model.drafter import Drafter
 from capyflash.model.heads import proposal_head
-from capyflash.model.layers import Attention, DeltaNet
+from capyflash.model.layers import DeltaNet
 from capyflash.model.loader import Loader
 from capyflash.model.mtp import Mtp
 from capyflash.model.pools import Arena, Pools
 from capyflash.model.shard import Shard
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower, vision_config
-from capyflash.ops.attention import MAX_DECODE_SPLITS, PAGE_TOKENS, SPLIT_PREFILL_TOKENS
+from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.sampling import RULE_FLOATS, SamplerState
 from capyflash.runtime.messages import Budget
 from capyflash.runtime.settings import Settings
@@ -27,9 +28,6 @@ from capyflash.sizes import ceil_div
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.proposal import ShortlistedCheckpoint
-
-_LIBRARY_BYTES = 256 << 20
-"""cuBLAS's kernels and workspace, graphs, and the allocator's rounding."""
 
 
 def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
@@ -123,7 +121,7 @@ class Assembly:
             device_name,
             free,
             weights=self.loader.nbytes,
-            workspace=self._workspace_bytes() + self._picture_bytes(),
+            workspace=self.workspace().total,
             per_sequence=self.pools.states.used + self.pools.scratch.used,
             per_state=self.pools.states.used,
             per_page=self.pools.pages.used,
@@ -131,26 +129,14 @@ class Assembly:
             state_bytes=sum(matrix.shape[1:].numel() * matrix.itemsize for matrix in recurrent),
         )
 
-    def _picture_bytes(self) -> int:
-        tokens = min(self._settings.max_vision_tokens, self._positions)
-        return self.tower.workspace_bytes(tokens) if self.tower else 0
-
-    def _workspace_bytes(self) -> int:
-        """An upper estimate of the temporaries of a full prefill chunk and the widest round."""
-        model, device = self.model, self.loader.device
-        hidden = model.config.hidden_size
-        taps = len(self.drafter.tap_layers) if self.drafter else 0
-        per_token = max(s.bytes_per_token for s in model.sublayers) + (24 + 14 * taps) * hidden
-        chunk = self._settings.prefill_chunk
-        if device.type == "cpu":
-            return _LIBRARY_BYTES + 2 * chunk * per_token
-        attentions = [s for s in model.sublayers if isinstance(s, Attention)]
-        partial = max((4 * a.heads * a.head_size for a in attentions), default=0)
-        round_tokens = self._settings.max_concurrency * self.speculation.round_width
-        return (
-            _LIBRARY_BYTES
-            + max(2 * sum(weight.elements for weight in s.expandable) for s in model.sublayers)
-            + chunk * per_token
-            + max(chunk, SPLIT_PREFILL_TOKENS) * partial
-            + round_tokens * (per_token + MAX_DECODE_SPLITS * partial + 8 * len(model.vocabulary))
+    def workspace(self) -> Workspace:
+        settings = self._settings
+        return estimate_workspace(
+            self.model,
+            self.loader.device,
+            chunk=settings.prefill_chunk,
+            round_tokens=settings.max_concurrency * self.speculation.round_width,
+            taps=len(self.drafter.tap_layers) if self.drafter else 0,
+            tower=self.tower,
+            picture_tokens=min(settings.max_vision_tokens, self._positions),
         )

@@ -6,6 +6,8 @@ from collections import Counter
 
 import torch
 
+from capyflash.device.devices import Device
+from capyflash.device.extension import activation_dtype
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.fp8 import Fp8Prefill
 from capyflash.ops.linear import linear
@@ -23,27 +25,30 @@ _NEXT_BEST = {"nvfp4": "fp8", "fp8": "bf16"}
 _TRIAL_SHAPE = (288, 512)
 
 
-def set_prefill_precision(
-    weights: list[Weight], asked: PrefillPrecision, device: torch.device
-) -> None:
-    if asked == "bf16" or (asked == "auto" and device.type == "cpu"):
-        return
+def set_prefill_precision(weights: list[Weight], asked: PrefillPrecision, device: Device) -> None:
+    """`auto` uses only formats that the device has. One asked for by name is tried in any case."""
+    offered = {
+        "auto": device.fast_precisions,
+        "bf16": (),
+        "fp8": ("fp8",),
+        "nvfp4": ("nvfp4", "fp8"),
+    }[asked]
 
     @functools.cache
     def working(precision: str) -> str:
-        if precision == "bf16" or device.type == "cpu" or products_work(precision, device):
+        if precision == "bf16" or products_work(precision, device.torch):
             return precision
         log.warning(
-            "%s has no working %s products; trying %s", device, precision, _NEXT_BEST[precision]
+            "%s has no working %s products; trying %s",
+            device.torch,
+            precision,
+            _NEXT_BEST[precision],
         )
         return working(_NEXT_BEST[precision])
 
-    try_nvfp4 = asked == "nvfp4" or (
-        asked == "auto" and torch.cuda.get_device_capability(device) >= (12, 0)
-    )
     shares: Counter[str] = Counter()
     for weight in weights:
-        precision = working(_wanted(weight, asked, try_nvfp4))
+        precision = working(_best_for(weight, asked, offered))
         weight.lossy = _LOSSY[precision](weight) if precision in _LOSSY else None
         shares[precision] += weight.elements
     if asked == "nvfp4" and not any(map(Nvfp4Prefill.takes, weights)):
@@ -53,14 +58,15 @@ def set_prefill_precision(
         log.info("long prompts are read %s; --prefill-precision bf16 rounds less", ", ".join(parts))
 
 
-def _wanted(weight: Weight, asked: PrefillPrecision, try_nvfp4: bool) -> str:
+def _best_for(weight: Weight, asked: PrefillPrecision, offered: tuple[str, ...]) -> str:
     allowed = asked == "nvfp4" or weight.activation_bits == 4
-    if try_nvfp4 and allowed and Nvfp4Prefill.takes(weight):
+    if "nvfp4" in offered and allowed and Nvfp4Prefill.takes(weight):
         return "nvfp4"
-    # A policy speaks of activations alone, so weights that are finer than FP8 stay as they are.
+    # A file only says how far activations may be rounded, so finer weights stay as they are.
     formats = [segment.format for segment in weight.segments]
     coarse = all(f.bits <= 4 or f in (Format.FP8, Format.FP8_GROUPS) for f in formats)
-    return "fp8" if asked == "fp8" or (weight.activation_bits <= 8 and coarse) else "bf16"
+    allowed = asked == "fp8" or (weight.activation_bits <= 8 and coarse)
+    return "fp8" if "fp8" in offered and allowed else "bf16"
 
 
 def products_work(precision: str, device: torch.device) -> bool:
@@ -77,9 +83,8 @@ def products_work(precision: str, device: torch.device) -> bool:
         weight = _weight_of(quantise(values.to(place), _STORED_AS[precision]), place)
         weight.lossy = _LOSSY[precision](weight)
         try:
-            with expanded((weight,), len(x)):
-                own = x.float() if place.type == "cpu" else x.to(place)
-                results.append(linear(own, weight).float().cpu())
+            own = x.to(place, activation_dtype(place))
+            results.append(linear(own, expanded(weight, len(x))).float().cpu())
         except (RuntimeError, ValueError):
             return False
     want, got = results

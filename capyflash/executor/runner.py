@@ -8,7 +8,10 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.comm.int8 import Int8Sums
-from capyflash.device.graphs import Graphs
+from capyflash.device.devices import Device, Replay
+from capyflash.device.host_memory import host_bytes
+from capyflash.device.uploads import Uploads
+from capyflash.errors import EngineError
 from capyflash.executor.assembly import Assembly
 from capyflash.executor.host_sampler import rule_of
 from capyflash.executor.picture_encoder import PictureEncoder
@@ -17,12 +20,17 @@ from capyflash.model.text import Tokens
 from capyflash.model.vision import position_offsets
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
 from capyflash.ops.linear import linear_logits
-from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs, pick
+from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs
 from capyflash.runtime import messages as m
+from capyflash.runtime.settings import Settings
+from capyflash.sizes import round_up
 from capyflash.storage.tiers import Storage
 
 _UNKNOWN = -1
 _LANE_ALIGNMENT = 64
+# Results travel between the ranks as candidates do: in rows of 64 pairs, without their sign bits.
+_RESULT_ROW = 2 * CANDIDATES
+_WITHOUT_SIGN = 2**31 - 1
 
 
 class _Shape(NamedTuple):
@@ -40,7 +48,7 @@ class _Shape(NamedTuple):
 
 class Runner:
     def __init__(
-        self, assembly: Assembly, storage: Storage, group: Group, graphs: bool, int8_sums: bool
+        self, assembly: Assembly, device: Device, group: Group, settings: Settings, plan: m.Plan
     ):
         self._model, self._drafter = assembly.model, assembly.drafter
         self._pools, self._sampler = assembly.pools, assembly.sampler
@@ -48,23 +56,26 @@ class Runner:
         self._vocabularies = assembly.vocabularies
         self._tap_layers = self._drafter.tap_layers if self._drafter else []
         self._group = group
-        self._prefill_group = Int8Sums(group) if int8_sums else group
-        self._device = device = self._pools.device
-        self._graphs = Graphs() if graphs else None
-        self._storage = storage
+        self._prefill_group = Int8Sums(group) if settings.tp_ar_payload == "int8" else group
+        self._replay: Replay | None = device.replayer(settings.cuda_graph)
         self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
 
         max_sequences, width = len(self._pools.table), self._pools.round_width
-        size = sum(_Shape(max_sequences, width, 0, width, width).sections())
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._host_array = self._host.numpy()
-        self._staged = torch.zeros(size, dtype=torch.int32, device=device)
+        size = round_up(sum(_Shape(max_sequences, width, 0, width, width).sections()), _RESULT_ROW)
+        pinned = host_bytes(4 * size * (1 + group.ranks), device.torch).view(torch.int32)
+        self._host, self._results = pinned[:size], pinned[size:]
+        self._host_array, self._results_array = self._host.numpy(), self._results.numpy()
+        self._staged = torch.zeros(size, dtype=torch.int32, device=device.torch)
+        self.upload = Uploads(device, 2 * (settings.prefill_chunk + self._pools.table.shape[1]))
         self._all_logits = torch.zeros(
-            max_sequences * width, max(map(len, self._vocabularies)), device=device
+            max_sequences * width, max(map(len, self._vocabularies)), device=device.torch
         )
         self._logits = self._all_logits[:, : len(self._model.vocabulary)]
-        self._result_size = 0
+        self._result_size = self._result_stride = 0
+        """The stride leads from rank 0's results to rank 1's, if the step brought those back."""
         self._chunk_hidden = self.gathered_logits = torch.empty(0)
+        # Last, since its pinning may fail, and on some systems nothing can be pinned after that.
+        self.storage = Storage(self._pools, plan, assembly.loader.shard.rank)
 
     def run(self, step: m.Step) -> None:
         match step:
@@ -79,14 +90,14 @@ class Runner:
                 if (offsets := self._pools.position_offsets) is not None:
                     offsets[seq_id] = position_offsets(grids, offsets.shape[1]) if grids else 0
             case m.MapPages(seq_id, first, pages):
-                self._pools.table[seq_id, first : first + len(pages)] = self._upload(pages)
+                self._pools.table[seq_id, first : first + len(pages)] = self.upload(pages)
             case m.SwapOut(seq_id, pages):
-                self._storage.swap_out(seq_id, pages)
+                self.storage.swap_out(seq_id, pages)
             case m.SwapIn(seq_id, pages):
-                self._storage.swap_in(seq_id, pages)
+                self.storage.swap_in(seq_id, pages)
                 self.run(m.MapPages(seq_id, 0, pages))
             case m.Copy(moves):
-                self._storage.copy(moves)
+                self.storage.copy(moves)
             case m.Commit():
                 self._commit(step)
             case m.GatherLogits(index):
@@ -102,29 +113,31 @@ class Runner:
     def result(self) -> tuple[list[int], list[int]]:
         """The finished step's input tokens and samples, each `[sequences * width]`."""
         size = self._result_size
-        values = self._host_array[: 2 * size].tolist()
+        own = self._results_array[: 2 * size]
+        other = self._results_array[self._result_stride :][: 2 * size]
+        if self._result_stride and ((own ^ other) & _WITHOUT_SIGN).any():
+            raise EngineError("the two ranks chose different tokens; run capyflash doctor")
+        values = own.tolist()
         return values[:size], values[size:]
 
     def close(self) -> None:
         """Drops the graphs, which hold on to the group."""
-        self._graphs = None
+        self._replay = None
+        self.storage.close()
 
     def _gather(self, logits: Tensor) -> None:
         halves = zip(self._group.gather(logits), self._vocabularies, strict=True)
         whole = torch.cat([half[..., : len(vocabulary)] for half, vocabulary in halves], dim=-1)
         self.gathered_logits = whole[..., : self._model.head.token_count]
 
-    def _upload(self, values: list[int] | list[Span]) -> Tensor:
-        host = torch.tensor(values, dtype=torch.int32, pin_memory=self._device.type == "cuda")
-        return host.to(self._device, non_blocking=True)
-
     def _prefill_batch(self, span: Span) -> Batch:
-        return Batch(self._upload([span]), span.count, prefill_start=span.start)
+        return Batch(self.upload([span]), span.count, prefill_start=span.start)
 
     def _prefill(self, step: m.Prefill) -> None:
+        self._chunk_hidden = torch.empty(0)  # The last chunk's would split the workspace.
         span = Span(step.seq_id, step.start, len(step.tokens))
         tokens = Tokens(
-            self._upload(step.tokens)[None],
+            self.upload(step.tokens)[None],
             self._encoder.embeddings(step) if self._encoder else None,
         )
         for picture in step.pictures:
@@ -139,22 +152,22 @@ class Runner:
         if self._drafter:
             self._drafter.observe_prefill(span, tokens, features, self._group, self._prefill_batch)
         self._chunk_hidden = features.hidden
-        self._result_size = int(step.sample)
+        self._result_size, self._result_stride = int(step.sample), 0
         if step.sample:
-            result = self._upload([step.tokens[-1], _UNKNOWN])
+            result = self.upload([step.tokens[-1], _UNKNOWN])
             last = self._prefill_batch(Span(span.seq_id, span.start + span.count - 1, 1))
             draws = Draws(self._sampler, last, result[None, :1], range(1))
             self._sample(features.hidden[-1:], draws, result[None, 1:])
-            self._host[:2].copy_(result, non_blocking=True)
+            self._results[:2].copy_(result, non_blocking=True)
 
     def _commit(self, step: m.Commit) -> None:
         batch = Batch(
-            self._upload([Span(step.seq_id, step.start, 0, len(step.new_tokens))]), width=1
+            self.upload([Span(step.seq_id, step.start, 0, len(step.new_tokens))]), width=1
         )
         for sublayer in self._model.sublayers:
             sublayer.commit(batch)
         if self._drafter:
-            new_tokens = self._upload(step.new_tokens)[None]
+            new_tokens = self.upload(step.new_tokens)[None]
             self._drafter.commit(
                 step.seq_id, step.start, new_tokens, self._group, self._prefill_batch
             )
@@ -179,12 +192,11 @@ class Runner:
         values += (number for spans_of_pass in passes for span in spans_of_pass for number in span)
         self._host_array[: len(values)] = values
         self._result_size = len(rows) * width
+        self._result_stride = (self._group.ranks - 1) * round_up(2 * self._result_size, _RESULT_ROW)
 
         shape = _Shape(len(rows), width, step.depth, new_token_width, len(passes) - 1)
-        if self._graphs:
-            self._graphs.run(shape, functools.partial(self._enqueue_round, shape))
-        else:
-            self._enqueue_round(shape)
+        assert self._replay
+        self._replay(shape, functools.partial(self._enqueue_round, shape))
 
     def _enqueue_round(self, shape: _Shape) -> None:
         """Depends on nothing but `shape`; the rest it reads from the staged integers."""
@@ -204,12 +216,13 @@ class Runner:
         self._sample(features.hidden, inputs.draws(range(shape.width)), sampled)
         if self._drafter:
             self._drafter.observe_round(inputs, features, self._group)
-        results = slice(2 * tokens.numel())
-        self._host[results].copy_(staged[results], non_blocking=True)
+        # Every rank's drafts and samples come back, so that `result` can see them agree.
+        own = self._staged[: round_up(2 * tokens.numel(), _RESULT_ROW)].view(-1, _RESULT_ROW)
+        results = self._group.gather(own.view(torch.int64)).view(torch.int32).flatten()
+        self._results[: len(results)].copy_(results, non_blocking=True)
 
     def _sample(self, hidden: Tensor, draws: Draws, out: Tensor) -> None:
-        logits = self._logits[: len(hidden)]
-        pick(self._model.head.candidates(hidden, draws, self._group, logits), draws, out)
+        self._model.head.draw(hidden, draws, self._group, out, self._logits[: len(hidden)])
 
 
 def _padded(tokens: list[int], width: int) -> list[int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import assert_never
 
 import torch
+from msgspec.structs import replace
 
 from capyflash.comm.gloo import GlooGroup
 from capyflash.comm.group import Group
@@ -23,7 +24,6 @@ from capyflash.runtime.picture import TOKEN_PIXELS, Picture
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
 from capyflash.sizes import ceil_div
-from capyflash.storage.tiers import Storage
 from capyflash.weights.checkpoint import Checkpoint
 
 _PROBE_SECONDS = 5.0
@@ -45,7 +45,8 @@ class Worker:
                 place = (self._rank, self.device.torch)
                 self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
                 free = self.device.free_bytes() + self.assembly.loader.small_bytes
-                return self.assembly.budget(self.device.name, free)
+                budget = self.assembly.budget(self.device.name, free)
+                return replace(budget, arithmetic=self.device.arithmetic)
             case m.Connect():
                 try:
                     self._connect(query)
@@ -61,7 +62,7 @@ class Worker:
                     ) from None
             case m.Export() | m.Import() | m.Flush():
                 self.finish()
-                return self._storage.transfer(query)
+                return self.runner.storage.transfer(query)
             case m.MeasureMemory():
                 return m.PeakMemory(self.device.peak_mib())
             case _:
@@ -72,6 +73,7 @@ class Worker:
         """Waits for the steps so far; no token may be used before this has returned."""
         self.device.synchronize()
         self.group.check()
+        self.runner.upload.forget()
 
     def close(self) -> None:
         self.group.abort()
@@ -80,7 +82,6 @@ class Worker:
         finally:
             if hasattr(self, "runner"):
                 self.runner.close()
-                self._storage.close()
             self.group.close()
 
     def _connect(self, query: m.Connect) -> None:
@@ -106,14 +107,12 @@ class Worker:
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
         weights = self.assembly.model.expandable
-        set_prefill_precision(weights, self._settings.prefill_precision, self.device.torch)
-        if self.device.is_cuda:
-            torch.cuda.empty_cache()
+        set_prefill_precision(weights, self._settings.prefill_precision, self.device)
+        self.device.trim()
         self.assembly.allocate(plan.pages, plan.max_context)
-        self._storage = Storage(self.assembly.pools, plan, self._rank)
-        graphs = self.device.is_cuda and self._settings.cuda_graph
-        int8_sums = self._settings.tp_ar_payload == "int8"
-        self.runner = Runner(self.assembly, self._storage, self.group, graphs, int8_sums)
+        self.group.mixed = plan.mixed
+        self.runner = Runner(self.assembly, self.device, self.group, self._settings, plan)
+        self.device.reserve(self.assembly.workspace().prefill)
         return m.Loaded(self.assembly.fingerprint())
 
 

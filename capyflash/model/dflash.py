@@ -26,7 +26,6 @@ from capyflash.ops.batch import Batch, Span
 from capyflash.ops.block_draft import Selector, block_convolution, select_drafts
 from capyflash.ops.linear import linear, linear_parts
 from capyflash.ops.norm import add_norm
-from capyflash.ops.sampling import pick
 from capyflash.ops.vendor import expanded
 
 
@@ -49,7 +48,8 @@ class BlockAttention(Attention):
             self.cache = pools.paged_cache(*layout)
 
     def remember_context(self, context: Tensor, batch: Batch) -> None:
-        store_kv(linear(context, self.context), 0, self.rotary, batch, self.cache)
+        weight = expanded(self.context, batch.prefill_tokens)
+        store_kv(linear(context, weight), 0, self.rotary, batch, self.cache)
 
 
 class Convolution:
@@ -65,7 +65,7 @@ class Convolution:
     def around(self, sublayer: Sublayer, x: Tensor, batch: Batch, group: Group) -> Reduction:
         offsets = linear_parts(x, self.projection)
         x = block_convolution(x[None], offsets, self.base, 0, batch.width)[0]
-        total, _ = group.all_reduce(sublayer(x, batch))(None, sublayer.norm)
+        total, _ = sublayer(x, batch, group)(None, sublayer.norm)
         mixed = block_convolution(total[None], offsets, self.base, 1, batch.width)
         return functools.partial(add_norm, mixed)
 
@@ -126,15 +126,16 @@ class Dflash(Drafter):
             if convolution:
                 pending = convolution.around(sublayer, x, batch, group)
             else:
-                pending = group.all_reduce(sublayer(x, batch))
+                pending = sublayer(x, batch, group)
         _, x = pending(residual, self.final_norm)
         x = x.unflatten(0, (-1, batch.width))[:, 1:].flatten(0, 1)
         draws = inputs.draws(range(inputs.depth))
         if self.selector:
             candidates = self.head.candidates(x, draws, group, raw_top_k=self.selector.top_k)
             select_drafts(candidates, linear_parts(x, self.selector_input), self.selector, draws)
+            group.agree(inputs.tokens)
         else:
-            pick(self.head.candidates(x, draws, group), draws, inputs.tokens[:, 1 : batch.width])
+            self.head.draw(x, draws, group, inputs.tokens[:, 1 : batch.width])
 
     def observe_round(self, inputs: RoundInputs, features: Features, group: Group) -> None:
         context = self._context(features, group)
@@ -149,15 +150,13 @@ class Dflash(Drafter):
         group: Group,
         batch_of: Callable[[Span], Batch],
     ) -> None:
-        with expanded((self.features.weight,), span.count):
-            context = self._context(features, group)
+        context = self._context(features, group, span.count)
         for attention in self.attentions:
             # Tokens that a ring cannot hold would race with those that replace them.
             count = min(span.count, attention.window or span.count)
             batch = batch_of(Span(span.seq_id, span.start + span.count - count, count))
-            with expanded((attention.context,), count):
-                attention.remember_context(context[-count:], batch)
+            attention.remember_context(context[-count:], batch)
 
-    def _context(self, features: Features, group: Group) -> Tensor:
+    def _context(self, features: Features, group: Group, prefill_tokens: int = 0) -> Tensor:
         taps = torch.cat(features.taps, dim=1).to(features.hidden.dtype)
-        return group.all_reduce(self.features(taps))(None, self.context_norm)[1]
+        return self.features(taps, group, prefill_tokens)(None, self.context_norm)[1]

@@ -2,15 +2,16 @@
 
 from torch import Tensor
 
+from capyflash.comm.group import Group, Reduction
 from capyflash.errors import ModelError
 from capyflash.formats.packing import SLAB_COLUMNS
 from capyflash.model.config import TextConfig
-from capyflash.model.layers import Mlp, Sublayer, load_norm
+from capyflash.model.layers import Forward, Mlp, Sublayer, load_norm
 from capyflash.model.loader import Loader, Rows, swiglu_rows
 from capyflash.model.merged_rows import merge_runs
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch
 from capyflash.ops.experts import mix_experts
-from capyflash.ops.linear import linear_parts
+from capyflash.ops.linear import linear_logits, linear_parts
 from capyflash.ops.norm import sum_parts
 from capyflash.ops.weight import Weight
 
@@ -61,9 +62,16 @@ class Experts(Sublayer):
     def bytes_per_token(self) -> int:
         return (self.chosen + 1) * (2 * self.output.inputs + 4 * self.input.inputs)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        parts = mix_experts(x, linear_parts(x, self.router), self.chosen, self.input, self.output)
-        return parts if len(x) <= MAX_ROUND_TOKENS else sum_parts(parts)
+    def prepare(self, prefill_tokens: int) -> Forward:
+        return self._forward
+
+    def _forward(self, x: Tensor, batch: Batch, group: Group) -> Reduction:
+        if group.mixed:  # Parts follow the card's size, so the ranks exchange whole scores.
+            scores = group.agree(linear_logits(x, self.router))[None]
+        else:
+            scores = linear_parts(x, self.router)
+        parts = mix_experts(x, scores, self.chosen, self.input, self.output)
+        return group.all_reduce(parts if len(x) <= MAX_ROUND_TOKENS else sum_parts(parts))
 
 
 def feed_forward(loader: Loader, block: str, config: TextConfig) -> Sublayer:

@@ -11,7 +11,7 @@ from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.ops.linear import linear_logits
-from capyflash.ops.sampling import Draws, top_candidates
+from capyflash.ops.sampling import Draws, pick, top_candidates
 from capyflash.ops.weight import Weight
 
 
@@ -34,6 +34,13 @@ class Head:
         """Every rank's best tokens for each row of `x`. This rank's logits stay in `logits`."""
         logits = linear_logits(x, self.weight, logits)
         return group.gather(top_candidates(logits, self.ids, self.token_count, draws, raw_top_k))
+
+    def draw(
+        self, x: Tensor, draws: Draws, group: Group, out: Tensor, logits: Tensor | None = None
+    ) -> None:
+        """Fills the negative entries of `out` with tokens, the same on every rank."""
+        pick(self.candidates(x, draws, group, logits), draws, out)
+        group.agree(out)
 
 
 def proposal_head(loader: Loader, config: TextConfig, token_count: int, derived: bool) -> Head:

@@ -1,21 +1,40 @@
-"""The sublayers. Each holds one rank's heads or channels and returns parts of a sum over ranks."""
+"""The sublayers. Each holds one rank's heads or channels, and ends in a sum over the ranks."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from capyflash.comm.group import Group, Reduction
 from capyflash.device.extension import activation_dtype
 from capyflash.model.config import StackConfig, TextConfig
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.shard import scaled
-from capyflash.ops.attention import Rotary, attend, store_kv
+from capyflash.ops.attention import (
+    MAX_DECODE_SPLITS,
+    SPLIT_PREFILL_TOKENS,
+    Rotary,
+    attend,
+    store_kv,
+)
 from capyflash.ops.batch import Batch
-from capyflash.ops.delta_net import HEAD_DIM, RECORD_FLOATS, TAPS, DeltaRule, DeltaState, delta_net
-from capyflash.ops.linear import linear, linear_parts, linear_swiglu
+from capyflash.ops.delta_net import (
+    HEAD_DIM,
+    RECORD_FLOATS,
+    TAPS,
+    DeltaRule,
+    DeltaState,
+    commit_state,
+    delta_net,
+)
+from capyflash.ops.linear import Projection, linear, linear_parts, linear_swiglu
 from capyflash.ops.norm import Norm
+from capyflash.ops.vendor import expanded
 from capyflash.ops.weight import Weight
+
+Forward = Callable[[Tensor, Batch, Group], Reduction]
 
 
 def load_norm(loader: Loader, name: str, config: StackConfig, size: int | None = None) -> Norm:
@@ -42,7 +61,13 @@ class Sublayer:
     @property
     def bytes_per_token(self) -> int:
         """An upper estimate of its temporaries on a GPU."""
-        return 8 * self.input.outputs
+        return 6 * self.input.outputs
+
+    def prefill_bytes(self, tokens: int) -> int:
+        return sum(w.expanded_bytes for w in self.expandable) + tokens * self.bytes_per_token
+
+    def round_bytes(self, tokens: int) -> int:
+        return tokens * self.bytes_per_token
 
     def allocate(self, pools: Pools) -> None:
         """Takes the memory in which it remembers sequences."""
@@ -50,7 +75,20 @@ class Sublayer:
     def commit(self, batch: Batch) -> None:
         """Folds in what the spans commit, for sequences that will have no next round to do so."""
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, group: Group) -> Reduction:
+        return self.prepare(0)(x, batch, group)
+
+    def prepare(self, prefill_tokens: int) -> Forward:
+        """Expands the weights, if a prefill of this length needs that, once for any calls."""
+        input, output = (expanded(weight, prefill_tokens) for weight in (self.input, self.output))
+
+        def forward(x: Tensor, batch: Batch, group: Group) -> Reduction:
+            return group.all_reduce(linear_parts(self.mix(x, batch, input), output))
+
+        return forward
+
+    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+        """All that comes before the output projection."""
         raise NotImplementedError
 
 
@@ -63,8 +101,12 @@ class Mlp(Sublayer):
         self.input = loader.swiglu_weight(gate, up)
         self.output = loader.weight(loader.rows(f"{block}/mlp/down", (hidden, width), None, mine))
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return linear_parts(linear_swiglu(x, self.input), self.output)
+    @property
+    def bytes_per_token(self) -> int:
+        return 3 * self.input.outputs
+
+    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+        return linear_swiglu(x, input)
 
 
 class Attention(Sublayer):
@@ -100,16 +142,27 @@ class Attention(Sublayer):
         self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
         self.rotary = replace(self.rotary, offsets=pools.position_offsets)
 
-    def remember(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def remember(self, x: Tensor, batch: Batch, input: Projection) -> tuple[Tensor, Tensor | None]:
         """Caches the keys and values of `x`; returns its queries and gate."""
-        projected = linear(x, self.input)
+        projected = linear(x, input)
         queries = store_kv(projected, self.heads, self.rotary, batch, self.cache)
         return queries, projected[:, -self.heads * self.head_size :] if self.gated else None
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        queries, gate = self.remember(x, batch)
-        attended = attend(queries, gate, batch, self.cache, self.window, self.causal)
-        return linear_parts(attended, self.output)
+    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+        queries, gate = self.remember(x, batch, input)
+        return attend(queries, gate, batch, self.cache, self.window, self.causal)
+
+    def prefill_bytes(self, tokens: int) -> int:
+        return super().prefill_bytes(tokens) + self._partial_bytes(
+            max(tokens, SPLIT_PREFILL_TOKENS)
+        )
+
+    def round_bytes(self, tokens: int) -> int:
+        return super().round_bytes(tokens) + self._partial_bytes(tokens * MAX_DECODE_SPLITS)
+
+    def _partial_bytes(self, splits: int) -> int:
+        """Each split of each token's keys leaves a float32 result."""
+        return splits * 4 * self.heads * self.head_size
 
 
 class DeltaNet(Sublayer):
@@ -158,12 +211,10 @@ class DeltaNet(Sublayer):
         )
 
     def commit(self, batch: Batch) -> None:
-        unread = self.rule.gates[:1]  # spans without tokens use no activations
-        delta_net(unread, unread, self.rule, batch, self.state)
+        commit_state(self.rule, batch, self.state)
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        mixed = delta_net(x, linear(x, self.input), self.rule, batch, self.state)
-        return linear_parts(mixed, self.output)
+    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+        return delta_net(x, linear(x, input), self.rule, batch, self.state)
 
 
 class ColumnProjection:
@@ -174,5 +225,6 @@ class ColumnProjection:
         self.weight = loader.weight(loader.rows(name, shape, None, mine))
         self._columns = slice(mine.start, mine.stop)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return linear_parts(x[:, self._columns], self.weight)
+    def __call__(self, x: Tensor, group: Group, prefill_tokens: int = 0) -> Reduction:
+        weight = expanded(self.weight, prefill_tokens)
+        return group.all_reduce(linear_parts(x[:, self._columns], weight))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import host_bytes
+from capyflash.device.host_memory import host_bytes
 from capyflash.errors import SettingsError
 from capyflash.formats.gguf_layouts import STAGE_COLUMNS
 from capyflash.formats.matrix import Format, Matrix

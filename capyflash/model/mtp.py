@@ -18,8 +18,7 @@ from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.text import Features, TextModel, Tokens
 from capyflash.ops.batch import Batch, Span
-from capyflash.ops.mtp_rows import join_normed, last_rows, to_slots
-from capyflash.ops.sampling import pick
+from capyflash.ops.mtp_rows import join_normed, last_rows, save_rows
 from capyflash.ops.vendor import expanded
 
 
@@ -52,7 +51,7 @@ class Mtp(Drafter):
         batch = Batch(inputs.passes[0], inputs.new_tokens.shape[1])
         stem = self._stem(Tokens(inputs.new_tokens), self.waiting, group, batch)
         if inputs.depth == 0:
-            self.attention.remember(stem[1], batch)
+            self.attention.remember(stem[1], batch, self.attention.input)
             return
         hidden = last_rows(self._layer(*stem, batch, group), batch)
         for j in range(inputs.depth):
@@ -60,10 +59,10 @@ class Mtp(Drafter):
                 stem = self._stem(Tokens(inputs.tokens[:, j : j + 1]), hidden, group)
                 hidden = self._layer(*stem, Batch(inputs.passes[j], 1), group)
             draws = inputs.draws(range(j, j + 1))
-            pick(self.head.candidates(hidden, draws, group), draws, inputs.tokens[:, j + 1 : j + 2])
+            self.head.draw(hidden, draws, group, inputs.tokens[:, j + 1 : j + 2])
 
     def observe_round(self, inputs: RoundInputs, features: Features, group: Group) -> None:
-        to_slots(features.hidden, inputs.batch, self.waiting)
+        save_rows(features.hidden, inputs.batch, self.waiting)
 
     def observe_prefill(
         self,
@@ -78,8 +77,8 @@ class Mtp(Drafter):
         self.waiting[span.seq_id, 0] = features.hidden[-1]
         if len(hidden):
             batch = batch_of(Span(span.seq_id, span.start + first - 1, len(hidden)))
-            with expanded((self.stem.weight, self.attention.input), len(hidden)):
-                self.attention.remember(self._stem(tokens[first:], hidden, group)[1], batch)
+            _, x = self._stem(tokens[first:], hidden, group, prefill_tokens=len(hidden))
+            self.attention.remember(x, batch, expanded(self.attention.input, len(hidden)))
 
     def commit(
         self,
@@ -91,16 +90,22 @@ class Mtp(Drafter):
     ) -> None:
         if paired := new_tokens.shape[1] - 1:
             _, x = self._stem(Tokens(new_tokens[:, :paired]), self.waiting[seq_id, :paired], group)
-            self.attention.remember(x, batch_of(Span(seq_id, start - paired - 1, paired)))
+            batch = batch_of(Span(seq_id, start - paired - 1, paired))
+            self.attention.remember(x, batch, self.attention.input)
             self.waiting[seq_id, 0] = self.waiting[seq_id, paired]
 
     def _stem(
-        self, tokens: Tokens, hidden: Tensor, group: Group, batch: Batch | None = None
+        self,
+        tokens: Tokens,
+        hidden: Tensor,
+        group: Group,
+        batch: Batch | None = None,
+        prefill_tokens: int = 0,
     ) -> tuple[Tensor, Tensor]:
         _, embedded = self.target.embed(tokens, group)(None, self.embedding_norm)
         both = join_normed(embedded, hidden, self.hidden_norm, batch)
-        return group.all_reduce(self.stem(both))(None, self.attention.norm)
+        return self.stem(both, group, prefill_tokens)(None, self.attention.norm)
 
     def _layer(self, residual: Tensor, x: Tensor, batch: Batch, group: Group) -> Tensor:
-        residual, x = group.all_reduce(self.attention(x, batch))(residual, self.mlp.norm)
-        return group.all_reduce(self.mlp(x, batch))(residual, self.final_norm)[1]
+        residual, x = self.attention(x, batch, group)(residual, self.mlp.norm)
+        return self.mlp(x, batch, group)(residual, self.final_norm)[1]

@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from capyflash.device.host_memory import zero_bytes
 from capyflash.formats.kv_cache import KvFormat
 from capyflash.ops.attention import PAGE_TOKENS, KvCache
 from capyflash.sizes import ceil_div
@@ -21,11 +21,7 @@ class Arena:
     """
 
     def __init__(self, rows: int, width: int, device: torch.device):
-        if device.type == "cpu":
-            # NumPy's zeros take no memory until they are written.
-            self.memory = torch.from_numpy(np.zeros((rows, width), np.uint8))
-        else:
-            self.memory = torch.zeros(rows, width, dtype=torch.uint8, device=device)
+        self.memory = zero_bytes(rows, width, device)
         self.used = 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -16,7 +16,7 @@ from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
-from capyflash.ops.vendor import expanded
+from capyflash.ops.norm import Norm
 from capyflash.ops.weight import Weight
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Features:
     hidden: Tensor
     """After the final norm."""
     taps: list[Tensor]
-    """The residual stream leaving each layer that was asked for."""
+    """The residual stream leaving each layer that was asked for; a prefill's as activations."""
 
 
 class TextModel:
@@ -101,21 +101,24 @@ class TextModel:
     ) -> Features:
         """Two inputs are halves of a prefill chunk: one computes while the other's sums travel."""
         lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
-        prefill_tokens = sum(b.width for _, b in inputs if b.prefill_start is not None)
+        prefill_tokens = sum(batch.prefill_tokens for _, batch in inputs)
         tap_points = [2 * layer + 2 for layer in tap_layers]
+
+        def finish_sum(lane: Lane, index: int, norm: Norm) -> Tensor:
+            lane.residual, x = lane.pending(lane.residual, norm)
+            if index in tap_points:
+                # A round has few tokens, and converts all its taps in one kernel later.
+                lane.taps[index] = lane.residual.to(x.dtype) if prefill_tokens else lane.residual
+            return x
+
         for index, sublayer in enumerate(self.sublayers):
-            with expanded(sublayer.expandable, prefill_tokens):
-                for lane in lanes:
-                    lane.residual, x = lane.pending(lane.residual, sublayer.norm)
-                    lane.pending = group.all_reduce(sublayer(x, lane.batch))
-                    if index in tap_points:
-                        lane.taps[index] = lane.residual
-        hidden = []
-        for lane in lanes:
-            lane.taps[len(self.sublayers)], x = lane.pending(lane.residual, self.final_norm)
-            hidden.append(x)
-        taps = [_join([lane.taps[point] for lane in lanes]) for point in tap_points]
-        return Features(_join(hidden), taps)
+            forward = sublayer.prepare(prefill_tokens)
+            for lane in lanes:
+                lane.pending = forward(finish_sum(lane, index, sublayer.norm), lane.batch, group)
+            del forward  # Its expanded weights must go before the next sublayer's come.
+        hidden = _join([finish_sum(lane, len(self.sublayers), self.final_norm) for lane in lanes])
+        taps = {point: _join([lane.taps.pop(point) for lane in lanes]) for point in {*tap_points}}
+        return Features(hidden, [taps[point] for point in tap_points])
 
 
 def _join(pieces: list[Tensor]) -> Tensor:

@@ -23,7 +23,7 @@ _PATCH, _FRAMES, _MERGE = 16, 2, 2
 _PATCH_VALUES = 3 * _FRAMES * _PATCH**2
 _ROPE_THETA = 10000.0
 _EPS = 1e-6
-_PATCHES_AT_ONCE = 4096
+_PATCHES_AT_ONCE = 2048
 """Only attention needs a whole picture. The rest goes in pieces, which bounds its memory."""
 
 
@@ -82,8 +82,7 @@ class _Affine:
         self._bias = loader.keep(torch.cat(biases), activation_dtype(loader.device))
 
     def __call__(self, x: Tensor) -> Tensor:
-        with expanded((self.weight,), len(x)):
-            return linear(x.to(self._bias.dtype), self.weight).add_(self._bias)
+        return linear(x.to(self._bias.dtype), expanded(self.weight, len(x))).add_(self._bias)
 
 
 class _LayerNorm:

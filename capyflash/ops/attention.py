@@ -2,13 +2,12 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import kernels, shared_bytes_per_sm, sm_count, stream
+from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
 from capyflash.formats.kv_cache import KvFormat, round_trip
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.norm import Norm
@@ -48,13 +47,16 @@ class KvCache:
         return PAGE_TOKENS * heads * (8 * head_dim if device.type == "cpu" else packed)
 
     @functools.cached_property
-    def native(self) -> Any:
-        page = self.page_bytes(self.heads, self.head_dim, self.format, self.memory.device)
-        format = (int(self.format.key), int(self.format.value), self.format.rotate_values)
-        ring_pages = self.memory.shape[1] // page
-        keys = _TILE_TOKENS * self.format.key.row_bytes(self.head_dim)
-        shape = (ring_pages, self.heads, self.head_dim)
-        return kernels().KvCache(self.memory, self.table, *shape, *format, keys, self.tile_bytes)
+    def handle(self) -> "native.KvCache":
+        return native.KvCache(
+            memory=self.memory,
+            table=self.table,
+            heads=self.heads,
+            head_dim=self.head_dim,
+            key=getattr(native.Codec, self.format.key.name),
+            value=getattr(native.Codec, self.format.value.name),
+            rotate_values=self.format.rotate_values,
+        )
 
     @functools.cached_property
     def tile_bytes(self) -> int:
@@ -104,12 +106,20 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
     """
     queries = qkv.new_empty(len(qkv), query_heads, cache.head_dim)
     if qkv.is_cuda:
-        norms = (rotary.query_norm, rotary.key_norm)
-        gains = [norm.gain if norm else None for norm in norms]
-        eps = rotary.key_norm.eps if rotary.key_norm else 0.0
-        rope = (rotary.frequencies, len(rotary.frequencies), rotary.scale, rotary.offsets)
-        where = (batch.spans, batch.sequences, batch.width, cache.native)
-        kernels().store_kv(qkv, query_heads, *gains, eps, *rope, *where, queries, stream())
+        native.store_kv(
+            qkv=qkv,
+            query_gain=rotary.query_norm.gain if rotary.query_norm else None,
+            key_gain=rotary.key_norm.gain if rotary.key_norm else None,
+            eps=rotary.key_norm.eps if rotary.key_norm else 0.0,
+            frequencies=rotary.frequencies,
+            rope_scale=rotary.scale,
+            offsets=rotary.offsets,
+            spans=batch.spans,
+            width=batch.width,
+            cache=cache.handle,
+            queries=queries,
+            stream=stream(),
+        )
         return queries
     heads = qkv.unflatten(1, (-1, cache.head_dim))
     for span, rows in batch:
@@ -155,18 +165,27 @@ def attend(
     """
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
-        prefill = batch.prefill_start is not None
         if batch.prefill_start is None:
             splits = decode_splits(cache, queries.device)
         else:
             sms = sm_count(queries.device)
             splits = _prefill_splits(tokens, batch.prefill_start, heads, cache.heads, sms)
         partials = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
-        log_sums = partials.new_empty(tokens, heads, splits)
         out = queries.new_empty(tokens, heads * head_dim)
-        where = (batch.spans, batch.sequences, batch.width, cache.native)
-        work = (prefill, splits, partials, log_sums)
-        kernels().attend(queries, heads, gate, *where, window or 0, causal, *work, out, stream())
+        native.attend(
+            queries=queries,
+            gate=gate,
+            spans=batch.spans,
+            width=batch.width,
+            cache=cache.handle,
+            window=window or 0,
+            causal=causal,
+            prefill=batch.prefill_start is not None,
+            partials=partials,
+            log_sums=partials.new_empty(tokens, heads, splits),
+            out=out,
+            stream=stream(),
+        )
         return out
     out = torch.zeros_like(queries)
     for span, rows in batch:

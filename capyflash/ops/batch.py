@@ -36,6 +36,10 @@ class Batch:
     def sequences(self) -> int:
         return self.spans.shape[0]
 
+    @property
+    def prefill_tokens(self) -> int:
+        return 0 if self.prefill_start is None else self.width
+
     def __iter__(self) -> Iterator[tuple[Span, slice]]:
         """Each span that has tokens, with its rows. For the torch ops; this reads the device."""
         for index, values in enumerate(self.spans.tolist()):

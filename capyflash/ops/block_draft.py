@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import activation_dtype, kernels, stream
+from capyflash.device.extension import activation_dtype, native, stream
 from capyflash.ops.sampling import Draws, Rule, merge_candidates
 
 MAX_SELECTOR_CANDIDATES = 32
@@ -23,7 +23,9 @@ def block_convolution(z: Tensor, offsets: Tensor, base: Tensor, side: int, width
     lags = base.shape[1]
     if z.is_cuda:
         out = torch.empty_like(z, dtype=activation_dtype(z.device))
-        kernels().block_convolution(z, offsets, base, lags, side, width, out, stream())
+        native.block_convolution(
+            z=z, offsets=offsets, base=base, side=side, width=width, out=out, stream=stream()
+        )
         return out
     offset = offsets.sum(0).view(tokens, 2, lags, -1)[:, side]
     kernel = base[side] + offset.repeat_interleave(hidden // offset.shape[-1], dim=-1)
@@ -50,8 +52,15 @@ def select_drafts(candidates: Tensor, hidden: Tensor, selector: Selector, draws:
     `[rows, rank]`. A sampled request adds the target's noise.
     """
     if candidates.is_cuda:
-        books = (selector.predecessor, selector.successor, selector.top_k)
-        kernels().select_drafts(candidates, len(candidates), hidden, *books, draws.native, stream())
+        native.select_drafts(
+            candidates=candidates,
+            hidden=hidden,
+            predecessor=selector.predecessor,
+            successor=selector.successor,
+            top_k=selector.top_k,
+            draws=draws.handle,
+            stream=stream(),
+        )
         return
     for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
         if draws.tokens[sequence, column + 1] >= 0:

@@ -2,13 +2,12 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.ops.batch import Batch, Span
 from capyflash.ops.norm import Norm
 
@@ -40,10 +39,17 @@ class DeltaRule:
         return (2 * self.key_heads + self.value_heads) * HEAD_DIM
 
     @functools.cached_property
-    def native(self) -> Any:
-        tensors = (self.gates, self.convolution, self.decay_rate, self.dt_bias, self.norm.gain)
-        sizes = (self.key_heads, self.value_heads, self.gates.shape[1])
-        return kernels().DeltaRule(*sizes, *tensors, self.norm.eps)
+    def handle(self) -> "native.DeltaRule":
+        return native.DeltaRule(
+            key_heads=self.key_heads,
+            value_heads=self.value_heads,
+            gates=self.gates,
+            convolution=self.convolution,
+            decay_rate=self.decay_rate,
+            dt_bias=self.dt_bias,
+            gain=self.norm.gain,
+            eps=self.norm.eps,
+        )
 
 
 @dataclass(frozen=True)
@@ -62,9 +68,13 @@ class DeltaState:
     """float32 `[seq_ids, width, value_heads, RECORD_FLOATS]`."""
 
     @functools.cached_property
-    def native(self) -> Any:
-        matrix = (self.matrix.view(torch.uint8), self.matrix.dtype == torch.float16)
-        return kernels().DeltaState(*matrix, self.history, self.history.shape[1], self.records)
+    def handle(self) -> "native.DeltaState":
+        return native.DeltaState(
+            matrix=self.matrix.view(torch.uint8),
+            is_half=self.matrix.dtype == torch.float16,
+            history=self.history,
+            records=self.records,
+        )
 
 
 def delta_net(
@@ -82,14 +92,29 @@ def delta_net(
     shape = (len(x), rule.value_heads * HEAD_DIM)
     if x.is_cuda:
         out = x.new_empty(shape)
-        layer = (rule.native, state.native, batch.spans)
         if batch.prefill_start is None:
-            kernels().delta_round(x, projected, *layer, batch.sequences, batch.width, out, stream())
+            native.delta_round(
+                x=x,
+                projected=projected,
+                rule=rule.handle,
+                state=state.handle,
+                spans=batch.spans,
+                width=batch.width,
+                out=out,
+                stream=stream(),
+            )
         else:
-            gates = torch.mm(x, rule.gates.T, out_dtype=torch.float32)
-            size = kernels().delta_prefill_bytes(rule.native, len(x))
-            scratch = x.new_empty(size, dtype=torch.uint8)
-            kernels().delta_prefill(gates, projected, *layer, len(x), scratch, out, stream())
+            size = native.delta_prefill_bytes(rule=rule.handle, tokens=len(x))
+            native.delta_prefill(
+                gates=torch.mm(x, rule.gates.T, out_dtype=torch.float32),
+                projected=projected,
+                rule=rule.handle,
+                state=state.handle,
+                spans=batch.spans,
+                scratch=x.new_empty(size, dtype=torch.uint8),
+                out=out,
+                stream=stream(),
+            )
         return out
     out = x.new_zeros(shape)
     for seq_id, _, _, commit in batch.spans.tolist():
@@ -110,6 +135,13 @@ def delta_net(
             matrix.copy_(running)
         out[rows] = rule.norm(mixed / HEAD_DIM**0.5).flatten(1) * F.silu(z)
     return out
+
+
+def commit_state(rule: DeltaRule, batch: Batch, state: DeltaState) -> None:
+    """Only replays what the spans commit. They must hold no tokens, so no input is used."""
+    rows, projected = batch.sequences * batch.width, rule.channels + rule.value_heads * HEAD_DIM
+    x = rule.gates.new_zeros(rows, rule.gates.shape[1])
+    delta_net(x, x.new_empty(rows, projected), rule, batch, state)
 
 
 def _convolve(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.linear import swiglu
@@ -35,15 +35,20 @@ def mix_experts(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: W
     size = _LARGE_GROUP if crowded and paired else _SMALL_GROUP
     groups = _most_groups(chosen * tokens, experts, size) + ceil_div(tokens, size)
     integers = x.new_empty(visits + groups + groups * size, dtype=torch.int32)
-    visit_experts, *by_group = integers.split((visits, groups, groups * size))
-    gates = x.new_empty(visits, dtype=torch.float32)
-    counts = (tokens, experts, chosen, groups, size)
-    routing = kernels().Routing(*counts, visit_experts, gates, *by_group)
+    visit_experts, group_experts, group_visits = integers.split((visits, groups, groups * size))
+    gates = x.new_empty((chosen + 1, tokens), dtype=torch.float32)
+    routing = native.Routing(
+        experts=experts,
+        visit_experts=visit_experts.view_as(gates),
+        visit_gates=gates,
+        group_experts=group_experts,
+        group_visits=group_visits.view(groups, size),
+    )
     inner = x.new_empty(visits, down.inputs)
     out = x.new_empty((chosen + 1, tokens, hidden), dtype=torch.float32)
-    kernels().route(scores, routing, stream())
-    kernels().experts_swiglu(gate_up.native, routing, x, inner, stream())
-    kernels().experts_down(down.native, routing, inner, out, stream())
+    native.route(scores=scores, routing=routing, stream=stream())
+    native.experts_swiglu(bank=gate_up.handle, routing=routing, x=x, out=inner, stream=stream())
+    native.experts_down(bank=down.handle, routing=routing, x=inner, out=out, stream=stream())
     return out
 
 

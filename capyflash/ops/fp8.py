@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.formats.matrix import Format
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
@@ -37,7 +37,7 @@ class Fp8Prefill:
     def codes(self) -> Tensor:
         weight = self._weight
         codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.uint8)
-        kernels().expand_fp8(weight.native, self.scales, codes, stream())
+        native.expand_fp8(weight=weight.handle, scales=self.scales, out=codes, stream=stream())
         return codes.view(torch.float8_e4m3fn)
 
 
@@ -53,6 +53,6 @@ def _row_scales(x: Tensor) -> Tensor:
 
 def _multiply(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     tokens, token_scales = x.new_empty(x.shape, dtype=torch.uint8), scales.new_empty(len(x), 1)
-    kernels().quantise_rows(x, *x.shape, tokens, token_scales, stream())
+    native.quantise_rows(x=x, out=tokens, scales=token_scales, stream=stream())
     operands = (tokens.view(torch.float8_e4m3fn), codes.T, token_scales, scales[None])
     return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.ops.batch import Batch
 from capyflash.ops.norm import Norm
 
@@ -15,13 +15,17 @@ def join_normed(left: Tensor, hidden: Tensor, norm: Norm, batch: Batch | None = 
         if batch:
             hidden = hidden[batch.spans[:, 0], : batch.width].flatten(0, 1)
         return torch.cat((left, norm(hidden)), dim=1)
-    where = (
-        (hidden, batch.spans, batch.sequences, batch.width)
-        if batch
-        else (hidden[None], None, 1, tokens)
+    out = left.new_empty(tokens, 2 * size)
+    native.join_normed(
+        left=left,
+        hidden=hidden if batch else hidden[None],
+        spans=batch.spans if batch else None,
+        gain=norm.gain,
+        eps=norm.eps,
+        scratch=left.new_empty(left.shape, dtype=torch.float32),
+        out=out,
+        stream=stream(),
     )
-    scratch, out = left.new_empty(left.shape, dtype=torch.float32), left.new_empty(tokens, 2 * size)
-    kernels().join_normed(left, *where, size, norm.gain, norm.eps, scratch, out, stream())
     return out
 
 
@@ -31,15 +35,13 @@ def last_rows(x: Tensor, batch: Batch) -> Tensor:
         firsts = torch.arange(0, len(x), batch.width)
         return x[firsts + (batch.spans[:, 2] - 1).clamp(min=0)]
     out = x.new_empty(batch.sequences, x.shape[1])
-    kernels().last_rows(x, batch.spans, batch.sequences, batch.width, x.shape[1], out, stream())
+    native.last_rows(x=x, spans=batch.spans, width=batch.width, out=out, stream=stream())
     return out
 
 
-def to_slots(x: Tensor, batch: Batch, states: Tensor) -> None:
+def save_rows(x: Tensor, batch: Batch, states: Tensor) -> None:
     """Writes each sequence's rows, padding too, to the start of its row of `states`."""
     if x.is_cuda:
-        kernels().to_slots(
-            x, batch.spans, batch.sequences, batch.width, x.shape[1], states, stream()
-        )
+        native.save_rows(x=x, spans=batch.spans, width=batch.width, states=states, stream=stream())
     else:
         states[batch.spans[:, 0], : batch.width] = x.unflatten(0, (batch.sequences, batch.width))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,16 @@ def add_norm(
         total = total if residual is None else residual + total
         return total, norm(total)
     total, normed = norm_outputs(parts)
-    kernels().add_norm(parts, peer, residual, norm.gain, norm.eps, total, normed, stream())
+    native.add_norm(
+        parts=parts,
+        peer=peer,
+        residual=residual,
+        gain=norm.gain,
+        eps=norm.eps,
+        total=total,
+        normed=normed,
+        stream=stream(),
+    )
     return total, normed
 
 
@@ -44,7 +53,7 @@ def sum_parts(parts: Tensor) -> Tensor:
     if not parts.is_cuda:
         return parts.sum(0, keepdim=True)
     out = parts.new_empty((1, *parts.shape[1:]), dtype=torch.bfloat16)
-    kernels().sum_parts(parts, out, stream())
+    native.sum_parts(parts=parts, out=out, stream=stream())
     return out
 
 

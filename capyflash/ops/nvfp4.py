@@ -5,12 +5,11 @@ A token gets a float32 factor of its own, so no calibration is needed and none c
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.formats.matrix import Format
 from capyflash.formats.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.fp8 import E4M3_MAX, TINY
@@ -41,9 +40,8 @@ class Fp4Rows:
         return cls(codes, scales, codes.new_empty(rows, dtype=torch.float32))
 
     @functools.cached_property
-    def native(self) -> Any:
-        rows, pairs = self.codes.shape
-        return kernels().Fp4Rows(self.codes, self.scales, self.factors, rows, 2 * pairs)
+    def handle(self) -> "native.Fp4Rows":
+        return native.Fp4Rows(codes=self.codes, scales=self.scales, factors=self.factors)
 
 
 class Nvfp4Prefill:
@@ -65,13 +63,13 @@ class Nvfp4Prefill:
 
 def repack(weight: Weight) -> Fp4Rows:
     rows = Fp4Rows.empty(weight.outputs, weight.inputs, weight.factors.device)
-    kernels().repack_fp4(weight.native, rows.native, stream())
+    native.repack_fp4(weight=weight.handle, out=rows.handle, stream=stream())
     return rows
 
 
 def quantise_tokens(x: Tensor) -> Fp4Rows:
     rows = Fp4Rows.empty(len(x), x.shape[1], x.device)
-    kernels().quantise_fp4(x, rows.native, stream())
+    native.quantise_fp4(x=x, out=rows.handle, stream=stream())
     return rows
 
 
@@ -97,5 +95,7 @@ def _multiply(x: Tensor, weight: Fp4Rows) -> Tensor:
 
 def apply_factors(product: Tensor, tokens: Fp4Rows, weight: Fp4Rows) -> Tensor:
     """Scales, in place, each row by its token's factor and each column by its weight row's."""
-    kernels().apply_factors(product, tokens.native, weight.native, stream())
+    native.apply_factors(
+        product=product, tokens=tokens.handle, weight=weight.handle, stream=stream()
+    )
     return product

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 
 _GROUP = 16
 
@@ -14,7 +14,7 @@ def pack_payload(part: Tensor) -> Tensor:
     size = (_GROUP + 2) * groups
     payload = part.new_empty(size + -size % 16, dtype=torch.uint8)
     if part.is_cuda:
-        kernels().pack_payload(part, groups, payload, stream())
+        native.pack_payload(x=part, out=payload, stream=stream())
         return payload
     values, (codes, scales) = part.reshape(groups, _GROUP), _planes(payload, groups)
     scales[:] = (values.abs().amax(1, keepdim=True) / 127).clamp(min=2**-60)
@@ -27,7 +27,7 @@ def add_payloads(first: Tensor, second: Tensor, shape: torch.Size) -> Tensor:
     groups = shape.numel() // _GROUP
     if first.is_cuda:
         out = first.new_empty(shape, dtype=torch.bfloat16)
-        kernels().add_payloads(first, second, groups, out, stream())
+        native.add_payloads(first=first, second=second, out=out, stream=stream())
         return out
     planes = (_planes(payload, groups) for payload in (first, second))
     return torch.add(*(codes * scales.float() for codes, scales in planes)).view(shape)

@@ -7,12 +7,11 @@ drafter can share the target's noise, and how rounds are cut cannot matter.
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.ops.batch import Batch
 from capyflash.sizes import ceil_div
 
@@ -94,10 +93,15 @@ class Draws:
     columns: range
 
     @functools.cached_property
-    def native(self) -> Any:
-        where = (self.batch.spans, self.batch.sequences, self.tokens)
-        columns = (self.columns.start, len(self.columns))
-        return kernels().Draws(self.state.rules, self.state.counts, *where, *columns)
+    def handle(self) -> "native.Draws":
+        return native.Draws(
+            rules=self.state.rules,
+            counts=self.state.counts,
+            spans=self.batch.spans,
+            tokens=self.tokens,
+            first_column=self.columns.start,
+            columns=len(self.columns),
+        )
 
     def each(self) -> list[tuple[int, int, int, int]]:
         """Index in the batch, `seq_id`, column and predicted position of each row."""
@@ -111,7 +115,7 @@ class Draws:
 def count_outputs(state: SamplerState, batch: Batch, tokens: Tensor) -> None:
     """Adds each sequence's row of `tokens` to its counts; negative ids are padding."""
     if tokens.is_cuda:
-        kernels().count_outputs(state.counts, batch.spans, tokens, *tokens.shape, stream())
+        native.count_outputs(counts=state.counts, spans=batch.spans, tokens=tokens, stream=stream())
         return
     for seq_id, row in zip(batch.spans[:, 0].tolist(), tokens, strict=True):
         state.counts[seq_id].index_add_(0, row.clamp(min=0), (row >= 0).int())
@@ -129,8 +133,16 @@ def top_candidates(
     out = logits.new_empty((rows, CANDIDATES), dtype=torch.int64)
     if logits.is_cuda:
         slices = out.new_empty(rows, ceil_div(width, SLICE_LOGITS), CANDIDATES)
-        source = (logits, ids, width, token_count)
-        kernels().top_candidates(*source, draws.native, raw_top_k, slices, out, stream())
+        native.top_candidates(
+            logits=logits,
+            ids=ids,
+            token_count=token_count,
+            draws=draws.handle,
+            raw_top_k=raw_top_k,
+            slices=slices,
+            out=out,
+            stream=stream(),
+        )
         return out
     out.fill_(NO_CANDIDATE)
     for row, (sequence, seq_id, column, _) in enumerate(draws.each()):
@@ -151,7 +163,7 @@ def pick(candidates: Tensor, draws: Draws, out: Tensor) -> None:
     Fills the negative entries of `out`, int32 `[sequences, columns]`, and leaves the others.
     """
     if candidates.is_cuda:
-        kernels().pick(candidates, len(candidates), draws.native, out, stream())
+        native.pick(candidates=candidates, draws=draws.handle, out=out, stream=stream())
         return
     for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
         entry = (sequence, column - draws.columns.start)

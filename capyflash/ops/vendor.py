@@ -1,14 +1,12 @@
 """Products by the vendor's GEMM: all of them on the CPU, and a GPU's in a long prefill."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.ops.weight import Weight
+from capyflash.ops.weight import Product, Weight
 
 EXPAND_ABOVE_TOKENS = 128
 """Up to here the decode kernel beats writing a copy for the vendor's GEMM to read."""
@@ -21,16 +19,11 @@ def vendor_gemm(x: Tensor, dense: Tensor) -> Tensor:
     return F.linear(x, dense)
 
 
-@contextmanager
-def expanded(weights: tuple[Weight, ...], prefill_tokens: int) -> Iterator[None]:
-    """Holds copies in the vendor's layout meanwhile, if the prefill is long enough for that."""
-    try:
-        for weight in weights if prefill_tokens > EXPAND_ABOVE_TOKENS else ():
-            if weight.lossy:
-                weight.product = weight.lossy()
-            elif weight.dense is None:
-                weight.product = functools.partial(vendor_gemm, dense=weight.expand())
-        yield
-    finally:
-        for weight in weights:
-            weight.product = None
+def expanded(weight: Weight, prefill_tokens: int) -> Weight | Product:
+    """What a prefill of this length multiplies by: the weight itself, or for a long one a product
+    that holds a copy in the vendor's layout. The copy is freed with the product."""
+    if prefill_tokens <= EXPAND_ABOVE_TOKENS:
+        return weight
+    if weight.lossy:
+        return weight.lossy()
+    return functools.partial(vendor_gemm, dense=weight.expand()) if weight.dense is None else weight

@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import kernels, stream
+from capyflash.device.extension import native, stream
 from capyflash.formats.gguf_layouts import LAYOUTS
 from capyflash.formats.gguf_packing import lookup_table, pack_blocks
-from capyflash.formats.matrix import PLAIN_FORMATS, Format, Matrix
+from capyflash.formats.matrix import Format, Matrix
 from capyflash.formats.packing import TILE_ROWS, pack, tile_bytes
 from capyflash.sizes import ceil_div
 
@@ -38,11 +38,11 @@ class Segment:
     offset: int
 
     @property
-    def kind(self) -> int:
-        """The kernels' number for its layout. Those of ggml's types follow the plain formats."""
+    def kind(self) -> "native.Format | int":
+        """How the kernels know its format: ggml's types go by the number of their layout."""
         if self.format.is_gguf:
-            return len(PLAIN_FORMATS) + LAYOUTS[self.format.blocks.name].number
-        return int(self.format)
+            return LAYOUTS[self.format.blocks.name].number
+        return getattr(native.Format, self.format.name)
 
 
 class Weight:
@@ -66,15 +66,12 @@ class Weight:
         self.interleaved = interleaved
         self.activation_bits = 16
         """The fewest bits to which the model's makers allow its input to be rounded."""
-        self.is_gguf = any(format.is_gguf for format, _ in runs)
         self._packed = device.type != "cpu"
         self.outputs = 0
         self.segments: list[Segment] = []
         self.dense: Tensor | None = None
         """Its values, on the CPU."""
         self.lossy: LossyPrefill | None = None
-        self.product: Product | None = None
-        """Present inside `expanded`."""
         offset = 0
         for format, rows in runs:
             offset += LAYOUTS[format.blocks.name].table_bytes if format.is_gguf else 0
@@ -118,16 +115,27 @@ class Weight:
         into[first_row : first_row + len(rows)] = rows
 
     @functools.cached_property
-    def native(self) -> Any:
-        segments = [
-            (s.kind, ceil_div(len(s.rows), TILE_ROWS), self._memory[s.offset :])
-            for s in self.segments
-        ]
-        weight = kernels().Weight(segments, self.factors, self.outputs, self.inputs)
-        return kernels().GgufWeight(weight, self.interleaved) if self.is_gguf else weight
+    def handle(self) -> "native.Weight":
+        segments = []
+        for segment in self.segments:
+            tiles = ceil_div(len(segment.rows), TILE_ROWS)
+            stop = segment.offset + tiles * tile_bytes(segment.format, self.inputs)
+            segments.append((segment.kind, tiles, self._memory[segment.offset : stop]))
+        return native.Weight(
+            segments=segments,
+            factors=self.factors,
+            outputs=self.outputs,
+            inputs=self.inputs,
+            interleaved=self.interleaved,
+        )
+
+    @property
+    def expanded_bytes(self) -> int:
+        """The most that a long prefill's copy of it takes."""
+        return 2 * self.elements if self._packed else 0
 
     def expand(self) -> Tensor:
         """A GPU weight's values, rounded to BF16."""
         dense = self.factors.new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
-        kernels().expand(self.native, dense, stream())
+        native.expand(weight=self.handle, out=dense, stream=stream())
         return dense

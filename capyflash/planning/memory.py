@@ -1,5 +1,6 @@
 """How much context fits, decided before any weight is read."""
 
+import logging
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,14 @@ from capyflash.runtime.messages import Budget, Plan
 from capyflash.runtime.settings import Settings
 from capyflash.sizes import ceil_div
 
+log = logging.getLogger(__name__)
+
 DEFAULT_HEADROOM_MIB = 1024
 _HOST_STATES = 8
 _HOST_KV_MIB = 8192
 _HOST_POOLS = 4
+_MOST_OF_HOST = 0.75
+"""The share of free host memory that the cache may take. Requests and workers need the rest."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,8 @@ def make_plan(
     if needed > fitting:
         raise SettingsError(_shortfall(settings, card, needed, headroom))
     tiers = _host_tier(settings, budgets, pages, host_free) if settings.prefix_reuse else (0, 0)
-    return Plan(pages, min(context, pages * PAGE_TOKENS), states, *tiers)
+    mixed = len({budget.arithmetic for budget in budgets}) > 1
+    return Plan(pages, min(context, pages * PAGE_TOKENS), states, *tiers, mixed)
 
 
 def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_bytes: int = 0) -> str:
@@ -76,7 +82,7 @@ def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_byte
         rows["CUDA context"] = [context_bytes] * len(budgets)
     rows["total"] = [size + context_bytes for size in used]
     rows["left free"] = [budget.free - size for budget, size in zip(budgets, used, strict=True)]
-    rows["pinned host cache"] = [
+    rows["host cache"] = [
         plan.host_pages * b.per_page + plan.host_states * b.per_state for b in budgets
     ]
     lines = [f"{'MiB':<28}" + "".join(f"{f'rank {rank}':>9}" for rank in range(len(budgets)))]
@@ -110,7 +116,7 @@ def _device_states(settings: Settings) -> Sequence[int]:
         return [settings.device_state_slots]
     usual = settings.max_concurrency + 2
     stated = settings.max_context or isinstance(settings.kv_capacity, int)
-    fewest = int(settings.host_state_slots == 0) if stated else usual
+    fewest = int(0 in (settings.host_state_slots, settings.host_cache_mib)) if stated else usual
     return range(usual, fewest - 1, -1)
 
 
@@ -118,19 +124,32 @@ def _host_tier(settings: Settings, budgets: list[Budget], pages: int, free: int)
     """States and pages. Each default takes at most a quarter of the free memory."""
     per_state = max(1, sum(budget.per_state for budget in budgets))
     per_page = max(1, sum(budget.per_page for budget in budgets))
-    states, mib = settings.host_state_slots, settings.host_kv_mib
-    if states is None:
-        states = min(_HOST_STATES, free // 4 // per_state)
-    size = (
-        min(_HOST_KV_MIB << 20, free // 4, _HOST_POOLS * pages * per_page)
-        if mib is None
-        else mib << 20
-    )
-    if (total := states * per_state + size) > free:
-        raise SettingsError(
-            f"the host cache needs {total >> 20} MiB and {free >> 20} are free; "
-            "lower --host-kv-mib or --host-state-slots"
+    asked, budget = settings.host_state_slots, settings.host_cache_mib
+    states = min(_HOST_STATES, free // 4 // per_state) if asked is None else asked
+    if settings.host_kv_mib is not None:
+        size = settings.host_kv_mib << 20
+    elif budget is not None:
+        size = budget << 20
+    else:
+        size = min(_HOST_KV_MIB << 20, free // 4, _HOST_POOLS * pages * per_page)
+
+    def within(most: int) -> tuple[int, int]:
+        """Pages are of no use without a state, so states may take half, or more to fit one."""
+        kept = min(
+            states, most // per_state, max(1, most // 2 // per_state, (most - size) // per_state)
         )
+        return kept, min(size, most - kept * per_state)
+
+    if budget is not None:
+        states, size = within(budget << 20)
+    if (total := states * per_state + size) > (room := int(free * _MOST_OF_HOST)):
+        log.warning(
+            "the host cache would take %d MiB and %d are free; shrinking it to %d MiB",
+            total >> 20,
+            free >> 20,
+            room >> 20,
+        )
+        states, size = within(room)
     return states, size // per_page
 
 

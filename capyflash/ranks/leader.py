@@ -12,9 +12,10 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+import msgspec
 import torch
 
-from capyflash.device.devices import free_host_bytes
+from capyflash.device.host_memory import free_host_bytes, shared_file
 from capyflash.errors import EngineError, SettingsError
 from capyflash.executor.assembly import open_model
 from capyflash.executor.worker import Worker, warm_up_steps
@@ -25,6 +26,7 @@ from capyflash.ranks.selection import choose_devices
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
+from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
@@ -40,19 +42,17 @@ class Ranks:
 
     def __init__(self, settings: Settings, on_death: Callable[[], None] = lambda: None):
         self._settings, self._on_death = settings, on_death
+        self._may_use_mailbox, self._closed = settings.tp_mailbox, False
         checkpoint, self.config = open_model(settings)
         self.speculation = choose_speculation(settings, set(checkpoint.configs))
         self.vocabulary = read_vocabulary(checkpoint, self.config.vocab_size)
         self.devices = choose_devices(settings)
-        self.worker = Worker(checkpoint, settings, 0, self.devices)
-        self._peer: Peer | None = None
-        self._closed = False
-        try:
-            with self.bound():
-                self._start(checkpoint.name)
-        except BaseException:
-            self.close()
-            raise
+        if failure := self._try_start(checkpoint):
+            log.warning(
+                "the first steps failed over the mailbox (%s); starting again over NCCL", failure
+            )
+            self._settings = msgspec.structs.replace(settings, tp_mailbox=False)
+            self._try_start(checkpoint)
         self.transport = self.worker.group.transport
         self.pids = [os.getpid(), self._peer.pid] if self._peer else [os.getpid()]
 
@@ -102,13 +102,33 @@ class Ranks:
             self._peer.close()
         with self.bound():
             self.worker.close()
+        device = self.worker.device
         del self.worker
         gc.collect()  # the loader and the weights refer to each other
-        if self.devices[0].type == "cuda":
-            torch.cuda.empty_cache()
+        device.trim()
 
-    def _start(self, name: str) -> None:
-        started, settings = time.monotonic(), self._settings
+    def _try_start(self, checkpoint: Checkpoint) -> str | None:
+        """Says what went wrong if the mailbox passed its probe, but failed in real steps."""
+        started = time.monotonic()
+        self.worker = Worker(checkpoint, self._settings, 0, self.devices)
+        self._peer: Peer | None = None
+        self._closed = mailbox_on_trial = False
+        try:
+            with self.bound():
+                self._load(checkpoint.name)
+                mailbox_on_trial = self.worker.group.transport == "mailbox"
+                self._warm_up()
+        except BaseException as error:
+            self.close()
+            if not (mailbox_on_trial and isinstance(error, EngineError)):
+                raise
+            return str(error).partition(";")[0]
+        seconds = time.monotonic() - started
+        log.info("ready in %.1f s with a context of %d tokens", seconds, self.plan.max_context)
+        return None
+
+    def _load(self, name: str) -> None:
+        settings = self._settings
         if settings.tp == 2:
             self._peer = Peer(settings, self.devices, self._died)
         replies = self._ask(m.Survey(self.vocabulary.count))
@@ -121,6 +141,9 @@ class Ranks:
             with meeting as folder:
                 self._connect(self._peer, Path(folder))
             log.info("ranks joined by %s", self.worker.group.transport)
+        if self.plan.mixed:
+            kinds = " and ".join(f"({budget.arithmetic})" for budget in self.budgets)
+            log.info("the ranks differ, %s, so rank 0 makes every choice for both", kinds)
         shares = zip(self.budgets, self.devices, strict=True)
         where = ", ".join(f"{budget.weights >> 20} MiB on {device}" for budget, device in shares)
         log.info("loading %s: %s", name, where)
@@ -129,20 +152,19 @@ class Ranks:
             reply.fingerprint for reply in self._ask(self.plan) if isinstance(reply, m.Loaded)
         ]
         self.fingerprint = hashlib.sha256(b"".join(loaded)).digest()
-        if self.worker.device.is_cuda:
-            for step in warm_up_steps(settings, self.worker.assembly, self.plan.max_context):
+
+    def _warm_up(self) -> None:
+        if self.worker.device.needs_warm_up:
+            for step in warm_up_steps(self._settings, self.worker.assembly, self.plan.max_context):
                 self.run(step)
                 self.finish()
-        seconds = time.monotonic() - started
-        log.info("ready in %.1f s with a context of %d tokens", seconds, self.plan.max_context)
 
     def _connect(self, peer: Peer, folder: Path) -> None:
-        if not self.worker.device.is_cuda:
+        if "gloo" in self.worker.device.transports:
             self._meet(peer, m.Connect("gloo", str(folder)))
             return
         if self._settings.tp_mailbox:
-            with open(os.memfd_create("capyflash-mailbox"), "rb") as file:
-                address = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            with shared_file() as address:
                 if not (refusal := self.request(m.Connect("mailbox", address))):
                     return
             log.warning("the mailbox does not work here (%s); trying NCCL", refusal.reason)
@@ -153,7 +175,7 @@ class Ranks:
                     self._meet(peer, m.Connect("nccl", str(folder / "nccl"), peer_access))
                 return
             log.warning("NCCL does not work %s peer access", "with" if peer_access else "without")
-        cure = "use --tp 1" if self._settings.tp_mailbox else "drop --no-tp-mailbox"
+        cure = "use --tp 1" if self._may_use_mailbox else "drop --no-tp-mailbox"
         raise SettingsError(f"the two GPUs cannot exchange data; {cure}")
 
     def _meet(self, peer: Peer, query: m.Connect) -> None:
@@ -178,11 +200,10 @@ class Ranks:
                 raise EngineError(reply.reason)
 
     def _in_step(self, work: Callable[..., None], *args: m.Step) -> None:
-        """GPUs take moments over any step, unless their link has hung. CPUs may take hours."""
-        peer, seconds = self._peer, self._settings.stall_timeout_seconds
-        on_gpu = self.worker.device.is_cuda
+        peer = self._peer
+        seconds = self.worker.device.step_limit(self._settings.stall_timeout_seconds)
         try:
-            with peer.heartbeat.limit(seconds) if peer and on_gpu else nullcontext():
+            with peer.heartbeat.limit(seconds) if peer else nullcontext():
                 work(*args)
         except EngineError:
             if peer and peer.dead.wait(_CAUSE_SECONDS):

@@ -7,13 +7,11 @@ import torch
 
 from capyflash.device import smi
 from capyflash.device.driver import INSTALL_DRIVER, why_torch_sees_none
-from capyflash.device.extension import kernels
+from capyflash.device.targets import OLDEST_CAPABILITY, built_targets, code_for
 from capyflash.errors import SettingsError
 from capyflash.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_CAPABILITIES = ((9, 0), (12, 0))
 
 
 def choose_devices(settings: Settings) -> list[torch.device]:
@@ -51,12 +49,18 @@ def require_usable(index: int) -> None:
             f"there is no GPU {index}: this machine has {gpu_count()}; "
             "choose others with --devices, or use --tp 1"
         )
-    if (capability := torch.cuda.get_device_capability(index)) not in _CAPABILITIES:
+    capability = torch.cuda.get_device_capability(index)
+    card = f"GPU {index} has compute capability {capability[0]}.{capability[1]}"
+    if capability < OLDEST_CAPABILITY:
         raise SettingsError(
-            f"GPU {index} has compute capability {capability[0]}.{capability[1]} and the "
-            "kernels are built for 9.0 and 12.0; choose another GPU or use --device cpu"
+            f"{card}, and the kernels need 8.0 (RTX 30) or later; "
+            "choose another GPU or use --device cpu"
         )
-    kernels()
+    if not code_for(capability, built_targets()):
+        raise SettingsError(
+            f"{card}, and this build has code only for {built_targets()}; "
+            "install again on this machine, or choose another GPU"
+        )
 
 
 def driver_problem() -> str | None:

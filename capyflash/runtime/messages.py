@@ -35,6 +35,8 @@ class Plan(Message, frozen=True):
     device_states: int = 0
     host_states: int = 0
     host_pages: int = 0
+    mixed: bool = False
+    """Whether the ranks' devices differ in their arithmetic."""
 
 
 class Store(IntEnum):
@@ -187,6 +189,8 @@ class Budget(Message, frozen=True):
     """The weights that a plain decode step reads."""
     state_bytes: int
     """One sequence's recurrent state, which a step reads and writes."""
+    arithmetic: str = ""
+    """See `Device.arithmetic`."""
 
 
 class PeakMemory(Message, frozen=True):

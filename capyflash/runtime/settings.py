@@ -58,6 +58,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     device_state_slots: int | None = None
     host_state_slots: int | None = None
     host_kv_mib: int | None = None
+    host_cache_mib: int | None = None
+    """The most that the two host tiers, snapshots and KV, may take together."""
     max_private_continuations: int | None = None
     disk_cache_dir: str | None = None
     disk_cache_gib: float | None = None
@@ -149,7 +151,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def _check_cache(self) -> None:
         _require(1 <= self.rope_yarn_factor <= 4, "--rope-yarn-factor must be 1 to 4")
-        sizes = ("device_state_slots", "host_state_slots", "host_kv_mib")
+        sizes = ("device_state_slots", "host_state_slots", "host_kv_mib", "host_cache_mib")
         for name in sizes:
             _require((getattr(self, name) or 0) >= 0, f"{_flag(name)} cannot be negative")
         if self.max_private_continuations is not None:
@@ -167,8 +169,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 self.prefix_reuse or getattr(self, name) is None,
                 f"--no-prefix-reuse conflicts with {_flag(name)}; drop one",
             )
+        none_on_host = 0 in (self.host_state_slots, self.host_cache_mib)
         _require(
-            not self.stores_files or (self.device_state_slots, self.host_state_slots) != (0, 0),
+            not (self.stores_files and self.device_state_slots == 0 and none_on_host),
             "files are restored into state slots; raise --device-state-slots or --host-state-slots",
         )
 

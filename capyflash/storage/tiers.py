@@ -1,26 +1,32 @@
 """Where one rank keeps pages and states, and the moves between those places and files."""
 
 import functools
+import logging
 
 import torch
 from torch import Tensor
 
-from capyflash.device.extension import host_bytes
+from capyflash.device.host_memory import host_bytes, pinning_is_scarce
+from capyflash.errors import SettingsError
 from capyflash.model.pools import Pools
 from capyflash.runtime import messages as m
 from capyflash.storage.records import BackgroundWriter, read_record, write_record
+
+log = logging.getLogger(__name__)
 
 
 class Storage:
     def __init__(self, pools: Pools, plan: m.Plan, rank: int):
         pages, states, device = pools.pages.memory, pools.states.memory, pools.device
         self._rank = rank
+        sizes = (plan.host_pages * pages.shape[1], plan.host_states * states.shape[1])
+        host_pages, host_states = _host_cache(sum(sizes), device).split(sizes)
         self._stores = {
             m.Store.PAGE: pages,
             m.Store.SEQUENCE: states,
             m.Store.STATE: states.new_empty(plan.device_states, states.shape[1]),
-            m.Store.HOST_PAGE: _host_rows(plan.host_pages, pages.shape[1], device),
-            m.Store.HOST_STATE: _host_rows(plan.host_states, states.shape[1], device),
+            m.Store.HOST_PAGE: host_pages.view(plan.host_pages, pages.shape[1]),
+            m.Store.HOST_STATE: host_states.view(plan.host_states, states.shape[1]),
         }
         self._swapped: dict[int, list[Tensor]] = {}
 
@@ -70,7 +76,18 @@ class Storage:
         return self._row(place).to("cpu", copy=True)
 
 
-def _host_rows(rows: int, width: int, device: torch.device) -> Tensor:
-    if not rows * width:
-        return torch.empty(rows, width, dtype=torch.uint8)
-    return host_bytes(rows * width, device).view(rows, width)
+def _host_cache(size: int, device: torch.device) -> Tensor:
+    """Pinned if it can be. Pageable memory works too, but copies to it are slower, and block."""
+    if not size:
+        return torch.empty(0, dtype=torch.uint8)
+    if pinning_is_scarce():
+        log.info("the host cache is in pageable memory, since WSL2 can pin little")
+        return torch.empty(size, dtype=torch.uint8)
+    try:
+        return host_bytes(size, device)
+    except SettingsError:
+        log.warning(
+            "cannot pin %d MiB, so the host cache is in pageable memory, which is slower",
+            size >> 20,
+        )
+        return torch.empty(size, dtype=torch.uint8)

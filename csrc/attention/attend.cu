@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   __shared__ float totals[kMergeThreads];
   release_next_kernel();
   const HeadLanes lanes;
-  const int size = op.cache.head_dim, wanted = blockIdx.x * blockDim.z + threadIdx.z;
-  const int pair = min(wanted, count - 1), row = pair / op.heads, token = row % op.width;
+  const int size = op.cache.head_dim, own_pair = blockIdx.x * blockDim.z + threadIdx.z;
+  const int pair = min(own_pair, count - 1), row = pair / op.heads, token = row % op.width;
   const size_t index = pair;
   const Span span = op.spans[row / op.width];
   const int earliest = op.first_visible(span, token) / kTileTokens,
@@ -64,7 +64,7 @@ __global__ void __launch_bounds__(kMergeThreads)
   sum = sum * (total ? __fdividef(1, total) : 0);
   if (op.cache.rotate_values) sum = lanes.hadamard(sum);
   if (gate.data) sum = Eight::of([&](int i) { return sum[i] * sigmoid(gates[i]); });
-  if (wanted < count) sum.store(out + index * size + 8 * lanes.index);
+  if (own_pair < count) sum.store(out + index * size + 8 * lanes.index);
 }
 
 }  // namespace

@@ -7,6 +7,9 @@ namespace capy {
 
 enum class Codec { kBf16, kInt8, kFp8, kInt4, kFp4, kLloyd4 };
 
+// The size of one tile's keys, or of its values.
+int plane_bytes(Codec codec, int head_dim);
+
 // A page is [heads][2 tiles][keys, values] and a tile holds 32 tokens, so one copy fetches it.
 struct KvCache {
   Rows<u8> memory;

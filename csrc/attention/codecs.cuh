@@ -32,14 +32,14 @@ struct Plane {
   }
 };
 
-__device__ inline int page_of(const KvCache& cache, int slot, int tile) {
-  return cache.table.data ? cache.table[slot][tile / 2] : tile / 2 % cache.ring_pages;
+__device__ inline int page_of(const KvCache& cache, int seq_id, int tile) {
+  return cache.table.data ? cache.table[seq_id][tile / 2] : tile / 2 % cache.ring_pages;
 }
 
-__device__ inline u8* tile_address(const KvCache& cache, int slot, int page, int head, int tile) {
+__device__ inline u8* tile_address(const KvCache& cache, int seq_id, int page, int head, int tile) {
   const int bytes = cache.tile_bytes;
   u8* start = cache.table.data ? cache.memory[page]
-                               : cache.memory[slot] + size_t(page) * cache.heads * 2 * bytes;
+                               : cache.memory[seq_id] + size_t(page) * cache.heads * 2 * bytes;
   return start + (2 * head + tile % 2) * bytes;
 }
 
@@ -132,7 +132,7 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int row, int chunk
   const int group = row * (kHeadDim / plane.group()) + int(u32(chunk) / (plane.group() / 8));
   __half2 pairs[4], scale;
   if constexpr (kCodec == Codec::kFp4) {
-    scale = __half2half2(__nv_cvt_fp8_to_halfraw(scales[group], __NV_E4M3));
+    scale = __low2half2(e4m3_pair(scales[group]));
   } else {
     scale = __half2half2(reinterpret_cast<const __half*>(scales)[group]);
   }
@@ -144,7 +144,7 @@ __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int row, int chunk
       if constexpr (kCodec == Codec::kInt8) {
         pairs[i] = minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
       } else {
-        pairs[i] = __nv_cvt_fp8x2_to_halfraw2(word >> 16 * (i % 2), __NV_E4M3);
+        pairs[i] = e4m3_pair(word >> 16 * (i % 2));
       }
     } else {
       const u32 word = reinterpret_cast<const u32*>(codes)[chunk];

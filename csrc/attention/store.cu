@@ -45,18 +45,18 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   const bool is_query = head < op.query_heads, is_value = head >= op.query_heads + cache.heads;
   const Span span = op.spans[blockIdx.y];
   const int token = blockIdx.y * gridDim.x + blockIdx.x, position = span.start + blockIdx.x;
-  const bool wanted = head < op.query_heads + 2 * cache.heads && blockIdx.x < span.count;
-  const int tile = position / kTileTokens, page = wanted ? page_of(cache, span.slot, tile) : 0;
+  const bool active = head < op.query_heads + 2 * cache.heads && blockIdx.x < span.count;
+  const int tile = position / kTileTokens, page = active ? page_of(cache, span.seq_id, tile) : 0;
   const float* gain = is_query ? op.query_gain : op.key_gain;
   const Eight gains = gain ? Eight::load(gain + 8 * lanes.index) : Eight{};
   const int half_lanes = op.frequency_count / 8;
   const Eight frequencies = Eight::load(op.frequencies + 8 * (lanes.index % half_lanes));
-  const int* offsets = wanted && op.offsets.data ? op.offsets[span.slot] + 3 * position : nullptr;
+  const int* offsets = active && op.offsets.data ? op.offsets[span.seq_id] + 3 * position : nullptr;
   const Eight positions = Eight::of([&](int i) {
     return position + (offsets ? offsets[(8 * (lanes.index % half_lanes) + i) % 3] : 0);
   });
   await_previous_kernel();
-  if (!wanted) return;
+  if (!active) return;
 
   Eight x = Eight::load(op.qkv[token] + head * size + 8 * lanes.index);
   if (!is_value) {
@@ -74,12 +74,18 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
     out[0] = pairs.x, out[4] = pairs.y, out[8] = pairs.z, out[12] = pairs.w;
     return;
   }
-  u8* address = tile_address(cache, span.slot, page, (head - op.query_heads) % cache.heads, tile);
+  u8* address = tile_address(cache, span.seq_id, page, (head - op.query_heads) % cache.heads, tile);
   encode_row({is_value ? cache.value : cache.key, size}, lanes, x,
              address + is_value * cache.key_bytes, position % kTileTokens);
 }
 
 }  // namespace
+
+int plane_bytes(Codec codec, int head_dim) {
+  const Plane plane{codec, head_dim};
+  const int scale_bytes = codec == Codec::kBf16 ? 0 : codec == Codec::kFp4 ? 1 : 2;
+  return plane.code_bytes() + kTileTokens * head_dim / plane.group() * scale_bytes;
+}
 
 void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,

@@ -2,19 +2,19 @@
 #pragma once
 
 #include "attention/attend.cuh"
+#include "common/copy.cuh"
 
 namespace capy {
 
-// Lies in shared memory itself, to spare everyone's registers.
+// The queue itself lies in shared memory, which spares every thread's registers.
 class TileQueue {
  public:
   // Holds a block-wide barrier, and awaits the previous kernel.
   __device__ void start(const Attend& op, const Share& share, u8* stages) {
     if (threadIdx.x == 0) {
-      slot_ = share.span.slot, head_ = share.kv_head;
+      seq_id_ = share.span.seq_id, head_ = share.kv_head;
       first_tile_ = share.first_tile, turns_ = share.turns;
       for (CopyBarrier& barrier : barriers_) barrier.init();
-      CopyBarrier::publish_inits();
     }
     __syncthreads();
     if (fetches()) look_up(op, 0);
@@ -23,7 +23,7 @@ class TileQueue {
     const bool early = (second_tile + 1) * kTileTokens <= share.span.start;
     if (!early) await_previous_kernel();
     if (fetches()) {
-      fence_copy_engine();
+      fence_global_for_copies();
       copy(op, stages, 0), copy(op, stages, 1);
     }
     await_previous_kernel();
@@ -46,26 +46,28 @@ class TileQueue {
  private:
   __device__ static bool fetches() { return thread_index() >= blockDim.x - 32; }
 
-  // Many at once: the block would wait a third of a turn for each.
+  // Looks up 32 turns' pages at once, since one look-up would cost the block a third of a turn.
   __device__ void look_up(const Attend& op, int first_turn) {
     const int lane = thread_index() % 32, turn = first_turn + lane;
     const int tile = first_tile_ + turn * op.splits;
     addresses_[lane] = nullptr;
     if (turn < turns_)
-      addresses_[lane] = tile_address(op.cache, slot_, page_of(op.cache, slot_, tile), head_, tile);
+      addresses_[lane] =
+          tile_address(op.cache, seq_id_, page_of(op.cache, seq_id_, tile), head_, tile);
     __syncwarp();
   }
 
   __device__ void copy(const Attend& op, u8* stages, u32 turn) {
     const u8* tile = addresses_[turn % 32];
-    if (!tile || thread_index() % 32) return;
-    barriers_[turn % 2].expect(op.cache.tile_bytes);
-    barriers_[turn % 2].copy(stages + turn % 2 * op.cache.tile_bytes, tile, op.cache.tile_bytes);
+    if (!tile) return;
+    const int bytes = op.cache.tile_bytes;
+    barriers_[turn % 2].fill(thread_index() % 32, bytes,
+                             [&](auto copy) { copy(stages + turn % 2 * bytes, tile, bytes); });
   }
 
   CopyBarrier barriers_[2];
   const u8* addresses_[32];
-  int slot_, head_, first_tile_, turns_;
+  int seq_id_, head_, first_tile_, turns_;
 };
 
 }  // namespace capy

@@ -1,8 +1,8 @@
 // Every 8-byte word carries its own one-bit flag, so data needs no fence, no second message and no
 // more than the 8-byte atomicity that PCIe gives, and it travels at full density.
 //
-// Each row (a token) has two slots, used in turn and always written whole. Use n of a row goes to
-// slot n % 2 with flag (n / 2 + 1) % 2, so what it replaces has the other flag. A rank starts use
+// Each row (a token) has two cells, used in turn and always written whole. Use n of a row goes to
+// cell n % 2 with flag (n / 2 + 1) % 2, so what it replaces has the other flag. A rank starts use
 // n + 2 only after hearing the other's n + 1, which was sent after n had been read.
 #include "comm/mailbox.h"
 #include "common/launch.cuh"
@@ -47,14 +47,14 @@ struct Channel {
   static constexpr u64 kFlag = u64(1) << kFlagBit;
   __device__ static u64 flag(u32 use) { return use & 2 ? 0 : kFlag; }
 
-  __device__ static void send(Words* slot, u32 use, Words words) {
-    store_system(slot, {words.x & ~kFlag | flag(use), words.y & ~kFlag | flag(use)});
+  __device__ static void send(Words* cell, u32 use, Words words) {
+    store_system(cell, {words.x & ~kFlag | flag(use), words.y & ~kFlag | flag(use)});
   }
 
-  __device__ static Words receive(const Mailbox& mailbox, const Words* slot, u32 use) {
+  __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use) {
     Words words;
     wait_until(mailbox, [&] {
-      words = load_system(slot);
+      words = load_system(cell);
       return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
     });
     return {words.x & ~kFlag, words.y & ~kFlag};
@@ -72,7 +72,7 @@ struct Sums : Channel<14> {
     return Eight::unpack(bits_as<uint4>(words)) * 0x1p64f;
   }
 
-  __device__ static Words* slot(uintptr_t address, int width, int row, u32 use) {
+  __device__ static Words* cell(uintptr_t address, int width, int row, u32 use) {
     return reinterpret_cast<Words*>(area(address) + 1) +
            (use % 2 * kMailboxRows + row) * (width / 8) + threadIdx.x;
   }
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
        row -= gridDim.x) {
     const u32 use = uses[row];
     own = Sums::encode(op.load_parts(row));
-    if (op.active()) Sums::send(Sums::slot(mailbox.own, width, row, use), use, own);
+    if (op.active()) Sums::send(Sums::cell(mailbox.own, width, row, use), use, own);
   }
   for (int row = blockIdx.x; row < tokens; row += gridDim.x) {
     if (row != blockIdx.x) {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
     const u32 use = uses[row];
     const Eight residual = op.load_residual(row);
     const Words peer =
-        op.active() ? Sums::receive(mailbox, Sums::slot(mailbox.peer, width, row, use), use) : own;
+        op.active() ? Sums::receive(mailbox, Sums::cell(mailbox.peer, width, row, use), use) : own;
     op.finish(row, residual + add_shares(Sums::decode(own), Sums::decode(peer)), gains);
     if (threadIdx.x == 0) uses[row] = use + 1;
   }

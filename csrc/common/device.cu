@@ -2,6 +2,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
@@ -13,6 +14,11 @@ int current_device() {
   int device;
   check(cudaGetDevice(&device));
   return device;
+}
+
+std::vector<const void*>& source_files() {
+  static std::vector<const void*> kernels;
+  return kernels;
 }
 
 // Shared memory beyond what two overlapping kernels need serves better as L1, for activations.
@@ -51,6 +57,8 @@ void check(cudaError_t status) {
 void bind_device(int index) { check(cudaSetDevice(index)); }
 void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
 
+void set_stack_bytes(size_t bytes) { check(cudaDeviceSetLimit(cudaLimitStackSize, bytes)); }
+
 Event::Event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
 Event::~Event() { cudaEventDestroy(handle_); }
 void Event::record(Stream stream) { check(cudaEventRecord(handle_, stream.handle)); }
@@ -78,12 +86,12 @@ uintptr_t allocate_pinned(size_t bytes) {
 // Runs from finalisers, where an error has nobody to go to.
 void free_pinned(uintptr_t host) { cudaFreeHost(reinterpret_cast<void*>(host)); }
 
-void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
+int prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, size_t> static_bytes;
+  static std::map<std::pair<int, const void*>, cudaFuncAttributes> known;
   const std::lock_guard lock(mutex);
   const std::pair key{current_device(), kernel};
-  if (!static_bytes.contains(key)) {
+  if (!known.contains(key)) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, kernel));
     const int most = kSharedBytesLimit - attributes.sharedSizeBytes;
@@ -93,14 +101,27 @@ void prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                                  carveout_percent()));
     }
-    static_bytes[key] = attributes.sharedSizeBytes;
+    known[key] = attributes;
   }
-  const size_t total = static_bytes[key] + dynamic_shared_bytes;
+  const cudaFuncAttributes& attributes = known[key];
+  const size_t total = attributes.sharedSizeBytes + dynamic_shared_bytes;
   if (total > kSharedBytesLimit) {
     throw std::invalid_argument("a kernel asks for " + std::to_string(total) +
-                                " bytes of shared memory; sm_120 has " +
+                                " bytes of shared memory; a GeForce card has " +
                                 std::to_string(kSharedBytesLimit));
   }
+  return attributes.ptxVersion;
+}
+
+bool register_source_file(const void* kernel) {
+  source_files().push_back(kernel);
+  return true;
+}
+
+int load_kernels() {
+  cudaFuncAttributes attributes;
+  for (const void* kernel : source_files()) check(cudaFuncGetAttributes(&attributes, kernel));
+  return attributes.ptxVersion;
 }
 
 void read_all(Ptr<const u8> data, size_t bytes, Ptr<int> sink, int blocks, size_t shared_bytes,

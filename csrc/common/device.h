@@ -5,13 +5,18 @@
 
 namespace capy {
 
-// What sm_120 allows a block, static and dynamic together. The compiler checks only the former,
-// and Hopper would allow more than twice as much.
+// What GeForce cards allow a block, static and dynamic together. The compiler checks only the
+// former, and Hopper would allow more than twice as much.
 constexpr size_t kSharedBytesLimit = 101376;
 
 void check(cudaError_t status);
 void bind_device(int index);
 void set_device_flags(unsigned flags);
+void set_stack_bytes(size_t bytes);
+
+// Has the driver choose the code for the bound device, and compile it if that is PTX. Returns the
+// target of that code, such as 86.
+int load_kernels();
 
 // A point in a stream's work. A wait refers to the latest `record` before it.
 class Event {

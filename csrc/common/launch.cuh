@@ -1,20 +1,29 @@
-// The one way that kernels are launched: as dependent launches, within sm_120's shared memory.
+// The one way that kernels are launched: within a GeForce card's shared memory, and as dependent
+// launches if their code was compiled for that.
 #pragma once
 
 #include "common/device.h"
 
 namespace capy {
 
+// Returns the target that the loaded code was compiled for, which may be older than the card.
 // Throws if the kernel would take more than kSharedBytesLimit.
-void prepare_launch(const void* kernel, size_t dynamic_shared_bytes);
+int prepare_launch(const void* kernel, size_t dynamic_shared_bytes);
+
+// Each source file's kernels are loaded together. This empty one lets `load_kernels` find them.
+bool register_source_file(const void* kernel);
+static __global__ void source_file_kernel() {}
+static const bool kRegistered =
+    register_source_file(reinterpret_cast<const void*>(source_file_kernel));
 
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream stream,
             Args... args) {
-  prepare_launch(reinterpret_cast<const void*>(kernel), shared_bytes);
+  const int target = prepare_launch(reinterpret_cast<const void*>(kernel), shared_bytes);
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream.handle, &overlap, 1};
+  const unsigned attributes = target >= kFirstTargetWithDependentLaunch;
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream.handle, &overlap, attributes};
   check(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

@@ -1,7 +1,11 @@
-// Every PTX instruction that the kernels use, named once. All exist on both sm_90 and sm_120.
+// Every PTX instruction that the kernels use, named once.
+//
+// Cards before sm_90 (RTX 30 and 40) lack dependent launch and bulk copies. Only this file and
+// `copy.cuh` know of that, so the kernels are the same on every card.
 #pragma once
 
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include <type_traits>
 
@@ -9,22 +13,36 @@
 
 namespace capy {
 
-// For register limits only: sm_120's code needs a few more registers than sm_90's.
-#if __CUDA_ARCH__ >= 1200
-#define CAPY_BY_TARGET(sm_90, sm_120) sm_120
+#ifdef __CUDA_ARCH__
+constexpr int kTarget = __CUDA_ARCH__ / 10;
 #else
-#define CAPY_BY_TARGET(sm_90, sm_120) sm_90
+constexpr int kTarget = 0;  // The host's pass compiles no device code.
+#endif
+constexpr bool kHasBulkCopies = kTarget >= 90;
+constexpr bool kHasDependentLaunch = kTarget >= kFirstTargetWithDependentLaunch;
+
+// For register limits only: the same kernel needs a few more registers on other cards than on
+// sm_90.
+#if __CUDA_ARCH__ == 900
+#define CAPY_BY_TARGET(sm_90, others) sm_90
+#else
+#define CAPY_BY_TARGET(sm_90, others) others
 #endif
 
 constexpr u32 kAllLanes = 0xffffffff;
 
-// Dependent launch. Every kernel awaits before it writes anything that is not its own, or reads
-// what the kernel before it wrote. A GEMM releases only after awaiting, so the kernels behind it
-// may read, early, anything that was written before the GEMM. A kernel that precedes a GEMM does
-// best to release after awaiting too: the GEMM's blocks then spread evenly over an empty GPU.
-__device__ inline void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+// Dependent launch lets a kernel start while the one before it still runs. Every kernel must await
+// before it writes anything that is not its own, or reads what the kernel before it wrote. A GEMM
+// releases only after awaiting, so the kernels behind it may read, early, anything that was written
+// before the GEMM. A kernel that precedes a GEMM does best to release after awaiting too: the
+// GEMM's blocks then spread evenly over an empty GPU. Without the feature, kernels simply run in
+// turn.
+__device__ inline void release_next_kernel() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.launch_dependents;");
+}
+
 __device__ inline void await_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 __device__ inline void release_and_await() {
@@ -48,70 +66,128 @@ __device__ inline void settle(float& value) { asm volatile("" : "+f"(value)); }
 
 __device__ inline u32 shared_address(const void* p) { return __cvta_generic_to_shared(p); }
 
-// Orders ordinary accesses before those of the copy engine.
-__device__ inline void fence_copy_engine() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// Bulk copies are made by a copy engine, which sees earlier reads and writes only past a fence.
+__device__ inline void fence_global_for_copies() {
+  if constexpr (kHasBulkCopies) asm volatile("fence.proxy.async;" ::: "memory");
+}
 
-// Completes a phase each time that the bytes announced by `expect` have been copied.
-class CopyBarrier {
+__device__ inline void fence_shared_for_copies() {
+  if constexpr (kHasBulkCopies) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Bytes that are read only once should leave L2 first, so that activations stay there.
+enum class Reuse { kOnce, kOften };
+
+__device__ inline u64 evict_first_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// An mbarrier. A phase ends when `arrivals` threads have arrived and all expected bytes are copied.
+class MemoryBarrier {
  public:
-  __device__ void init() {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
+  __device__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
   }
 
-  __device__ static void publish_inits() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  }
-
-  __device__ void expect(u32 bytes) {
+  __device__ void arrive_expecting(u32 bytes) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
         "r"(bytes)
         : "memory");
   }
 
-  // `shared::cta` matters: `shared::cluster` becomes a slow subroutine on sm_120.
-  __device__ void copy(void* to, const void* from, u32 bytes) {
-    asm volatile(
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-            shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(this))
-        : "memory");
+  // Arrives once all of this thread's `start_chunk_copy` calls have completed.
+  __device__ void arrive_when_copied() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
   }
 
-  // For bytes that are read once: they leave L2 first, so activations stay there.
-  __device__ void copy_once(void* to, const void* from, u32 bytes) {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile(
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-        "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(policy)
-        : "memory");
+  // `shared::cta` matters: `shared::cluster` becomes a slow subroutine on sm_120.
+  template <Reuse kReuse>
+  __device__ void start_bulk_copy(void* to, const void* from, u32 bytes) {
+    if constexpr (kReuse == Reuse::kOnce) {
+      asm volatile(
+          "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+          " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+          "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(evict_first_policy())
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+          "l"(from), "r"(bytes), "r"(shared_address(this))
+          : "memory");
+    }
   }
 
   __device__ void wait(u32 parity) {
-    asm volatile(
-        "{ .reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra again; }" ::"r"(shared_address(this)),
-        "r"(parity)
-        : "memory");
+#define CAPY_WAIT(how)                                   \
+  asm volatile(                                          \
+      "{ .reg .pred done;\n"                             \
+      "again: mbarrier." how                             \
+      ".parity.shared::cta.b64 done, [%0], %1;\n"        \
+      "@!done bra again; }" ::"r"(shared_address(this)), \
+      "r"(parity)                                        \
+      : "memory")
+    if constexpr (kHasBulkCopies) {
+      CAPY_WAIT("try_wait");
+    } else {
+      CAPY_WAIT("test_wait");
+    }
+#undef CAPY_WAIT
   }
 
  private:
   u64 state_;
 };
 
-// Four bytes from global to shared memory, without a register or a wait.
+// Sixteen bytes, or four, from global to shared memory, without a register or a wait.
+template <Reuse kReuse>
+__device__ inline void start_chunk_copy(void* to, const void* from) {
+  if constexpr (kReuse == Reuse::kOnce) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+        "l"(from), "l"(evict_first_policy())
+        : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+                 : "memory");
+  }
+}
+
 __device__ inline void start_word_copy(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
 }
 
+// Such copies can be awaited in groups: all but the thread's `kPending` latest groups, or all.
+__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ inline void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ inline void await_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Only a hint. It pays where a kernel can start early, which cards without bulk copies cannot.
 __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
+  if constexpr (kHasBulkCopies) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
+  }
+}
+
+// The two E4M3 values in the low half of `bytes`, neither of which may be NaN.
+__device__ inline __half2 e4m3_pair(u32 bytes) {
+  if constexpr (kTarget >= 89) return __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);
+  // E4M3's bits, moved to the low end of FP16's exponent, are worth value * 2^-8.
+  const u32 high = __byte_perm(bytes, 0, 0x1404);
+  const u32 tiny = (high & 0x80008000) | (high >> 1 & 0x3f803f80);
+  return __hmul2(__half2_raw{uint16_t(tiny), uint16_t(tiny >> 16)}, __half2_raw{0x5c00, 0x5c00});
 }
 
 __device__ inline uint4 load_streaming(const uint4* p) {

@@ -1,4 +1,4 @@
-// What launchers take in place of tensors. `binding.cpp` makes these from torch's.
+// What launchers take in place of tensors. `binding/tensor.h` makes these from torch's.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -14,6 +14,9 @@ using u8 = uint8_t;
 using u32 = uint32_t;
 using i64 = int64_t;
 using u64 = uint64_t;
+
+// A target is a compute capability, such as 86 for sm_86.
+constexpr int kFirstTargetWithDependentLaunch = 90;
 
 __host__ __device__ constexpr int ceil_div(int value, int unit) {
   return (value + unit - 1) / unit;
@@ -51,7 +54,7 @@ struct Parts {
 
 // One sequence's part in a pass; see `ops/batch.py`.
 struct Span {
-  int slot, start, count, commit;
+  int seq_id, start, count, commit;
 };
 
 struct Stream {

@@ -7,6 +7,7 @@ namespace capy {
 
 constexpr int kDeltaDim = 128;
 constexpr int kTaps = 4;
+constexpr int kRecordFloats = 2 * kDeltaDim + 4;
 
 struct DeltaRule {
   int key_heads, value_heads, hidden;

@@ -6,6 +6,7 @@
 //   K)
 // T and P do not depend on S, so `solve` makes them all at once. `scan` then works on the
 // transposes, where a warp's 16 rows of S never leave its registers and no warp needs another.
+#include "common/copy.cuh"
 #include "common/launch.cuh"
 #include "delta_net/rule.cuh"
 
@@ -49,7 +50,7 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
   const int channel = head * kDeltaDim + 8 * lane, first = blockIdx.y * kConvolveTokens;
   const Span span = *op.span;
   const auto history = [&](int t) {
-    return reinterpret_cast<uint4*>(history_row(op.rule, op.state, span.slot, span.start + t) +
+    return reinterpret_cast<uint4*>(history_row(op.rule, op.state, span.seq_id, span.start + t) +
                                     channel);
   };
   const auto input = [&](int t) {
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(32 * kSolveWarps)
       q[j] = *reinterpret_cast<const uint4*>(op.vectors_of(head, 0, chunk).bytes + offset);
       k[j] = *reinterpret_cast<const uint4*>(op.vectors_of(head, 1, chunk).bytes + offset);
     }
-    const auto multiply = [&](const uint4(&a)[4], float (&c)[2][4][4]) {
+    const auto multiply = [&](const uint4(&a)[4], float(&c)[2][4][4]) {
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         const int m = n / 4, j = n % 4;
@@ -193,26 +194,26 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   const Vectors* vectors[3] = {&op.vectors_of(head, 0, 0), &op.vectors_of(head, 1, 0),
                                &op.vectors_of(head, 2, 0)};
   const auto fetch = [&](int chunk) {
-    if (threadIdx.x || chunk >= op.chunks) return;
+    if (threadIdx.x >= 32 || chunk >= op.chunks) return;
     Stage& stage = stages[chunk % kScanStages];
-    CopyBarrier& barrier = barriers[chunk % kScanStages];
-    barrier.expect(sizeof(Stage));
+    barriers[chunk % kScanStages].fill(lane, sizeof(Stage), [&](auto copy) {
 #pragma unroll
-    for (int kind = 0; kind < 3; ++kind)
-      barrier.copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
-    barrier.copy(&stage.solved, &op.solved[head * op.chunks + chunk], sizeof(Solved));
+      for (int kind = 0; kind < 3; ++kind)
+        copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
+      copy(&stage.solved, &op.solved[head * op.chunks + chunk], sizeof(Solved));
+    });
   };
   if (threadIdx.x == 0) {
     for (CopyBarrier& barrier : barriers) barrier.init();
   }
   __syncthreads();
   await_previous_kernel();
-  fence_copy_engine();
+  fence_global_for_copies();
   for (int chunk = 0; chunk < kScanStages; ++chunk) fetch(chunk);
 
   using Stored = StoredMatrix<kHalf>;
   auto* matrix =
-      reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->slot, head).bytes) +
+      reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->seq_id, head).bytes) +
       (first_value + g) * kDeltaDim / 2 + t;
   float s[kDeltaDim / 8][4];
 #pragma unroll

@@ -17,6 +17,7 @@ struct Record {
   float4 key[kDeltaDim / 4], delta[kDeltaDim / 4];
   float decay, padding[3];
 };
+static_assert(sizeof(Record) == kRecordFloats * sizeof(float));
 
 struct Round {
   const bf16* x;
@@ -165,9 +166,9 @@ __global__ void CAPY_BY_TARGET(__launch_bounds__(kThreads, 2), __maxnreg__(152))
     return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane;
   };
   const auto record = [&](int t) {
-    return reinterpret_cast<Record*>(op.state.records[span.slot]) + t * rule.value_heads + head;
+    return reinterpret_cast<Record*>(op.state.records[span.seq_id]) + t * rule.value_heads + head;
   };
-  const StoredMatrix<kHalf> matrix(op.state, span.slot, head);
+  const StoredMatrix<kHalf> matrix(op.state, span.seq_id, head);
 
   if (threadIdx.x < matrix.kBytes / 4096) prefetch_to_l2(matrix.bytes + 4096 * threadIdx.x, 4096);
   if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit)
@@ -177,7 +178,7 @@ __global__ void CAPY_BY_TARGET(__launch_bounds__(kThreads, 2), __maxnreg__(152))
       tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
   const Eight constant = Eight::load(constants);
   const bf16* past =
-      history_row(rule, op.state, span.slot, span.start - (kTaps - 1) + min(tap, kTaps - 2));
+      history_row(rule, op.state, span.seq_id, span.start - (kTaps - 1) + min(tap, kTaps - 2));
   const uint4 past_input = *reinterpret_cast<const uint4*>(past + channel(kind));
   compute_gates(op, span, head, shared);
   if (team <= 3 * kTaps)
@@ -216,7 +217,7 @@ __global__ void CAPY_BY_TARGET(__launch_bounds__(kThreads, 2), __maxnreg__(152))
       const int t = first + job / 3;
       shared.inputs[(t + kTaps - 1) % kWindow][job % 3][lane] = inputs[i];
       if (job % 3 == 2 || owns_key_head) {
-        *reinterpret_cast<uint4*>(history_row(rule, op.state, span.slot, span.start + t) +
+        *reinterpret_cast<uint4*>(history_row(rule, op.state, span.seq_id, span.start + t) +
                                   channel(job % 3)) = inputs[i];
       }
     }

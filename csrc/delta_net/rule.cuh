@@ -22,9 +22,9 @@ __device__ inline int convolved_head(const DeltaRule& rule, int value_head, int 
          (kind == 2 ? value_head : value_head / (rule.value_heads / rule.key_heads));
 }
 
-__device__ inline bf16* history_row(const DeltaRule& rule, const DeltaState& state, int slot,
+__device__ inline bf16* history_row(const DeltaRule& rule, const DeltaState& state, int seq_id,
                                     int position) {
-  return state.history[slot] +
+  return state.history[seq_id] +
          (position + state.history_length) % state.history_length * rule.channels();
 }
 
@@ -35,8 +35,8 @@ class StoredMatrix {
   using Pair = std::conditional_t<kHalf, __half2, float2>;
   static constexpr int kBytes = kDeltaDim * kDeltaDim / 2 * sizeof(Pair);
 
-  __device__ StoredMatrix(const DeltaState& state, int slot, int head)
-      : bytes(state.matrix[slot] + head * kBytes) {}
+  __device__ StoredMatrix(const DeltaState& state, int seq_id, int head)
+      : bytes(state.matrix[seq_id] + head * kBytes) {}
 
   __device__ static float2 widen(Pair pair) {
     if constexpr (kHalf)

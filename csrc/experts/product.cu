@@ -74,7 +74,7 @@ struct Shape {
 
 template <class Shape, int kOctets>
 __device__ __forceinline__ void multiply(const Products& op, int expert, const int* visits,
-                                         u8* rings, CopyBarrier (*barriers)[Shape::kDepth]) {
+                                         u8* rings, CopyRing<Shape::kDepth>* copies) {
   using Product = typename Shape::template Product<kOctets>;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
   const int tile = blockIdx.x * Shape::kBlockTiles + warp / Shape::kSharers * Shape::kTiles;
@@ -95,7 +95,7 @@ __device__ __forceinline__ void multiply(const Products& op, int expert, const i
         segment.data + size_t(bank_tile - segment.first_tile) * stages * stage_bytes(F);
     Product::template multiply<F, Shape::kSharers>(
         weights, stages, sharer, stages, op.x.data, op.bank.inputs, [&](int o) { return rows[o]; },
-        lane, rings + warp * op.ring_bytes, barriers[warp], sums);
+        lane, rings + warp * op.ring_bytes, copies[warp], sums);
   });
   if constexpr (Shape::kSharers > 1) gather(sums[0], rings, op.ring_bytes);
   if (sharer == 0) write(op, visits, tile, bank_tile, sums);
@@ -106,7 +106,7 @@ template <class Shape>
 __global__ void __launch_bounds__(kWarps * 32, Shape::kSharers > 1 ? 4 : 2)
     experts_kernel(const __grid_constant__ Products op) {
   extern __shared__ __align__(128) u8 rings[];
-  __shared__ CopyBarrier barriers[kWarps][Shape::kDepth];
+  __shared__ CopyRing<Shape::kDepth> copies[kWarps];
   // The routing is just before the first product, and old enough to read early in the second.
   if (op.swiglu) await_previous_kernel();
   const int expert = op.routing.group_experts[blockIdx.y];
@@ -114,9 +114,9 @@ __global__ void __launch_bounds__(kWarps * 32, Shape::kSharers > 1 ? 4 : 2)
   if (expert < 0) return;
   // An expert's last group is often mostly empty.
   if constexpr (Shape::kOctets == 4) {
-    if (visits[16] < 0) return multiply<Shape, 2>(op, expert, visits, rings, barriers);
+    if (visits[16] < 0) return multiply<Shape, 2>(op, expert, visits, rings, copies);
   }
-  multiply<Shape, Shape::kOctets>(op, expert, visits, rings, barriers);
+  multiply<Shape, Shape::kOctets>(op, expert, visits, rings, copies);
 }
 
 template <class Shape>

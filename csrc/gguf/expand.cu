@@ -19,7 +19,7 @@ __device__ inline void store(u8* out, float4 x) {
 
 // Where the first of 16 stored rows belongs.
 __device__ inline int place_of(const Weight& weight, int row) {
-  if (!weight.woven) return row;
+  if (!weight.interleaved) return row;
   return 2 * row < weight.rows.outputs ? 2 * row : 2 * row - weight.rows.outputs + 16;
 }
 
@@ -90,9 +90,9 @@ __global__ void __launch_bounds__(128)
   release_and_await();
   const int thread = blockIdx.z * blockDim.x + threadIdx.x, slab = thread / 4;
   if (slab >= weight.rows.slabs()) return;
-  const int wanted = tokens[blockIdx.y][blockIdx.x] - first_id;
-  const bool held = wanted >= 0 && wanted < weight.rows.outputs;
-  const int source = held ? wanted : 0;
+  const int own_row = tokens[blockIdx.y][blockIdx.x] - first_id;
+  const bool held = own_row >= 0 && own_row < weight.rows.outputs;
+  const int source = held ? own_row : 0;
   out += size_t(blockIdx.y * gridDim.x + blockIdx.x) * weight.rows.inputs;
   decode_slab(weight, nullptr, source / kTileRows, slab, source % 8 * 4 + thread % 4,
               [&](int row, int column, float4 values) {
@@ -101,6 +101,11 @@ __global__ void __launch_bounds__(128)
 }
 
 }  // namespace
+
+size_t tile_bytes(int layout, int slabs) {
+  require(layout >= 0 && layout < std::size(kLayouts), "there is no gguf layout of this number");
+  return size_t(slabs) / kStageSlabs * kLayouts[layout].stage_bytes();
+}
 
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream) {
   for_each_part(weight, [&](const Weight& part, int first_row, bool plain) {
@@ -121,7 +126,7 @@ void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stre
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,
            Ptr<bf16> out, Stream stream) {
   for_each_part(weight, [](const Weight& part, int, bool plain) {
-    require(!plain && !part.woven, "an embedding cannot mix gguf blocks with other formats");
+    require(!plain && !part.interleaved, "an embedding cannot mix gguf blocks with other formats");
   });
   const dim3 grid(width, sequences, ceil_div(4 * weight.rows.slabs(), 128));
   launch(embed_kernel, grid, 128, 0, stream, weight, tokens, first_id, out);

@@ -1,7 +1,7 @@
 // The decode GEMM of ggml's block types: the plain formats' loop, with a lookup table beside it.
 //
-// For a woven weight a block has two teams of warps. Each multiplies the rows of one segment, and
-// then writes half of what both have made.
+// For an interleaved weight a block has two teams of warps. Each multiplies the rows of one
+// segment, and then writes half of what both have made.
 #include "common/launch.cuh"
 #include "gguf/layouts.cuh"
 #include "linear/block.cuh"
@@ -24,9 +24,9 @@ struct Decoder {
 
   __device__ void fetch_table(const Segment& segment, u8* to) const {
     constexpr int kBytes = Slab<kNumber>::kTableBytes;
-    if (kBytes == 0 || threadIdx.x != 0) return;
-    table_barrier->expect(kBytes);
-    table_barrier->copy(to, segment.data - kBytes, kBytes);
+    if (kBytes == 0 || threadIdx.x >= 32) return;
+    table_barrier->fill(threadIdx.x, kBytes,
+                        [&](auto copy) { copy(to, segment.data - kBytes, kBytes); });
   }
 
   __device__ void await_tables() const {
@@ -46,9 +46,10 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(168, 248)
     gguf_gemm_kernel(const __grid_constant__ Gemm gemm, int table_bytes) {
   constexpr int kTiles = Block::kRows / kTileRows;
   extern __shared__ __align__(128) u8 shared[];
-  __shared__ CopyBarrier barriers[kMostTeams][kWarps][kDepth], table_barriers[kMostTeams];
+  __shared__ CopyRing<kDepth> copies[kMostTeams][kWarps];
+  __shared__ CopyBarrier table_barriers[kMostTeams];
   __shared__ float factors[kMostTeams][Block::kRows];
-  static_assert(sizeof barriers + sizeof table_barriers + sizeof factors <= kStaticSharedBytes);
+  static_assert(sizeof copies + sizeof table_barriers + sizeof factors <= kStaticSharedBytes);
 
   const int team = __shfl_sync(kAllLanes, threadIdx.y, 0);
   const int out_tile = (blockIdx.z * blockDim.y + team) * kTiles;
@@ -56,10 +57,7 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(168, 248)
     start_word_copy(&factors[team][threadIdx.x],
                     gemm.weight.factors + out_tile * kTileRows + threadIdx.x);
   }
-  if (threadIdx.x == 0) {
-    table_barriers[team].init();
-    CopyBarrier::publish_inits();
-  }
+  if (threadIdx.x == 0) table_barriers[team].init();
   __syncthreads();
 
   u8* rings = shared + blockDim.y * table_bytes + team * kWarps * gemm.ring_bytes;
@@ -70,10 +68,10 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(168, 248)
     const Decoder<kNumber> decoder{{shared, u32(team * table_bytes)}, &table_barriers[team]};
     decoder.fetch_table(segment, shared + team * table_bytes);
     block.multiply(decoder, segment, rings + block.warp * gemm.ring_bytes,
-                   barriers[team][block.warp]);
+                   copies[team][block.warp]);
   });
 
-  // Woven rows come from the teams in turn, 16 at a time.
+  // Interleaved rows come from the teams in turn, 16 at a time.
   const int own = threadIdx.x % Block::kRows, row = team * Block::kRows + own;
   const int teams_away = row / 16 % 2 - team, rows_away = row / 32 * 16 + row % 16 - own;
   const int elsewhere = teams_away * kWarps * (gemm.ring_bytes / 4) + rows_away;
@@ -109,16 +107,15 @@ void launch_gemm(const Gemm& gemm, int teams, int parts, Stream stream) {
 
 }  // namespace
 
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
           int parts, int sms, Stream stream) {
   require(weight.rows.inputs % 32 == 0 && x.stride % 8 == 0,
           "gemm: gguf blocks need multiples of 32 columns, and rows of x multiples of 8");
-  const Epilogue kind = Epilogue(epilogue);
-  const int bytes_a_row = kind == Epilogue::kFloat ? 4 : kind == Epilogue::kBf16 ? 2 : 1;
+  const int bytes_a_row = epilogue == Epilogue::kFloat ? 4 : epilogue == Epilogue::kBf16 ? 2 : 1;
   for_each_part(weight, [&](const Weight& part, int first_row, bool plain) {
     const Rows<void> columns{static_cast<u8*>(out.data) + first_row * bytes_a_row, out.stride};
     if (plain) return capy::gemm(part.rows, x, tokens, columns, epilogue, parts, sms, stream);
-    launch_gemm({part.rows, x, tokens, columns, kind}, part.woven ? 2 : 1, parts, stream);
+    launch_gemm({part.rows, x, tokens, columns, epilogue}, part.interleaved ? 2 : 1, parts, stream);
   });
 }
 

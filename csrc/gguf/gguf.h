@@ -1,5 +1,5 @@
-// The ops of `linear/linear.h` for weights in ggml's block types, laid out as `formats/gguf_layouts.py`
-// says.
+// The ops of `linear/linear.h` for weights in ggml's block types, laid out as
+// `formats/gguf_layouts.py` says.
 #pragma once
 
 #include "linear/linear.h"
@@ -12,7 +12,7 @@ struct Weight {
   // table of a layout lies just before the segment's data.
   capy::Weight rows;
   // Whether there are two segments, whose rows take turns 16 at a time. Factors follow that order.
-  bool woven;
+  bool interleaved;
 };
 
 __host__ __device__ inline int layout_of(const Segment& segment) {
@@ -34,11 +34,14 @@ void for_each_part(const Weight& weight, Body body) {
       part.outputs += segment.tiles * kTileRows;
     }
     if (next == all.segment_count) part.outputs = all.outputs - first_row;
-    body(Weight{part, weight.woven}, first_row, plain);
+    body(Weight{part, weight.interleaved}, first_row, plain);
   }
 }
 
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+// The size of 32 rows in this layout.
+size_t tile_bytes(int layout, int slabs);
+
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
           int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);

@@ -35,7 +35,7 @@ struct Block {
 
   template <class Decoder>
   __device__ __forceinline__ void multiply(Decoder decoder, const Segment& segment, u8* ring,
-                                           CopyBarrier* barriers) {
+                                           CopyRing<kDepth>& copies) {
     const int stages = gemm.weight.slabs() / Decoder::kSlabs;
     const int first = stages * blockIdx.y / gridDim.y + warp;
     const int stop = stages * (blockIdx.y + 1) / gridDim.y;
@@ -49,7 +49,7 @@ struct Block {
     // The norm of several tokens' parts does better to find the GPU empty: 2% of an MTP round.
     const bool releases_late = kOctets == 1 && gridDim.y > 1 && gemm.tokens > 1;
     Product::template stream<kWarps>(decoder, weights, stages, first, stop, gemm.x.data,
-                                     gemm.weight.inputs, row_of, lane, ring, barriers, sums,
+                                     gemm.weight.inputs, row_of, lane, ring, copies, sums,
                                      !releases_late);
     if (releases_late) release_next_kernel();
   }

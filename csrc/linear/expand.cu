@@ -81,9 +81,9 @@ __global__ void __launch_bounds__(128)
   release_and_await();
   const int thread = blockIdx.z * blockDim.x + threadIdx.x, slab = thread / 4;
   if (slab >= weight.slabs()) return;
-  const int wanted = tokens[blockIdx.y][blockIdx.x] - first_id;
-  const bool held = wanted >= 0 && wanted < weight.outputs;
-  const int source = held ? wanted : 0;
+  const int own_row = tokens[blockIdx.y][blockIdx.x] - first_id;
+  const bool held = own_row >= 0 && own_row < weight.outputs;
+  const int source = held ? own_row : 0;
   out += size_t(blockIdx.y * gridDim.x + blockIdx.x) * weight.inputs;
   decode_slab(weight, nullptr, source / kTileRows, slab, source % 8 * 4 + thread % 4,
               [&](int row, int column, const Eight& values) {
@@ -124,6 +124,8 @@ __global__ void swiglu_kernel(const bf16* gate_up, bf16* out, i64 outputs) {
 }
 
 }  // namespace
+
+size_t tile_bytes(Format format, int slabs) { return size_t(slabs) * slab_bytes(format); }
 
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream) {
   launch_expand(weight, nullptr, out.data, stream);

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kWarps * 32, CAPY_BY_TARGET(kBlocksPerSm,
                                                               kBlocksPerSm - (Block::kTokens > 16)))
     gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
-  __shared__ CopyBarrier barriers[kWarps][kDepth];
+  __shared__ CopyRing<kDepth> copies[kWarps];
   __shared__ float factors[Block::kRows];
   if (threadIdx.x < Block::kRows)
     start_word_copy(&factors[threadIdx.x],
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kWarps * 32, CAPY_BY_TARGET(kBlocksPerSm,
   const Segment& segment = segment_of(gemm.weight, block.first_tile);
   with_format(segment.format, [&]<Format F>() {
     block.multiply(PlainDecoder<F>{}, segment, rings + block.warp * gemm.ring_bytes,
-                   barriers[block.warp]);
+                   copies[block.warp]);
   });
   block.finish(rings, factors);
 }
@@ -39,10 +39,10 @@ void launch_gemm(Gemm gemm, int parts, Stream stream) {
 
 }  // namespace
 
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
           int parts, int sms, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
-  const Gemm gemm{weight, x, tokens, out, Epilogue(epilogue)};
+  const Gemm gemm{weight, x, tokens, out, epilogue};
   if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
   if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.

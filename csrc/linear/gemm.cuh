@@ -1,12 +1,13 @@
 // One warp's product of a few tokens with packed weights, at the speed of reading the weights.
 //
 // Weights are the MMA's A operand and tokens its 8 columns. The warp feeds itself from a private
-// ring in shared memory, filled by the copy engine, so the main loop has no block-wide barrier and
-// loads of activations do not queue behind DRAM. The ring fills while the previous kernel runs.
+// ring in shared memory, so the main loop has no block-wide barrier. With dependent launch, the
+// ring fills while the previous kernel still runs.
 #pragma once
 
 #include <algorithm>
 
+#include "common/copy.cuh"
 #include "linear/formats.cuh"
 
 namespace capy {
@@ -56,25 +57,22 @@ struct WarpProduct {
   __device__ __forceinline__ static void stream(Decoder decoder, const u8* weights, int stages,
                                                 int first, int stop, const bf16* const& x,
                                                 const int& columns, RowOf row_of, int lane,
-                                                u8* ring, CopyBarrier* barriers, Sums& sums,
+                                                u8* ring, CopyRing<kDepth>& copies, Sums& sums,
                                                 bool releases = true) {
     constexpr int kSlabs = Decoder::kSlabs, kBytes = Decoder::kStageBytes;
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
                   kTurns = ceil_div(kAhead, kSlabs);
-    const auto fetch = [&](int stage, int slot) {
-      if (stage >= stop) return;
-      barriers[slot].expect(kTiles * kBytes);
+    const auto fetch = [&](int stage, int buffer) {
+      if (stage >= stop) return copies.skip();
+      copies.fill(buffer, lane, kTiles * kBytes, [&](auto copy) {
 #pragma unroll
-      for (int t = 0; t < kTiles; ++t) {
-        barriers[slot].copy_once(ring + (slot * kTiles + t) * kBytes,
-                                 weights + (t * stages + stage) * kBytes, kBytes);
-      }
+        for (int t = 0; t < kTiles; ++t)
+          copy(ring + (buffer * kTiles + t) * kBytes, weights + (t * stages + stage) * kBytes,
+               kBytes);
+      });
     };
-    if (lane == 0) {
-      for (int slot = 0; slot < kDepth; ++slot) barriers[slot].init();
-      CopyBarrier::publish_inits();
-      for (int slot = 0; slot < kDepth; ++slot) fetch(first + slot * kStep, slot);
-    }
+    copies.init(lane);
+    for (int buffer = 0; buffer < kDepth; ++buffer) fetch(first + buffer * kStep, buffer);
     __syncwarp();
     await_previous_kernel();
     if (releases) release_next_kernel();
@@ -94,20 +92,22 @@ struct WarpProduct {
     for (int stage = first; stage < stop;) {
 #pragma unroll
       for (int turn = 0; turn < kTurns && stage < stop; ++turn, stage += kStep) {
-        const int slot = kTurns == kDepth ? turn : u32(stage - first) / kStep % kDepth;
-        barriers[slot].wait(u32(stage - first) / (kDepth * kStep) % 2);
+        const int buffer = kTurns == kDepth ? turn : u32(stage - first) / kStep % kDepth;
+        copies.wait(buffer, u32(stage - first) / (kDepth * kStep) % 2);
         // Unrolled, the widest shape decodes so far ahead that it spills on sm_120.
 #pragma unroll(kAhead > 1 ? kSlabs : 1)
         for (int s = 0; s < kSlabs; ++s) {
           Inputs& b = inputs[(turn * kSlabs + s) % kAhead];
 #pragma unroll
           for (int t = 0; t < kTiles; ++t) {
-            accumulate(decoder.slab(ring + (slot * kTiles + t) * kBytes, s, lane), b, sums[t]);
+            accumulate(decoder.slab(ring + (buffer * kTiles + t) * kBytes, s, lane), b, sums[t]);
           }
-          load(stage, s + kAhead, b);
+          if (s + 1 < kSlabs) load(stage, s + kAhead, b);
         }
         __syncwarp();
-        if (lane == 0) fetch(stage + kDepth * kStep, slot);
+        fetch(stage + kDepth * kStep, buffer);
+        // After the refill, whose fence would wait for this load.
+        load(stage, kSlabs - 1 + kAhead, inputs[(turn * kSlabs + kSlabs - 1) % kAhead]);
       }
     }
   }

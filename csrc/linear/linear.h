@@ -1,4 +1,5 @@
-// Products with packed weights. Contracts are in `ops/linear.py`, the layout in `formats/packing.py`.
+// Products with packed weights. Contracts are in `ops/linear.py`, the layout in
+// `formats/packing.py`.
 #pragma once
 
 #include "common/views.h"
@@ -29,8 +30,11 @@ struct Weight {
   __host__ __device__ int tiles() const { return ceil_div(outputs, kTileRows); }
 };
 
+// The size of 32 rows in this format.
+size_t tile_bytes(Format format, int slabs);
+
 // `out` has `parts * tokens` rows, of the type that the epilogue writes.
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, int epilogue,
+void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
           int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 // To E4M3: row r of the weight divided by `scales[r]`, or each row of x by a scale found for it.

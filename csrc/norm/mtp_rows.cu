@@ -6,11 +6,11 @@
 namespace capy {
 namespace {
 
-// Grid: a sequence's tokens, sequences. With spans, a row of `hidden` is a slot.
+// Grid: a sequence's tokens, sequences. With spans, `hidden` has a row for each seq_id.
 __global__ void __launch_bounds__(1024)
     join_kernel(AddNorm op, const bf16* left, Rows<const bf16> hidden, const Span* spans) {
   const Eight gains = op.load_gain();
-  const int row = spans ? spans[blockIdx.y].slot : blockIdx.y, width = op.parts.width;
+  const int row = spans ? spans[blockIdx.y].seq_id : blockIdx.y, width = op.parts.width;
   await_previous_kernel();
   release_next_kernel();
   const size_t token = blockIdx.y * gridDim.x + blockIdx.x;
@@ -31,10 +31,10 @@ __global__ void __launch_bounds__(1024)
 
 // Grid: a sequence's tokens, sequences.
 __global__ void __launch_bounds__(1024)
-    to_slots_kernel(const uint4* x, const Span* spans, Rows<bf16> slots) {
+    save_rows_kernel(const uint4* x, const Span* spans, Rows<bf16> states) {
   release_and_await();
   const int within = blockIdx.x * blockDim.x + threadIdx.x;
-  reinterpret_cast<uint4*>(slots[spans[blockIdx.y].slot])[within] =
+  reinterpret_cast<uint4*>(states[spans[blockIdx.y].seq_id])[within] =
       x[blockIdx.y * gridDim.x * blockDim.x + within];
 }
 
@@ -53,10 +53,10 @@ void last_rows(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int widt
          spans, width, reinterpret_cast<uint4*>(out.data));
 }
 
-void to_slots(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int width, int size,
-              Rows<bf16> slots, Stream stream) {
-  launch(to_slots_kernel, dim3(width, sequences), size / 8, 0, stream,
-         reinterpret_cast<const uint4*>(x.data), spans, slots);
+void save_rows(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int width, int size,
+               Rows<bf16> states, Stream stream) {
+  launch(save_rows_kernel, dim3(width, sequences), size / 8, 0, stream,
+         reinterpret_cast<const uint4*>(x.data), spans, states);
 }
 
 }  // namespace capy

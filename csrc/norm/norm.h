@@ -17,7 +17,7 @@ void join_normed(Ptr<const bf16> left, Rows<const bf16> hidden, Ptr<const Span> 
                  Ptr<float> scratch, Ptr<bf16> out, Stream stream);
 void last_rows(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int width, int size,
                Ptr<bf16> out, Stream stream);
-void to_slots(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int width, int size,
-              Rows<bf16> slots, Stream stream);
+void save_rows(Ptr<const bf16> x, Ptr<const Span> spans, int sequences, int width, int size,
+               Rows<bf16> states, Stream stream);
 
 }  // namespace capy

@@ -10,7 +10,6 @@ namespace capy {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps;
-constexpr int kScaleRows = 128;
 constexpr float kLargestCode = 6, kLargestScale = 448;
 
 // Scales lie in tiles of 128 rows by 4 groups.

@@ -5,7 +5,7 @@
 namespace capy {
 namespace {
 
-constexpr int kThreads = 256, kPerThread = 16, kSliceLogits = kThreads * kPerThread;
+constexpr int kThreads = 256, kPerThread = kSliceLogits / kThreads;
 
 // Writes the block's `count` largest, one after another. `count` is small: 1 if greedy, often 20.
 __device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int count,
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
   if (!raw_top_k && (rule.presence_penalty || rule.frequency_penalty)) {
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i)
-      counts[i] = draws.counts[draw.slot][min(id[i], token_count - 1)];
+      counts[i] = draws.counts[draw.seq_id][min(id[i], token_count - 1)];
     for (int column = 1; column <= draw.column; ++column) {
       const int draft = draws.tokens[draw.sequence][column];
 #pragma unroll
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kThreads)
 __global__ void count_outputs_kernel(Rows<int> counts, const Span* spans, Rows<const int> tokens) {
   release_and_await();
   const int token = tokens[blockIdx.x][threadIdx.x];
-  if (token >= 0) atomicAdd(&counts[spans[blockIdx.x].slot][token], 1);
+  if (token >= 0) atomicAdd(&counts[spans[blockIdx.x].seq_id][token], 1);
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ void count_outputs(Rows<int> counts, Ptr<const Span> spans, Rows<const int> toke
 void top_candidates(Rows<const float> logits, Ptr<const int> ids, int width, int token_count,
                     const Draws& draws, int raw_top_k, Ptr<i64> slices, Ptr<i64> out,
                     Stream stream) {
-  const int rows = draws.sequences * draws.columns, slice_count = ceil_div(width, kSliceLogits);
+  const int rows = draws.rows(), slice_count = ceil_div(width, kSliceLogits);
   require(slice_count * kCandidates <= kSliceLogits,
           "top_candidates: a rank holds at most 262144 tokens");
   launch(slice_kernel, dim3(slice_count, rows), kThreads, 0, stream, logits, ids, width,

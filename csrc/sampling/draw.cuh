@@ -34,16 +34,18 @@ struct Rule {
   }
 };
 
+static_assert(sizeof(Rule) == kRuleFloats * sizeof(float));
+
 // What one row of logits is for.
 struct Draw {
-  int sequence, column, slot, position;
+  int sequence, column, seq_id, position;
   Rule rule;
 
   __device__ Draw(const Draws& draws, int row)
       : sequence(row / draws.columns), column(draws.first_column + row % draws.columns) {
     const Span span = draws.spans[sequence];
-    slot = span.slot, position = span.start + column + 1;
-    rule = *reinterpret_cast<const Rule*>(draws.rules[slot]);
+    seq_id = span.seq_id, position = span.start + column + 1;
+    rule = *reinterpret_cast<const Rule*>(draws.rules[seq_id]);
   }
 };
 

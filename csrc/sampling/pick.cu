@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kAll)
   const Rule& rule = draw.rule;
   await_previous_kernel();
   int& token = out[draw.sequence][draw.column - draws.first_column];
-  const bool wanted = token < 0;
+  const bool unfilled = token < 0;
   merge(candidates, ranks, gridDim.x, blockIdx.x, sorted);
 
   const int i = threadIdx.x, top_k = rule.top_k;
@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kAll)
     __syncthreads();
     chosen = id_of(max(winners[0], winners[1]));
   }
-  if (i == 0 && wanted) token = id_of(sorted[chosen]);
+  if (i == 0 && unfilled) token = id_of(sorted[chosen]);
 }
 
 // A block to each sequence, a warp to each candidate.
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   int previous = tokens[draws.first_column];
   for (int row = blockIdx.x * draws.columns; row < (blockIdx.x + 1) * draws.columns; ++row) {
     const Draw draw(draws, row);
-    const int given = tokens[draw.column + 1];
+    const int host_draft = tokens[draw.column + 1];
     for (int r = threadIdx.x; r < size; r += kSelectThreads) {
       context[r] = float(predecessor[size_t(previous) * size + r]) * sum_one(hidden, row, r);
     }
@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kSelectThreads)
     }
     __syncthreads();
     const int best = id_of(warp_best(scores[lane % top_k]));
-    previous = given < 0 ? best : given;
+    previous = host_draft < 0 ? best : host_draft;
     if (threadIdx.x == 0) tokens[draw.column + 1] = previous;
   }
 }
@@ -106,8 +106,7 @@ __global__ void __launch_bounds__(kSelectThreads)
 
 void pick(Ptr<const i64> candidates, int ranks, const Draws& draws, Rows<int> out, Stream stream) {
   require(ranks <= 2, "pick: at most two ranks");
-  launch(pick_kernel, draws.sequences * draws.columns, kAll, 0, stream, candidates, ranks, draws,
-         out);
+  launch(pick_kernel, draws.rows(), kAll, 0, stream, candidates, ranks, draws, out);
 }
 
 void select_drafts(Ptr<const i64> candidates, int ranks, Parts hidden, Ptr<const bf16> predecessor,

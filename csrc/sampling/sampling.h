@@ -6,6 +6,8 @@
 namespace capy {
 
 constexpr int kCandidates = 64;
+constexpr int kSliceLogits = 4096;
+constexpr int kRuleFloats = 8;
 
 struct Draws {
   Rows<const float> rules;
@@ -14,6 +16,8 @@ struct Draws {
   int sequences;
   Rows<int> tokens;
   int first_column, columns;
+
+  int rows() const { return sequences * columns; }
 };
 
 void count_outputs(Rows<int> counts, Ptr<const Span> spans, Rows<const int> tokens, int sequences,

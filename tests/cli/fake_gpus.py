@@ -52,4 +52,4 @@ def install(monkeypatch, folder, cards, apps=""):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: cards[index].capability)
-    monkeypatch.setattr(devices, "kernels", lambda: None)
+    monkeypatch.setattr(devices, "built_targets", lambda: "89-real 120a-real")

@@ -73,7 +73,7 @@ def test_two_good_cards(examined):
         (card(link="4, 5, 4, 16"), "GPU 1: link", "warning", "slot wired to the CPU"),
         (card(link="[N/A], [N/A], [N/A], [N/A]"), "GPU 1: link", "skipped", ""),
         (card(free=9000), "GPU 1", "warning", "other programs"),
-        (card(capability=(8, 9)), "GPU 1", "failed", "choose another GPU"),
+        (card(capability=(7, 5)), "GPU 1", "failed", "choose another GPU"),
         (card(driver="570.86"), "driver", "warning", "580 or later"),
     ],
 )

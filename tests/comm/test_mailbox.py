@@ -1,11 +1,10 @@
 """Both ranks as two streams of one process, where they really run at the same time."""
 
-import os
-
 import pytest
 import torch
 
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.device.host_memory import shared_file
 from capyflash.errors import EngineError
 from capyflash.ops.norm import Norm, add_norm
 
@@ -15,8 +14,8 @@ WIDTH = 5120
 
 @pytest.fixture
 def groups():
-    with open(os.memfd_create("mailbox"), "rb") as file:
-        memory = HostMemory(f"/proc/self/fd/{file.fileno()}", WIDTH, 600 * 2 * WIDTH)
+    with shared_file() as path:
+        memory = HostMemory(path, WIDTH, 600 * 2 * WIDTH)
     # Loading a kernel waits for running ones, which here would be waiting for it.
     alone = MailboxGroup(0, memory, looped_back=True)
     norm = Norm(torch.ones(WIDTH, device="cuda"), 1e-6)

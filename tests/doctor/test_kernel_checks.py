@@ -11,7 +11,8 @@ from capyflash.doctor.pinning import locked_memory
 
 GPU = torch.device("cuda", 0)
 WITHOUT_A_TORCH_VERSION = {
-    *("bind_device", "set_device_flags", "allocate_pinned", "free_pinned"),  # no kernels
+    *("bind_device", "set_device_flags", "set_stack_bytes", "load_kernels"),  # no kernels
+    *("allocate_pinned", "free_pinned"),
     "read_all",  # only reads, to time the memory
 }
 
@@ -24,9 +25,10 @@ def lacks_tensor_cores_for(family):
 @pytest.mark.emulated
 def test_every_bound_kernel_is_compared(monkeypatch):
     unused = {name for name, value in vars(kernels()).items() if callable(value)}
+    unused -= {"Format", "Epilogue", "Codec"}
 
     def watch(name, bound):
-        monkeypatch.setattr(kernels(), name, lambda *args: unused.discard(name) or bound(*args))
+        monkeypatch.setattr(kernels(), name, lambda **args: unused.discard(name) or bound(**args))
 
     for name in [*unused]:
         watch(name, getattr(kernels(), name))
@@ -50,8 +52,8 @@ def test_every_comparison_passes(family):
 def test_a_wrong_kernel_is_named(monkeypatch):
     right = kernels().add_norm
 
-    def without_residual(parts, peer, residual, *rest):
-        right(parts, peer, None, *rest)
+    def without_residual(**args):
+        right(**args | {"residual": None})
 
     monkeypatch.setattr(kernels(), "add_norm", without_residual)
     verdict = judge_family("norms", GPU)

@@ -51,8 +51,9 @@ def recipe(names):
         "rule compile\n  command = c++ $flags -MMD -MF $out.d -x c++ -c $in -o $out",
         "  depfile = $out.d",
         "rule link\n  command = c++ $flags -shared $in -o $out",
-        *(f"build {unit}.o: compile {unit}" for unit in units if unit != "binding.cpp"),
-        "build binding.cpp.o: compile binding.cpp\n  flags = $flags -O0 -fno-sanitize=alignment",
+        *(f"build {unit}.o: compile {unit}" for unit in units if unit != "binding/module.cpp"),
+        "build binding/module.cpp.o: compile binding/module.cpp",
+        "  flags = $flags -O0 -fno-sanitize=alignment -DCAPY_TARGETS='\"90\"'",
         "build _C.so: link " + " ".join(f"{unit}.o" for unit in units),
     ]
     return "\n".join(lines) + "\n"

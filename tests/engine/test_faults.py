@@ -10,6 +10,7 @@ import weakref
 import pytest
 import torch
 
+from capyflash.comm.mailbox import MailboxGroup
 from capyflash.engine.request import Request
 from capyflash.errors import EngineError, RequestError, SettingsError
 from capyflash.ranks.heartbeat import Heartbeat, Stall
@@ -25,6 +26,7 @@ def model(tmp_path_factory):
     return tiny_models.write_qwen(tmp_path_factory.mktemp("qwen"))
 
 
+@pytest.mark.kills_a_rank
 @setups("gpu-mailbox", "gpu-nccl")
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_gpu_rank_fails_the_reply_and_sends_no_wrong_token(model, setup, fault):
@@ -43,6 +45,26 @@ def test_a_lost_gpu_rank_fails_the_reply_and_sends_no_wrong_token(model, setup, 
         with pytest.raises(EngineError):
             reply.wait()
         assert reply.tokens == expected[: len(reply.tokens)]
+
+
+@pytest.mark.kills_a_rank
+@setups("gpu-mailbox")
+def test_a_mailbox_that_hangs_in_its_first_graph_gives_way_to_nccl(
+    model, setup, monkeypatch, caplog
+):
+    with start(model, **setup) as core:
+        expected = generate(core, [1, 2, 3], 8).tokens
+    gather = MailboxGroup.gather
+
+    def twice_in_a_graph(group, x):
+        if torch.cuda.is_current_stream_capturing():
+            gather(group, x)  # The other rank never answers the extra exchange.
+        return gather(group, x)
+
+    monkeypatch.setattr(MailboxGroup, "gather", twice_in_a_graph)
+    with start(model, stall_timeout_seconds=6, **setup) as core:
+        assert core.transport == "nccl" and "starting again over NCCL" in caplog.text
+        assert generate(core, [1, 2, 3], 8).tokens == expected
 
 
 def test_a_rank_that_freezes_fails_a_query_and_stops_the_engine(model):

@@ -17,11 +17,13 @@ from tests.driver import as_row, generate, on_gpu, setups, start
 MIB = 1 << 20
 
 
-def plan(free, devices=("a", "b"), **settings):
+def plan(free, devices=("a", "b"), host_free=1 << 20, **settings):
     budgets = [
         Budget("card", f * MIB, 8000 * MIB, 500 * MIB, 80 * MIB, 75 * MIB, MIB, 0, 0) for f in free
     ]
-    return make_plan(Settings(model="", tp=2, **settings), 262144, budgets, devices, 1 << 40)
+    return make_plan(
+        Settings(model="", tp=2, **settings), 262144, budgets, devices, host_free * MIB
+    )
 
 
 def test_an_automatic_cache_is_sized_by_the_fuller_card():
@@ -30,6 +32,18 @@ def test_an_automatic_cache_is_sized_by_the_fuller_card():
     assert plan((30000, 30000)).max_context == 262144
     assert plan((30000, 30000), max_concurrency=3).pages == 3 * 4096
     assert plan((24000, 24000), devices=("a", "a")).pages == (24000 - 2 * fixed + 1024) // 2
+
+
+def test_the_host_cache_keeps_to_its_budget_and_to_the_free_memory(caplog):
+    def host_mib(**settings):
+        made = plan((16000, 16000), max_context=4096, **settings)
+        return made.host_states * 150, made.host_pages * 2
+
+    assert host_mib(host_cache_mib=8192) == (1200, 6992)
+    assert host_mib(host_cache_mib=1000, host_state_slots=8, host_kv_mib=8192) == (450, 550)
+    assert host_mib(host_cache_mib=0) == (0, 0) and not caplog.text
+    assert host_mib(host_free=4000, host_state_slots=8, host_kv_mib=8192) == (1200, 1800)
+    assert "shrinking it to 3000 MiB" in caplog.text
 
 
 def test_what_does_not_fit_is_refused_with_a_setting_that_does():

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny_models
-from tests.capy_tiny import drafted_cases, select_cases
+from tests.capy_tiny import drafted_cases
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
 
 FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
@@ -18,10 +18,8 @@ GPU_TOLERANCE = 0.2
 
 @setups()
 def test_capy_tiny(capy_tiny, setup):
-    if "tp" in setup and on_gpu(setup):  # Two ranks on one card take turns, so replies are short.
-        cases = select_cases(lambda c: "speculative" in c and len(c["greedy_ids"]) < 20).values()
-    else:  # Two ranks on a CPU leave out the 8k prompt, which shows no more than the 4k one.
-        cases = drafted_cases(5000 if "tp" in setup else 10_000).values()
+    # Two ranks on a CPU leave out the 8k prompt, which shows no more than the 4k one.
+    cases = drafted_cases(5000 if "tp" in setup and not on_gpu(setup) else 10_000).values()
     limits = {"max_context": 8448, "kv_capacity": 16384, "max_pending_requests": 64}
     with start(capy_tiny / "model", max_concurrency=8, **limits, **setup) as core:
         replies = [submit(core, case["prompt_ids"], len(case["greedy_ids"])) for case in cases]

@@ -57,7 +57,7 @@ def record_rounds(core):
 def test_drafts_are_those_of_the_reference(capy_tiny, spec, setup):
     # On a CPU the long prompts only take time: 1k is already far past DFlash's window.
     chosen = drafted_cases(10_000 if on_gpu(setup) else 2048)
-    if "tp" in setup:
+    if "tp" in setup and not on_gpu(setup):
         chosen = {name: chosen[name] for name in TWO_RANK_CASES}
     tokens = rounds = expected_rounds = 0
     with start(capy_tiny / "model", max_context=8448, **drafting(capy_tiny, spec), **setup) as core:
@@ -160,14 +160,13 @@ VARIANTS = [
 
 @setups()
 def test_text_is_that_of_plain_decoding(capy_tiny, cases, setup):
-    # Two ranks are slow on one card or two cores, so they run fewer variants, all as batches.
-    variants = (
-        VARIANTS[4:5] if "tp_mailbox" in setup else VARIANTS[2:5] if "tp" in setup else VARIANTS
-    )
-    batching = itertools.cycle((True,) if "tp" in setup else (True, False))
+    # Two ranks are slow on two cores, so there they run fewer variants, all as batches.
+    slow = "tp" in setup and not on_gpu(setup)
+    variants = VARIANTS[2:5] if slow else VARIANTS
+    batching = itertools.cycle((True,) if slow else (True, False))
     room = {"max_concurrency": 6, "kv_capacity": 8192}
     with start(capy_tiny / "model", **room, **setup) as core:
-        plain = mixed_requests(core, cases, 200, together="tp" in setup)
+        plain = mixed_requests(core, cases, 200, together=slow)
     assert plain[0].token_ids[:150] != cases["story_a"]["greedy_ids"][:150]
     for (spec, settings), together in zip(variants, batching, strict=False):
         settings = drafting(capy_tiny, spec, **room, **settings)

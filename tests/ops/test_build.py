@@ -8,6 +8,8 @@ import subprocess
 
 import pytest
 
+from capyflash.device.targets import built_targets
+
 GEMM_OF_32_TOKENS = re.compile(r"gemm_kernel.*BlockILi\dELi4E")
 
 
@@ -19,9 +21,11 @@ def cuobjdump():
     return next(file.locate() for file in files if file.name == "cuobjdump")
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_120a"])
+@pytest.mark.parametrize("target", ["sm_86", "sm_89", "sm_90", "sm_120a"])
 def test_no_decode_kernel_spills(target):
     extension = importlib.util.find_spec("capyflash._C") or pytest.skip("no extension is built")
+    if not re.search(rf"\b{target[3:]}(-real| |$)", built_targets()):
+        pytest.skip(f"this build has no binary for {target}")
     command = [cuobjdump(), "--dump-resource-usage", extension.origin]
     sections = subprocess.check_output(command, text=True).split("arch = ")
     usage = "".join(section for section in sections if section.split()[0] == target)

@@ -51,9 +51,9 @@ def test_ragged_mixed_formats_in_one_launch():
 @gpu
 def test_launches_stay_within_the_shared_memory_of_sm_120():
     data, sink = torch.zeros(64, dtype=torch.uint8, device=GPU), torch.zeros(1, device=GPU).int()
-    kernels().read_all(data, 64, sink, 1, 101376, stream())
+    kernels().read_all(data, sink, 1, 101376, stream())
     with pytest.raises(ValueError, match="101377 bytes of shared memory"):
-        kernels().read_all(data, 64, sink, 1, 101377, stream())
+        kernels().read_all(data, sink, 1, 101377, stream())
 
 
 @pytest.mark.parametrize("sms", [36, 70, 84, 132, 170])

@@ -49,8 +49,7 @@ def swiglu_and_embedding(format: Format, rows: int, columns: int) -> Iterator[De
     for tokens in (3, 20, _PREFILL_TOKENS):
         x = _inputs(tokens, columns) / 16
         gate, up = (x.float() @ values.T).view(tokens, -1, 2, GATE_INTERLEAVE).unbind(2)
-        with expanded((weight,), tokens):
-            got = linear_swiglu(x, weight)
+        got = linear_swiglu(x, expanded(weight, tokens))
         yield near(f"SwiGLU of {tokens} tokens", got, (F.silu(gate) * up).flatten(1), 1e-2)
 
     ids = torch.arange(-1, rows + 127, dtype=torch.int32, device=GPU).view(4, -1)[:, :-3]

@@ -6,7 +6,7 @@ import torch
 
 from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import CPU, GPU, activations, batch_of, normal
-from capyflash.ops.mtp_rows import join_normed, last_rows, to_slots
+from capyflash.ops.mtp_rows import join_normed, last_rows, save_rows
 from capyflash.ops.norm import Norm
 
 
@@ -18,7 +18,7 @@ def moves(size: int) -> Iterator[Deviation]:
         x, beside, whole = (activations(t.clone(), device) for t in (rows, left, memory))
         norm, states = Norm(gain.to(device), 1e-6), whole[:, 1]
         joined = torch.cat((join_normed(beside, x, norm), join_normed(beside, states, norm, batch)))
-        to_slots(x, batch, states)
+        save_rows(x, batch, states)
         results.append((joined, last_rows(x, batch).float(), whole.float()))
     want, got = results
     yield near("joined", got[0], want[0], 4e-3)

@@ -1,12 +1,12 @@
 """The residual's norm, alone and fused with the mailbox, and the drafter's convolution."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing
 
 import torch
 
 from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.device.host_memory import shared_file
 from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import GPU, activations, normal
 from capyflash.ops.batch import MAX_ROUND_TOKENS
@@ -44,8 +44,8 @@ def convolution(hidden: int) -> Iterator[Deviation]:
 def looped_back_mailbox(width: int) -> Iterator[Deviation]:
     """One rank that reads its own share as the other's. The transports' check uses two."""
     bulk_tokens = MAX_ROUND_TOKENS + 1
-    with open(os.memfd_create("capyflash-mailbox"), "rb") as file:
-        memory = HostMemory(f"/proc/self/fd/{file.fileno()}", width, 2 * bulk_tokens * width)
+    with shared_file() as path:
+        memory = HostMemory(path, width, 2 * bulk_tokens * width)
     with closing(MailboxGroup(0, memory, looped_back=True)) as group:
         gain = normal(width)
         for tokens in (1, 7, 7, bulk_tokens):

@@ -30,8 +30,9 @@ def fp8_prefill(format: Format, rows: int, columns: int) -> Iterator[Deviation]:
     weight.lossy = fp8 = Fp8Prefill(weight)
     held = fp8.codes().float() * fp8.scales[:, None]
     yield near("rounded weights", held, matrix.decode(), 1e-6 if format is Format.FP8 else 0.03)
-    with expanded((weight,), len(x)):
-        yield near("product", linear(x, weight), round_to_fp8(x.float()) @ held.T, 0.01)
+    yield near(
+        "product", linear(x, expanded(weight, len(x))), round_to_fp8(x.float()) @ held.T, 0.01
+    )
 
 
 def nvfp4_operands(rows: int, columns: int) -> Iterator[Deviation]:
@@ -52,8 +53,7 @@ def nvfp4_prefill(rows: int, columns: int) -> Iterator[Deviation]:
     weight = weight_of([matrix], GPU)
     weight.lossy = Nvfp4Prefill(weight)
     want = round_to_nvfp4(x.float().cpu()) @ matrix.decode().cpu().T
-    with expanded((weight,), len(x)):
-        yield near("product", linear(x, weight), want, 5e-3)
+    yield near("product", linear(x, expanded(weight, len(x))), want, 5e-3)
 
 
 def payloads(width: int) -> Iterator[Deviation]:

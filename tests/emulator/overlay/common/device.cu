@@ -2,23 +2,30 @@
 #include <cstring>
 
 #include "common/device.h"
+#include "common/threads.h"
 
 namespace capy {
 
 void bind_device(int) {}
 void set_device_flags(unsigned) {}
+void set_stack_bytes(size_t) {}
+int load_kernels() { return emulator::kTarget; }
 Event::Event() {}
 Event::~Event() {}
 void Event::record(Stream) {}
 void Event::hold_up(Stream) const {}
-void start_copy(void* to, const void* from, size_t bytes, Stream) { memcpy(to, from, bytes); }
+void start_copy(void *to, const void *from, size_t bytes, Stream) {
+  memcpy(to, from, bytes);
+}
 uintptr_t pin(uintptr_t host, size_t) { return host; }
 void unpin(uintptr_t) {}
-uintptr_t allocate_pinned(size_t bytes) { return uintptr_t(aligned_alloc(256, (bytes | 255) + 1)); }
-void free_pinned(uintptr_t host) { free(reinterpret_cast<void*>(host)); }
+uintptr_t allocate_pinned(size_t bytes) {
+  return uintptr_t(aligned_alloc(256, (bytes | 255) + 1));
+}
+void free_pinned(uintptr_t host) { free(reinterpret_cast<void *>(host)); }
 
 void read_all(Ptr<const u8>, size_t, Ptr<int>, int, size_t, Stream) {
   throw std::runtime_error("the emulator has no bandwidth to measure");
 }
 
-}  // namespace capy
+} // namespace capy

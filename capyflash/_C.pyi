@@ -1,0 +1,272 @@
+"""The CUDA extension, bound in `csrc/binding/`. Each op's contract is in `capyflash.ops`.
+
+A function checks the dtype, shape and strides of its tensors, enqueues its kernels on `stream`,
+and returns. It allocates nothing, so it can be captured in a CUDA graph. Objects hold bare
+pointers: their makers keep the tensors alive.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from torch import Tensor
+
+# The device.
+
+TARGETS: str
+MAILBOX_COUNTERS: int
+
+def load_kernels() -> int: ...
+def bind_device(index: int) -> None: ...
+def set_device_flags(flags: int) -> None: ...
+def set_stack_bytes(size: int) -> None: ...
+def pin(host: int, size: int) -> int: ...
+def unpin(host: int) -> None: ...
+def allocate_pinned(size: int) -> int: ...
+def free_pinned(host: int) -> None: ...
+def read_all(data: Tensor, sink: Tensor, blocks: int, shared_bytes: int, stream: int) -> None: ...
+
+# Packed weights.
+
+class Format(Enum):
+    DENSE = ...
+    FP8 = ...
+    NVFP4 = ...
+    Q4 = ...
+    Q5 = ...
+    Q6 = ...
+    Q8 = ...
+    FP8_GROUPS = ...
+    Q4_ZEROS = ...
+
+class Epilogue(Enum):
+    BF16 = ...
+    FLOAT = ...
+    SWIGLU = ...
+
+class Weight:
+    def __init__(
+        self,
+        segments: Sequence[tuple[Format | int, int, Tensor]],
+        factors: Tensor,
+        outputs: int,
+        inputs: int,
+        interleaved: bool,
+    ) -> None: ...
+
+def gemm(
+    weight: Weight, x: Tensor, out: Tensor, epilogue: Epilogue, parts: int, sms: int, stream: int
+) -> None: ...
+def expand(weight: Weight, out: Tensor, stream: int) -> None: ...
+def embed(weight: Weight, tokens: Tensor, first_id: int, out: Tensor, stream: int) -> None: ...
+def swiglu(gate_up: Tensor, out: Tensor, stream: int) -> None: ...
+
+# Operands of the vendor's FP8 and NVFP4 products.
+
+class Fp4Rows:
+    def __init__(self, codes: Tensor, scales: Tensor, factors: Tensor) -> None: ...
+
+def expand_fp8(weight: Weight, scales: Tensor, out: Tensor, stream: int) -> None: ...
+def quantise_rows(x: Tensor, out: Tensor, scales: Tensor, stream: int) -> None: ...
+def quantise_fp4(x: Tensor, out: Fp4Rows, stream: int) -> None: ...
+def repack_fp4(weight: Weight, out: Fp4Rows, stream: int) -> None: ...
+def apply_factors(product: Tensor, tokens: Fp4Rows, weight: Fp4Rows, stream: int) -> None: ...
+
+# Experts.
+
+class Routing:
+    def __init__(
+        self,
+        experts: int,
+        visit_experts: Tensor,
+        visit_gates: Tensor,
+        group_experts: Tensor,
+        group_visits: Tensor,
+    ) -> None: ...
+
+def route(scores: Tensor, routing: Routing, stream: int) -> None: ...
+def experts_swiglu(bank: Weight, routing: Routing, x: Tensor, out: Tensor, stream: int) -> None: ...
+def experts_down(bank: Weight, routing: Routing, x: Tensor, out: Tensor, stream: int) -> None: ...
+
+# Norms, and the drafters' moves of rows.
+
+def add_norm(
+    parts: Tensor,
+    peer: Tensor | None,
+    residual: Tensor | None,
+    gain: Tensor,
+    eps: float,
+    total: Tensor,
+    normed: Tensor,
+    stream: int,
+) -> None: ...
+def sum_parts(parts: Tensor, out: Tensor, stream: int) -> None: ...
+def block_convolution(
+    z: Tensor, offsets: Tensor, base: Tensor, side: int, width: int, out: Tensor, stream: int
+) -> None: ...
+def join_normed(
+    left: Tensor,
+    hidden: Tensor,
+    spans: Tensor | None,
+    gain: Tensor,
+    eps: float,
+    scratch: Tensor,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+def last_rows(x: Tensor, spans: Tensor, width: int, out: Tensor, stream: int) -> None: ...
+def save_rows(x: Tensor, spans: Tensor, width: int, states: Tensor, stream: int) -> None: ...
+
+# Attention.
+
+class Codec(Enum):
+    BF16 = ...
+    INT8 = ...
+    FP8 = ...
+    INT4 = ...
+    FP4 = ...
+    LLOYD4 = ...
+
+class KvCache:
+    def __init__(
+        self,
+        memory: Tensor,
+        table: Tensor | None,
+        heads: int,
+        head_dim: int,
+        key: Codec,
+        value: Codec,
+        rotate_values: bool,
+    ) -> None: ...
+
+def store_kv(
+    qkv: Tensor,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    eps: float,
+    frequencies: Tensor,
+    rope_scale: float,
+    offsets: Tensor | None,
+    spans: Tensor,
+    width: int,
+    cache: KvCache,
+    queries: Tensor,
+    stream: int,
+) -> None: ...
+def attend(
+    queries: Tensor,
+    gate: Tensor | None,
+    spans: Tensor,
+    width: int,
+    cache: KvCache,
+    window: int,
+    causal: bool,
+    prefill: bool,
+    partials: Tensor,
+    log_sums: Tensor,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+
+# Gated DeltaNet.
+
+class DeltaRule:
+    def __init__(
+        self,
+        key_heads: int,
+        value_heads: int,
+        gates: Tensor,
+        convolution: Tensor,
+        decay_rate: Tensor,
+        dt_bias: Tensor,
+        gain: Tensor,
+        eps: float,
+    ) -> None: ...
+
+class DeltaState:
+    def __init__(self, matrix: Tensor, is_half: bool, history: Tensor, records: Tensor) -> None: ...
+
+def delta_round(
+    x: Tensor,
+    projected: Tensor,
+    rule: DeltaRule,
+    state: DeltaState,
+    spans: Tensor,
+    width: int,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+def delta_prefill_bytes(rule: DeltaRule, tokens: int) -> int: ...
+def delta_prefill(
+    gates: Tensor,
+    projected: Tensor,
+    rule: DeltaRule,
+    state: DeltaState,
+    spans: Tensor,
+    scratch: Tensor,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+
+# Sampling.
+
+class Draws:
+    def __init__(
+        self,
+        rules: Tensor,
+        counts: Tensor,
+        spans: Tensor,
+        tokens: Tensor,
+        first_column: int,
+        columns: int,
+    ) -> None: ...
+
+def count_outputs(counts: Tensor, spans: Tensor, tokens: Tensor, stream: int) -> None: ...
+def top_candidates(
+    logits: Tensor,
+    ids: Tensor,
+    token_count: int,
+    draws: Draws,
+    raw_top_k: int,
+    slices: Tensor,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+def pick(candidates: Tensor, draws: Draws, out: Tensor, stream: int) -> None: ...
+def select_drafts(
+    candidates: Tensor,
+    hidden: Tensor,
+    predecessor: Tensor,
+    successor: Tensor,
+    top_k: int,
+    draws: Draws,
+    stream: int,
+) -> None: ...
+
+# The link between two ranks.
+
+class Mailbox:
+    def __init__(
+        self, own: int, peer: int, uses: Tensor, rank: int, width: int, patience_ns: int
+    ) -> None: ...
+
+class BulkExchange:
+    def __init__(self, outbox: Tensor, inbox: Tensor, sending: int, receiving: int) -> None: ...
+    def start(
+        self, mailbox: Mailbox, number: int, own: Tensor, other: Tensor, stream: int
+    ) -> None: ...
+    def finish(self, stream: int) -> None: ...
+
+def mailbox_bytes(width: int) -> int: ...
+def exchange_add_norm(
+    mailbox: Mailbox,
+    parts: Tensor,
+    residual: Tensor | None,
+    gain: Tensor,
+    eps: float,
+    total: Tensor,
+    normed: Tensor,
+    stream: int,
+) -> None: ...
+def gather_candidates(mailbox: Mailbox, candidates: Tensor, out: Tensor, stream: int) -> None: ...
+def pack_payload(x: Tensor, out: Tensor, stream: int) -> None: ...
+def add_payloads(first: Tensor, second: Tensor, out: Tensor, stream: int) -> None: ...

@@ -1,0 +1,90 @@
+// Copies from global to shared memory that run while the block computes.
+//
+// From sm_90 on, one lane hands each piece to the copy engine. Before that, the lanes of a warp
+// copy 16 bytes each in turn. Either way a whole warp calls `fill`, and `pieces(copy)` must call
+// `copy(to, from, bytes)` for each piece, with addresses and sizes that are multiples of 16.
+#pragma once
+
+#include "common/ptx.cuh"
+
+namespace capy {
+
+template <Reuse kReuse, class Pieces>
+__device__ __forceinline__ void copy_by_lanes(int lane, Pieces pieces) {
+  pieces([&](void* to, const void* from, u32 bytes) {
+    u8* own_to = static_cast<u8*>(to) + 16 * lane;
+    const u8* own_from = static_cast<const u8*>(from) + 16 * lane;
+    for (u32 done = 0; done < bytes; done += 512) {
+      if (done + 512 <= bytes || done + 16 * lane < bytes)
+        start_chunk_copy<kReuse>(own_to + done, own_from + done);
+    }
+  });
+}
+
+// One warp fills a buffer, and any thread of the block may wait for it. Each fill is one phase.
+class CopyBarrier {
+ public:
+  // One thread calls it, and a barrier must follow.
+  __device__ void init() { barrier_.init(kHasBulkCopies ? 1 : 32); }
+
+  // `bytes` is the size of all pieces. A barrier must have ended all reading of the buffer.
+  template <Reuse kReuse = Reuse::kOften, class Pieces>
+  __device__ __forceinline__ void fill(int lane, u32 bytes, Pieces pieces) {
+    if constexpr (!kHasBulkCopies) {
+      copy_by_lanes<kReuse>(lane, pieces);
+      barrier_.arrive_when_copied();
+    } else if (lane == 0) {
+      fence_shared_for_copies();  // Those reads, and `init`, come before the copy.
+      barrier_.arrive_expecting(bytes);
+      pieces([&](void* to, const void* from, u32 size) {
+        barrier_.start_bulk_copy<kReuse>(to, from, size);
+      });
+    }
+  }
+
+  __device__ void wait(u32 parity) { barrier_.wait(parity); }
+
+ private:
+  MemoryBarrier barrier_;
+};
+
+// A warp's private ring of buffers, for bytes that are read once. Buffers are awaited in the order
+// in which they were filled or skipped, and each is filled or skipped again before the next wait.
+template <int kDepth>
+class CopyRing {
+ public:
+  __device__ void init(int lane) {
+    if (kHasBulkCopies && lane == 0) {
+      for (CopyBarrier& barrier : barriers_) barrier.init();
+    }
+  }
+
+  template <class Pieces>
+  __device__ __forceinline__ void fill(int buffer, int lane, u32 bytes, Pieces pieces) {
+    if constexpr (kHasBulkCopies) {
+      barriers_[buffer].template fill<Reuse::kOnce>(lane, bytes, pieces);
+    } else {
+      copy_by_lanes<Reuse::kOnce>(lane, pieces);
+      close_copy_group();
+    }
+  }
+
+  __device__ void skip() {
+    if constexpr (!kHasBulkCopies) close_copy_group();
+  }
+
+  // Before sm_90 a wait on a barrier spins, which takes turns from working warps. Groups do not.
+  __device__ __forceinline__ void wait(int buffer, u32 parity) {
+    if constexpr (kHasBulkCopies) {
+      barriers_[buffer].wait(parity);
+    } else {
+      await_copy_groups<kDepth - 1>();
+      __syncwarp();
+    }
+  }
+
+ private:
+  CopyBarrier barriers_[kDepth];
+};
+
+}  // namespace capy
