@@ -13,7 +13,7 @@ from capyflash.doctor.contexts import contexts
 from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
 from capyflash.doctor.kernels.suite import FAMILIES, judge_family
-from capyflash.doctor.pinning import locked_memory
+from capyflash.doctor.pinning import FIX_PINNING, locked_memory
 from capyflash.doctor.transports import transport
 from capyflash.errors import SettingsError
 from capyflash.ranks.cards import Card, find_cards
@@ -21,7 +21,6 @@ from capyflash.ranks.cards import Card, find_cards
 _CPU = torch.device("cpu")
 _REPORT = "report this, with the output of `capyflash doctor --json`"
 _FIX_KERNEL = f"rebuild the extension and undo any overclock; if it stays, {_REPORT}"
-_FIX_PINNING = "raise it: `ulimit -l unlimited`, LimitMEMLOCK=infinity or `--ulimit memlock=-1`"
 _FIX_MAILBOX = "check the locked memory, and try iommu=pt; the engine falls back to NCCL by itself"
 _FIX_NCCL = "NCCL_DEBUG=INFO says why; the engine needs NCCL only if the mailbox fails"
 
@@ -50,7 +49,7 @@ def _chosen(present: list[Card], devices: tuple[int, ...] | None) -> list[Card]:
 
 
 def _on_the_cpu() -> Iterator[Finding]:
-    yield Check("locked memory", partial(locked_memory, _CPU), _FIX_PINNING).run()
+    yield Check("locked memory", partial(locked_memory, _CPU), FIX_PINNING).run()
     for name in ("peer access", "kernels", "mailbox", "NCCL", "contexts"):
         yield Finding(name, "skipped", "no GPU that can run")
     alone = {"device": "cpu"}
@@ -67,7 +66,7 @@ def _on_gpus(first: Card, second: Card) -> Iterator[Finding]:
     indices = (first.index, second.index)
     pair = [torch.device("cuda", index) for index in indices]
     yield Check("peer access", partial(machine.peer_access, *indices), INSTALL_DRIVER).run()
-    yield from isolated([Check("locked memory", partial(locked_memory, pair[0]), _FIX_PINNING)])
+    yield from isolated([Check("locked memory", partial(locked_memory, pair[0]), FIX_PINNING)])
     for device in dict.fromkeys(pair):
         judges = {name: partial(judge_family, name, device) for name in FAMILIES}
         judges["model against the CPU"] = partial(

@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.device.devices import Device
 from capyflash.device.extension import activation_dtype
-from capyflash.device.graphs import Graphs
+from capyflash.device.host_memory import shared_file
 from capyflash.doctor.finding import Verdict
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
@@ -33,11 +34,8 @@ _CHUNKS = 8
 def transport(kind: str, devices: list[torch.device], peer_access: bool = True) -> Verdict:
     """This process is rank 0. `kind` is mailbox, nccl or gloo."""
     ours, theirs = multiprocessing.Pipe()
-    with (
-        tempfile.TemporaryDirectory(prefix="capyflash-") as folder,
-        open(os.memfd_create("capyflash-mailbox"), "rb") as file,
-    ):
-        address = f"/proc/{os.getpid()}/fd/{file.fileno()}" if kind == "mailbox" else folder
+    with tempfile.TemporaryDirectory(prefix="capyflash-") as folder, shared_file() as mailbox:
+        address = mailbox if kind == "mailbox" else folder
         route = (kind, address, devices, peer_access)
         peer = spawn(_second_rank, theirs, *route, name="capyflash-check")
         theirs.close()
@@ -50,8 +48,10 @@ def transport(kind: str, devices: list[torch.device], peer_access: bool = True) 
             peer.join()
     speed = _CHUNK_TOKENS * _WIDTH * activation_dtype(devices[0]).itemsize / chunk / 1e9
     detail = f"right sums; {step * 1e6:.1f} µs for one token, {speed:.3g} GB/s in bulk"
-    shared = devices[0].type == "cuda" and devices[0] == devices[1]
-    return Verdict("ok", detail + shared * "; slow, as both ranks take turns on one card")
+    if devices[0].type == "cuda" and devices[0] == devices[1]:
+        side_by_side = "CUDA_MPS_PIPE_DIRECTORY" in os.environ
+        detail += "; on one card" if side_by_side else "; slow, as the ranks take turns on one card"
+    return Verdict("ok", detail)
 
 
 def _second_rank(
@@ -92,13 +92,12 @@ def _measure(
         sizes = (1, MAX_ROUND_TOKENS, _CHUNK_TOKENS)
         probe(group, rank, _WIDTH, sizes, device.torch)
         step = _exchanges(group, device, 1, _EXCHANGES_A_STEP)
-        graphs = Graphs() if device.is_cuda else None
-        replay = (lambda: graphs.run("step", step)) if graphs else step
+        replay = partial(device.replayer(graphs=True), "step", step)
         seconds = (
             _time(replay, device) / _EXCHANGES_A_STEP,
             _time(_exchanges(group, device, _CHUNK_TOKENS, _CHUNKS), device) / _CHUNKS,
         )
-        probe(group, rank, _WIDTH, sizes, device.torch)  # also reports a wait that timed out
+        probe(group, rank, _WIDTH, sizes, device.torch)  # This also reports a wait that timed out.
         meet()
     return seconds
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
-from capyflash.device.devices import free_host_bytes
+from capyflash.device.host_memory import free_host_bytes
 from capyflash.executor.assembly import Assembly, open_model
 from capyflash.planning.memory import make_plan
 from capyflash.runtime.messages import Budget, Plan

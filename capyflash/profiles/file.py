@@ -1,6 +1,7 @@
 """A user's own profile: a TOML file of `version = 1` and flags without their dashes."""
 
 import difflib
+import json
 import logging
 import os
 import tomllib
@@ -10,7 +11,6 @@ from typing import Any
 from capyflash.errors import SettingsError
 from capyflash.flags import retired, table
 from capyflash.flags.parser import FlagValues, parse_flags
-from capyflash.frontend.fields import decode_json_text
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ def read_profile(path: str) -> FlagValues:
 
 def _read(path: str) -> str:
     try:
-        return decode_json_text(Path(os.path.expanduser(path)).read_bytes())
+        data = Path(os.path.expanduser(path)).read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         problem = f"{error.strerror}; check the path"
     except UnicodeError:

@@ -32,7 +32,7 @@ def read_settings(keywords: dict[str, Any], profile: str | None) -> Settings:
     def settings_with(defaults: FlagValues, **overrides: Any) -> Settings:
         # A profile holds flags, and the flag --spec auto turns n-gram drafts on as well.
         lookup = defaults.get("spec") == "auto" and "spec" not in explicit
-        implied = {"ngram_draft_tokens": table.LOOKUP_DRAFTS} if lookup else {}
+        implied: FlagValues = {"ngram_draft_tokens": table.LOOKUP_DRAFTS} if lookup else {}
         return Settings(**_UNLIMITED_QUEUE | implied | defaults | explicit | overrides)
 
     if profile is None:

@@ -8,7 +8,7 @@ from capyflash.flags.table import DRAFT_FIELDS
 _PLACEMENT = ("device", "devices", "vision_device")
 _CACHE_SIZES = (
     *("device_state_slots", "host_state_slots", "host_kv_mib", "max_private_continuations"),
-    *("disk_cache_dir", "disk_cache_gib", "slot_save_path"),
+    *("host_cache_mib", "disk_cache_dir", "disk_cache_gib", "slot_save_path"),
 )
 
 

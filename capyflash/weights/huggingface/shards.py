@@ -26,6 +26,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F8_E4M3": torch.float8_e4m3fn,
     "U8": torch.uint8,
+    "I8": torch.int8,
     "I32": torch.int32,
 }
 _OPTIONAL = re.compile(r"mtp\.|model\.(language_model\.)*visual\.")
