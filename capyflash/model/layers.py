@@ -11,6 +11,7 @@ from capyflash.device.extension import activation_dtype
 from capyflash.model.config import StackConfig, TextConfig
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
+from capyflash.model.rotary import rotary_frequencies, rotary_scale
 from capyflash.model.shard import scaled
 from capyflash.ops.attention import (
     MAX_DECODE_SPLITS,
@@ -38,7 +39,8 @@ Forward = Callable[[Tensor, Batch, Group], Reduction]
 
 
 def load_norm(loader: Loader, name: str, config: StackConfig, size: int | None = None) -> Norm:
-    return loader.norm(name, size or config.hidden_size, config.rms_norm_eps, config.is_qwen3_5)
+    offset = config.family.norm_offset
+    return loader.norm(name, size or config.hidden_size, config.rms_norm_eps, offset)
 
 
 class Sublayer:
@@ -118,7 +120,7 @@ class Attention(Sublayer):
         kv_heads = loader.shard.cut(config.kv_heads, what="KV heads")
         heads = scaled(kv_heads, config.num_attention_heads // config.kv_heads)
         self.heads, self.kv_heads, self.head_size = len(heads), len(kv_heads), size
-        self.gated = config.is_qwen3_5
+        self.gated = config.family.output_gate
         self.kv_block = ((config.kv_heads * size, hidden), scaled(kv_heads, size))
         query_block = ((config.num_attention_heads * size, hidden), scaled(heads, size))
 
@@ -131,8 +133,8 @@ class Attention(Sublayer):
         )
         shape = (hidden, config.num_attention_heads * size)
         self.output = loader.weight(loader.rows(f"{name}/output", shape, None, scaled(heads, size)))
-        self.rotary = Rotary(loader.keep(config.frequencies()), config.rotary_scale)
-        if config.model_type != "llama":
+        self.rotary = Rotary(loader.keep(rotary_frequencies(config)), rotary_scale(config))
+        if config.family.head_norms:
             query, key = (
                 load_norm(loader, f"{name}/{n}_norm", config, size) for n in ("query", "key")
             )

@@ -3,8 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from capyflash.errors import ModelError
-from capyflash.weights.architecture import Architecture, Drafter, Stack, Text, Vision
+from capyflash.weights.architecture import (
+    Architecture,
+    DflashConfig,
+    StackConfig,
+    TextConfig,
+    Vision,
+)
 
 Shape = tuple[int, ...]
 
@@ -14,7 +19,7 @@ class Parameter:
     name: str
     shape: Shape
     inputs: tuple[str, ...] = ()
-    """What a projection is applied to."""
+    """The names of the activations that a projection is applied to."""
     group: str | None = None
     """Parameters of one group may be stacked by rows, in the order in which they are listed."""
     twin: str | None = None
@@ -60,7 +65,7 @@ def list_parameters(model: Architecture, proposal_rows: int | None) -> list[Para
     if model.vision:
         found += _under("vision", _vision(model.vision, hidden))
     for component, drafter in model.drafters.items():
-        found += _under(component, _drafter(drafter, text, second=component == "dflash2"))
+        found += _under(component, _drafter(drafter, text, is_dflash2=component == "dflash2"))
     return found
 
 
@@ -86,36 +91,31 @@ def _stacked(prefix: str, heights: dict[str, int], width: int, input: str) -> Pa
         yield Parameter(f"{prefix}/{name}", (height, width), (input,), group)
 
 
-def _block(text: Text, kind: str) -> Parameters:
+def _block(text: TextConfig, kind: str) -> Parameters:
     hidden = text.hidden_size
     yield from _vectors(hidden, "input_norm", "post_attention_norm")
-    yield from _gdn(text) if kind == "linear_attention" else _attention(text)
+    if kind == "linear_attention":
+        yield from _gdn(text)
+    else:
+        yield from _attention(text, "mixer_input", "attention/gated_output")
     if text.num_experts:
         yield from _experts(text, text.num_experts)
     else:
-        yield from _mlp("mlp", hidden, _given(text, "intermediate_size"))
+        yield from _mlp("mlp", hidden, text.intermediate_size)
 
 
-def _head_sizes(stack: Stack, hidden: int) -> tuple[int, int, int]:
-    """Of one head, of all queries and of all keys."""
-    heads = stack.num_attention_heads
-    size = stack.head_dim or hidden // heads
-    return size, heads * size, (stack.num_key_value_heads or heads) * size
-
-
-def _attention(text: Text) -> Parameters:
-    hidden = text.hidden_size
-    size, queries, keys = _head_sizes(text, hidden)
-    heights = {"query": queries, "key": keys, "gate": queries, "value": keys}
-    if text.model_type == "llama":
-        del heights["gate"]
-    else:
+def _attention(config: StackConfig, input: str, result: str) -> Parameters:
+    hidden, size = config.hidden_size, config.head_size
+    queries, keys = config.num_attention_heads * size, config.kv_heads * size
+    gate = {"gate": queries} if config.family.output_gate else {}
+    if config.family.head_norms:
         yield from _vectors(size, "attention/query_norm", "attention/key_norm")
-    yield from _stacked("attention", heights, hidden, "mixer_input")
-    yield Parameter("attention/output", (hidden, queries), ("attention/gated_output",))
+    heights = {"query": queries, "key": keys, **gate, "value": keys}
+    yield from _stacked("attention", heights, hidden, input)
+    yield Parameter("attention/output", (hidden, queries), (result,))
 
 
-def _gdn(text: Text) -> Parameters:
+def _gdn(text: TextConfig) -> Parameters:
     hidden, heads = text.hidden_size, text.linear_num_value_heads
     keys = text.linear_num_key_heads * text.linear_key_head_dim
     values = heads * text.linear_value_head_dim
@@ -137,17 +137,17 @@ def _mlp(
     yield Parameter(f"{prefix}/down", (hidden, width), (product or f"{prefix}/product",))
 
 
-def _experts(text: Text, count: int) -> Parameters:
-    hidden, width = text.hidden_size, _given(text, "moe_intermediate_size")
+def _experts(text: TextConfig, count: int) -> Parameters:
+    hidden, width = text.hidden_size, text.moe_intermediate_size
     yield from _stacked("moe", {"router": count, "shared_score": 1}, hidden, "ffn_input")
     for expert in range(count):
         for parameter in _mlp(f"moe/experts/{expert}", hidden, width):
             bank = "gate_up" if parameter.group else "down"
             yield replace(parameter, group=f"moe/experts/{bank}")
-    yield from _mlp("moe/shared", hidden, _given(text, "shared_expert_intermediate_size"))
+    yield from _mlp("moe/shared", hidden, text.shared_expert_intermediate_size)
 
 
-def _mtp(text: Text) -> Parameters:
+def _mtp(text: TextConfig) -> Parameters:
     hidden = text.hidden_size
     yield from _vectors(hidden, "embedding_norm", "hidden_norm", "final_norm")
     yield Parameter("input_projection", (hidden, 2 * hidden), ("stem_input",))
@@ -186,42 +186,31 @@ def _with_biases(*projections: Parameter) -> Parameters:
         yield Parameter(f"{projection.name}_bias", projection.shape[:1], group=group)
 
 
-def _drafter(drafter: Drafter, text: Text, second: bool) -> Parameters:
+def _drafter(drafter: DflashConfig, text: TextConfig, is_dflash2: bool) -> Parameters:
     hidden, block = text.hidden_size, drafter.dflash_config
     features = len(block.target_layer_ids) * hidden
     yield from _vectors(hidden, "context_norm", "final_norm")
     yield Parameter("feature_projection", (hidden, features), ("target_features",))
-    _, _, keys = _head_sizes(drafter, hidden)
+    keys = drafter.kv_heads * drafter.head_size
     for layer in (f"layers/{index}" for index in range(drafter.num_hidden_layers)):
-        yield from _under(layer, _drafter_block(drafter, hidden, second))
+        yield from _under(layer, _drafter_block(drafter, is_dflash2))
         for role in ("key", "value"):
             name, twin = f"{layer}/attention/context_{role}", f"{layer}/attention/{role}"
             yield Parameter(name, (keys, hidden), ("context_input",), twin=twin)
-    if second:
-        rank = _given(block, "selector_rank")
+    if is_dflash2:
+        rank = block.selector_rank
         yield Parameter("candidate_selector/hidden_projection", (rank, hidden), ("final_hidden",))
         for side in ("predecessor", "successor"):
             yield Parameter(f"candidate_selector/{side}_codebook", (text.vocab_size, rank))
 
 
-def _drafter_block(drafter: Drafter, hidden: int, second: bool) -> Parameters:
-    size, queries, keys = _head_sizes(drafter, hidden)
-    heights = {"query": queries, "key": keys, "value": keys}
+def _drafter_block(drafter: DflashConfig, is_dflash2: bool) -> Parameters:
+    hidden = drafter.hidden_size
     yield from _vectors(hidden, "input_norm", "post_attention_norm")
-    yield from _vectors(size, "attention/query_norm", "attention/key_norm")
-    yield from _stacked("attention", heights, hidden, "query_projection_input")
-    yield Parameter("attention/output", (hidden, queries), ("attention_output",))
-    yield from _mlp("mlp", hidden, _given(drafter, "intermediate_size"), "mlp_input", "mlp_product")
-    for branch in ("attention_conv", "mlp_conv") if second else ():
-        taps = _given(drafter.dflash_config, "conv_kernel_size")
-        height = 2 * taps * hidden // _given(drafter.dflash_config, "conv_group_size")
+    yield from _attention(drafter, "query_projection_input", "attention_output")
+    yield from _mlp("mlp", hidden, drafter.intermediate_size, "mlp_input", "mlp_product")
+    for branch in ("attention_conv", "mlp_conv") if is_dflash2 else ():
+        taps = drafter.dflash_config.conv_kernel_size
+        height = 2 * taps * hidden // drafter.dflash_config.conv_group_size
         yield Parameter(f"{branch}/base_kernel", (2, taps, hidden))
         yield Parameter(f"{branch}/kernel_projection", (height, hidden), (f"{branch}_input",))
-
-
-def _given(config: object, field: str) -> int:
-    """A size that only some models have, and this one must."""
-    size: int | None = getattr(config, field)
-    if size is None:
-        raise ModelError(f"the model's config has no {field}; download it again")
-    return size

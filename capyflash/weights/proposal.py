@@ -33,7 +33,9 @@ class ShortlistedCheckpoint(Checkpoint):
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name == TOKEN_IDS:
-            return torch.tensor([id for run in self._tokens for id in run], dtype=torch.int32)
+            return torch.cat(
+                [torch.arange(run.start, run.stop, device=CPU) for run in self._tokens]
+            ).int()
         if name == HEAD:
             return self._head_rows(shape[1], range(shape[0]), range(shape[1]), CPU)
         return self._source.tensor(name, shape)

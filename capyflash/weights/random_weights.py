@@ -18,17 +18,19 @@ from capyflash.errors import ModelError, SettingsError
 from capyflash.formats.matrix import E2M1_VALUES, Format, Matrix
 from capyflash.weights.blocks import columns_of_blocks, groups_of
 from capyflash.weights.checkpoint import CPU, Checkpoint
+from capyflash.weights.families import family_of
 from capyflash.weights.proposal import MAX_ROWS
 from capyflash.weights.recipes import Recipe, usual_activation_bits
 
-MOMENTS = {  # (mean, deviation) of what is not a projection; the first match wins
+MOMENTS = {  # The mean and deviation of parameters other than projections. The first match wins.
     ".*/a_log": (1.0, 0.5),
     ".*/dt_bias": (-4.5, 1.0),
     ".*_bias": (0.0, 0.02),
     ".*/(convolution|base_kernel)": (0.0, 0.5),
     r".*norm(\d?_weight)?": (1.0, 0.05),
 }
-OFFSET_NORM = "(text|mtp)/.*_norm"  # Qwen3.5 applies these as 1 + w
+OFFSET_NORM = "(text|mtp)/.*_norm"
+"""The norms that a family with `norm_offset` applies as `1 + weight`."""
 
 
 class RandomCheckpoint(Checkpoint):
@@ -77,9 +79,9 @@ class RandomCheckpoint(Checkpoint):
         format = self._recipe.format_of(name)
         mean, deviation = self._moments(name, inputs=shape[1])
         if format.is_gguf:
-            wanted = groups_of(columns, format)
-            blocks = _blocks(format, name, rows, wanted, deviation / _block_rms(format), device)
-            return columns_of_blocks(format, blocks, wanted.start, columns)
+            groups = groups_of(columns, format)
+            blocks = _blocks(format, name, rows, groups, deviation / _block_rms(format), device)
+            return columns_of_blocks(format, blocks, groups.start, columns)
         noise = _noise(name, rows, columns, device)
         if format is Format.DENSE:
             return _dense(noise, mean, deviation)
@@ -102,7 +104,7 @@ class RandomCheckpoint(Checkpoint):
 
     def _moments(self, name: str, inputs: int) -> tuple[float, float]:
         """Projections keep their input's size, so activations stay near 1 at any depth."""
-        if re.fullmatch(OFFSET_NORM, name) and self._text.get("model_type") != "llama":
+        if re.fullmatch(OFFSET_NORM, name) and family_of(self._text.get("model_type")).norm_offset:
             return 0.0, 0.05
         matches = (moments for pattern, moments in MOMENTS.items() if re.fullmatch(pattern, name))
         return next(matches, (0.0, inputs**-0.5))
@@ -118,7 +120,7 @@ def _noise(name: str, rows: range, columns: range, device: torch.device) -> Tens
 
 @functools.lru_cache(16)
 def _mixed(numbers: range, device: torch.device) -> Tensor:
-    """Remembered, since thousands of small experts have the same shape."""
+    """This is cached, since thousands of small experts have the same shape."""
     return _mix(torch.arange(numbers.start, numbers.stop, dtype=torch.int32, device=device))
 
 
@@ -157,7 +159,7 @@ def _nvfp4(noise: Tensor, scale_noise: Tensor, deviation: float) -> Matrix:
 def _integers(format: Format, noise: Tensor, scale_noise: Tensor, deviation: float) -> Matrix:
     limit = 2 ** (format.bits - 1)
     codes = noise.bitwise_right_shift_(8 - format.bits)
-    codes.masked_fill_(codes == -limit, 0)  # it has no positive twin, and would bias every sum
+    codes.masked_fill_(codes == -limit, 0)  # This code has no opposite, so it would bias sums.
     scales = scale_noise.float().div_(512).add_(1).mul_(deviation / _rms(range(1 - limit, limit)))
     return Matrix(format, codes, scales.half())
 
@@ -177,7 +179,7 @@ def _blocks(
 
 @functools.cache
 def _block_rms(format: Format) -> float:
-    """Under a factor of 1."""
+    """The root mean square of random blocks whose factor is 1."""
     values = format.blocks.decode(_blocks(format, "", range(64), range(4), 1.0, CPU))
     return math.sqrt(values.double().square().mean())
 

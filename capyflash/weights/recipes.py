@@ -20,9 +20,9 @@ class Recipe:
 
     rules: dict[str, Format]
     base: "Recipe | None" = None
-    """What a user's rules leave undecided."""
+    """The recipe for parameters that a user's rules do not match."""
     with_experts: "Recipe | None" = None
-    """What takes its place for a mixture of experts."""
+    """The recipe to use instead for a mixture of experts."""
 
     def for_model(self, configs: dict[str, dict[str, Any]]) -> "Recipe":
         if self.with_experts and configs.get("text", {}).get("num_experts"):
@@ -38,7 +38,7 @@ class Recipe:
         return self.base.format_of(name) if self.base else Format.DENSE
 
     def rounding_of(self, name: str) -> Format:
-        """The same, for values that have yet to be quantised."""
+        """As `format_of`, but it refuses a format that we can read and not write."""
         format = self.format_of(name)
         if format.is_gguf:
             raise SettingsError(

@@ -13,7 +13,7 @@ from capyflash.weights.blocks import cut, power_of_two_below
 _E4M3_MAX = 448.0
 _E2M1_MAX = 6.0
 _NVFP4_PEAK = 1024.0
-"""Twice this, over E2M1's largest, still fits E4M3."""
+"""A row's peak is scaled to between this and twice this, so its group scales fit E4M3."""
 _SMALLEST_PEAK = 2.0**-60
 
 
@@ -51,7 +51,7 @@ def _fp8(values: Tensor) -> Matrix:
 
 
 def _over(values: Tensor, number: float) -> Tensor:
-    """CUDA would multiply by the reciprocal of a plain number, and round otherwise."""
+    """A true division. CUDA would multiply by the reciprocal, and round differently."""
     return values / torch.full_like(values, number)
 
 

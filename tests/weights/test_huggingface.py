@@ -31,17 +31,18 @@ def write_index(folder, weight_map):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
 
-@pytest.mark.parametrize(
-    ("model", "drafter"),
-    [
+def test_parameters_cover_the_real_tensor_lists_exactly(third_party):
+    for model, drafter in [
         ("Qwen3.8-27B", None),
         ("Qwen3.6-35B-A3B", None),
         ("Qwen3.5-0.8B", None),
         ("Qwen3.8-27B", "Qwen3.8-27B-DFlash2"),
         ("Qwen3.6-35B-A3B", "Qwen3.6-35B-A3B-DFlash"),
-    ],
-)
-def test_parameters_cover_the_real_tensor_lists_exactly(third_party, model, drafter):
+    ]:
+        assert_parameters_cover_the_tensor_list(third_party, model, drafter)
+
+
+def assert_parameters_cover_the_tensor_list(third_party, model, drafter):
     stored = {}
     for line in (
         (third_party / "qwen" / (drafter or model) / "tensors.tsv").read_text().splitlines()

@@ -28,24 +28,24 @@ def open_reference(third_party, name):
     return checkpoint, json.loads(expected.read_text())
 
 
-@pytest.mark.parametrize("reference", REFERENCES)
-def test_reference_files_decode_bit_for_bit(third_party, reference):
-    checkpoint, expected = open_reference(third_party, reference)
-    assert expected["parameters"]
-    for name, parameter in expected["parameters"].items():
-        values = checkpoint.tensor(name, tuple(parameter["shape"]))
-        assert hashlib.sha256(values.numpy().tobytes()).hexdigest() == parameter["sha256"], name
-    for name, digest in expected["resources"].items():
-        assert hashlib.sha256(checkpoint.resource(name)).hexdigest() == digest, name
+def test_reference_files_decode_bit_for_bit(third_party):
+    for reference in REFERENCES:
+        checkpoint, expected = open_reference(third_party, reference)
+        assert expected["parameters"]
+        for name, parameter in expected["parameters"].items():
+            values = checkpoint.tensor(name, tuple(parameter["shape"]))
+            assert hashlib.sha256(values.numpy().tobytes()).hexdigest() == parameter["sha256"], name
+        for name, digest in expected["resources"].items():
+            assert hashlib.sha256(checkpoint.resource(name)).hexdigest() == digest, name
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("reference", ["formats-sharded", "dense-nvfp4-fp8", "moe-groupwise"])
-def test_blocks_of_reference_files(third_party, reference, device):
-    checkpoint, expected = open_reference(third_party, reference)
-    for name, parameter in expected["parameters"].items():
-        if len(parameter["shape"]) == 2:
-            assert_blocks_match_the_whole(checkpoint, name, tuple(parameter["shape"]), device)
+def test_blocks_of_reference_files(third_party, device):
+    for reference in ["formats-sharded", "dense-nvfp4-fp8", "moe-groupwise"]:
+        checkpoint, expected = open_reference(third_party, reference)
+        for name, parameter in expected["parameters"].items():
+            if len(parameter["shape"]) == 2:
+                assert_blocks_match_the_whole(checkpoint, name, tuple(parameter["shape"]), device)
 
 
 def test_components_and_proposal_head(capy_ninfer):

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextRotaryEmbedding
 
 from capyflash.model.config import text_config
+from capyflash.model.rotary import rotary_frequencies, rotary_scale
 from capyflash.weights.open import open_checkpoint
 from tests.weights.checks import refused
 from tests.weights.test_convert import converted
@@ -40,8 +41,8 @@ def test_a_folder_and_its_conversion_rotate_as_transformers_does(qwen, tmp_path,
         checkpoints.append(converted(qwen, "fp8", tmp_path / "a.ninfer"))
     for checkpoint in checkpoints:
         ours = text_config(checkpoint.configs["text"])
-        torch.testing.assert_close(ours.frequencies(), theirs.inv_freq, rtol=1e-5, atol=0)
-        assert ours.rotary_scale == pytest.approx(theirs.attention_scaling)
+        torch.testing.assert_close(rotary_frequencies(ours), theirs.inv_freq, rtol=1e-5, atol=0)
+        assert rotary_scale(ours) == pytest.approx(theirs.attention_scaling)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def one_module(tmp_path):
     def write(tensors, **quantization):
         named = {f"{MODULE}.{role}": tensor.contiguous() for role, tensor in tensors.items()}
         save_file(named, tmp_path / "model.safetensors")
-        (tmp_path / "config.json").write_text(json.dumps({"quantization_config": quantization}))
+        config = {"model_type": "qwen3_5_text", "quantization_config": quantization}
+        (tmp_path / "config.json").write_text(json.dumps(config))
         return open_checkpoint(str(tmp_path))
 
     torch.manual_seed(0)
@@ -220,7 +221,8 @@ def test_quantised_experts_are_found_one_module_each(tmp_path):
     roles, modules = gptq(), (MODULE, "model.layers.0.mlp.experts.1.up_proj")
     tensors = {f"{module}.{role}": roles[role].clone() for module in modules for role in roles}
     save_file(tensors, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "gptq"}}')
+    config = {"model_type": "qwen3_5_moe_text", "quantization_config": {"quant_method": "gptq"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     checkpoint = open_checkpoint(str(tmp_path))
     expert = checkpoint.tensor("text/layers/0/moe/experts/1/up", SHAPE)
     assert_same_bits(expert, checkpoint.tensor(NAME, SHAPE))

@@ -3,7 +3,6 @@
 import json
 
 from bench.shapes import SHAPES, write_config
-from capyflash.model.config import dflash_config, text_config
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.huggingface.folder import Folder
 
@@ -25,10 +24,8 @@ def test_every_stated_value_is_the_published_one(third_party):
 def test_no_value_that_matters_is_left_out(third_party, tmp_path):
     def parsed(parent, model, drafter=None):
         configs = Folder(parent / model).model_configs()
-        text = text_config(configs["text"])
         drafters = Folder(parent / drafter).drafter_configs() if drafter else {}
-        blocks = [dflash_config(config, text) for config in drafters.values()]
-        return Architecture.of(configs | drafters), text, blocks
+        return Architecture.of(configs | drafters)
 
     names = [write_config(name, tmp_path).name for name in SHAPES]
     for pair in (names[:2], names[2:4], names[4:]):

@@ -103,13 +103,9 @@ def small(small_artifact, monkeypatch):
     return as_version_2(small_artifact, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["capy-tiny/capy-tiny", "ninfer/dense-nvfp4", "ninfer/dense-nvfp4-fp8", "ninfer/moe-groupwise"],
-)
-def test_an_upgraded_file_is_the_model_it_was(third_party, tmp_path, monkeypatch, name):
-    path, new = third_party / f"{name}.ninfer", tmp_path / "new.ninfer"
-    Upgrade(write_old(tmp_path / "old.ninfer", *as_version_2(path, monkeypatch))).write(new)
+def assert_an_upgrade_restores(path, folder, monkeypatch):
+    new = folder / f"new-{path.name}"
+    Upgrade(write_old(folder / f"old-{path.name}", *as_version_2(path, monkeypatch))).write(new)
     ours, theirs = open_checkpoint(str(new)), open_checkpoint(str(path))
     assert (ours.configs, ours.proposal_rows) == (theirs.configs, theirs.proposal_rows)
     assert ours.resource("chat_template.jinja") == theirs.resource("chat_template.jinja")
@@ -122,6 +118,15 @@ def test_an_upgraded_file_is_the_model_it_was(third_party, tmp_path, monkeypatch
         for p in (new, path)
     )
     assert own == reference
+
+
+def test_an_upgraded_file_is_the_model_it_was(capy_ninfer, tmp_path, monkeypatch):
+    assert_an_upgrade_restores(capy_ninfer, tmp_path, monkeypatch)
+
+
+def test_files_of_ninfers_converter_upgrade_too(third_party, tmp_path, monkeypatch):
+    for name in ("dense-nvfp4", "dense-nvfp4-fp8", "moe-groupwise"):
+        assert_an_upgrade_restores(third_party / f"ninfer/{name}.ninfer", tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from capyflash.errors import ModelError
+from capyflash.weights.families import DFLASH, family_of
 from capyflash.weights.huggingface.quantization_config import QuantizationConfig
 from capyflash.weights.huggingface.rope import with_rope_parameters
 
@@ -15,7 +16,7 @@ CONFIG = "config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 EXTRA_FILES = ("*mtp*.safetensors", "*visual*.safetensors")
-"""Components that releases add, or users delete, without updating the index."""
+"""Files of optional components, which are often added or deleted without updating the index."""
 DRAFTERS = {"DFlashDraftModel": "dflash", "DFlash2DraftModel": "dflash2"}
 
 T = TypeVar("T")
@@ -66,11 +67,11 @@ class Folder:
         text = dict(outline.text_config or self._config)
         if outline.text_config:
             text.setdefault("model_type", f"{outline.model_type}_text")
-        if outline.tie_word_embeddings is not None:  # the outer config owns the head
+        if outline.tie_word_embeddings is not None:  # The outer config decides about the head.
             text["tie_word_embeddings"] = outline.tie_word_embeddings
         text.setdefault("tie_word_embeddings", False)
 
-        configs = {"text": with_rope_parameters(text)}
+        configs = {"text": with_rope_parameters(text, family_of(text.get("model_type")))}
         if text.get("mtp_num_hidden_layers"):
             configs["mtp"] = mtp_config(text)
         if outline.vision_config:
@@ -79,19 +80,19 @@ class Folder:
 
     @property
     def drafter(self) -> str | None:
-        """The kind of drafter that it holds in place of a model."""
+        """`dflash` or `dflash2`, if the folder holds a drafter and not a model."""
         return next(filter(None, map(DRAFTERS.get, self._outline.architectures or ())), None)
 
     def drafter_configs(self) -> dict[str, dict[str, Any]]:
         if self.drafter:
-            return {self.drafter: with_rope_parameters(self._config)}
+            return {self.drafter: with_rope_parameters(self._config, DFLASH)}
         raise ModelError(
             f"{self.path} holds {self._outline.architectures or 'no architecture'}, not a drafter; "
             "give a DFlash or DFlash2 checkpoint"
         )
 
     def quantization(self) -> QuantizationConfig:
-        """Refuses a method that cannot be read."""
+        """How the weights are quantised. A method that cannot be read is refused."""
         config = self._outline.quantization_config or {}
         try:
             quantization = msgspec.convert(config, QuantizationConfig)

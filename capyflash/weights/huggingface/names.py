@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from capyflash.errors import ModelError
+from capyflash.weights.architecture import DRAFTER_COMPONENTS
+from capyflash.weights.families import DFLASH, family_of
 
 Shape = tuple[int, ...]
 
-# Each table maps a pattern of our names to theirs, below the prefix of a component or a block.
+# Each table maps a pattern of our names to theirs, below the prefix of a component.
+# The names within a layer are in `families.py`.
 TEXT = {"final_norm": "norm.weight"}
 MTP = {
     "input_projection": "fc.weight",
@@ -27,31 +30,7 @@ DRAFTER = {
     "candidate_selector/hidden_projection": "candidate_selector.hidden_projection.weight",
     "candidate_selector/(predecessor|successor)_codebook": r"candidate_selector.\1_codebook",
 }
-BLOCK = {
-    "(input|post_attention)_norm": r"\1_layernorm.weight",
-    "attention/(?:query|gate)": "self_attn.q_proj.weight",
-    "attention/(?:context_)?key": "self_attn.k_proj.weight",
-    "attention/(?:context_)?value": "self_attn.v_proj.weight",
-    "attention/output": "self_attn.o_proj.weight",
-    "attention/query_norm": "self_attn.q_norm.weight",
-    "attention/key_norm": "self_attn.k_norm.weight",
-    "gdn/(?:query|key|value)": "linear_attn.in_proj_qkv.weight",
-    "gdn/z": "linear_attn.in_proj_z.weight",
-    "gdn/(a|b)_projection": r"linear_attn.in_proj_\1.weight",
-    "gdn/a_log": "linear_attn.A_log",
-    "gdn/dt_bias": "linear_attn.dt_bias",
-    "gdn/convolution": "linear_attn.conv1d.weight",
-    "gdn/norm": "linear_attn.norm.weight",
-    "gdn/output": "linear_attn.out_proj.weight",
-    "mlp/(gate|up|down)": r"mlp.\1_proj.weight",
-    "moe/router": "mlp.gate.weight",
-    "moe/shared_score": "mlp.shared_expert_gate.weight",
-    "moe/shared/(gate|up|down)": r"mlp.shared_expert.\1_proj.weight",
-    r"moe/experts/(\d+)/(gate|up|down)": r"mlp.experts.\1.\2_proj.weight",
-    "(attention|mlp)_conv/base_kernel": r"\1_conv.base_kernel",
-    "(attention|mlp)_conv/kernel_projection": r"\1_conv.kernel_projection.weight",
-}
-VISION = {  # modules, each with a weight and a bias
+VISION = {  # These name modules, each of which has a weight and a bias.
     "patch_embedding": "patch_embed.proj",
     "position_embedding": "pos_embed",
     r"layers/(\d+)/(norm[12])": r"blocks.\1.\2",
@@ -67,7 +46,7 @@ QKV = ("query", "key", "value")
 
 @dataclass(frozen=True)
 class Source:
-    """The tensor that holds a parameter, and the way from one to the other."""
+    """The stored tensor that holds a parameter, and the view of it that is the parameter."""
 
     tensor: str
     shape: Shape
@@ -110,21 +89,21 @@ class Names:
         prefix, table = self._components[component]
         if block := re.fullmatch(r"layers/(\d+)/(.+)", name):
             return self._in_block(component, f"{prefix}layers.{block[1]}.", block[2], shape)
-        tensor = _translate(table, name)
+        tensor = translate(table, name)
         return Source(prefix + tensor, shape) if tensor else None
 
     def _in_block(self, component: str, prefix: str, name: str, shape: Shape) -> Source | None:
-        if (suffix := _translate(BLOCK, name)) is None:
+        is_drafter = component in DRAFTER_COMPONENTS
+        family = DFLASH if is_drafter else family_of(self._configs["text"].get("model_type"))
+        if (suffix := translate(family.tensors, name)) is None:
             return None
         tensor = prefix + suffix
         match name.split("/"):
-            case ["attention", "query" | "gate" as half] if self._has_output_gate(component):
+            case ["attention", "query" | "gate" as half] if family.output_gate:
                 # Each head's query rows are followed by its gate rows.
                 rows = torch.arange(2 * shape[0], device="cpu")
                 rows = rows.view(-1, 2, self._size("text", "head_dim"))[:, int(half == "gate")]
                 return Source(tensor, (2 * shape[0], *shape[1:]), rows=rows.flatten())
-            case ["attention", "gate"]:
-                return None
             case ["gdn", "query" | "key" | "value" as third]:
                 keys, values = (
                     self._size("text", f"linear_num_{kind}_heads")
@@ -151,7 +130,7 @@ class Names:
     def _in_vision(self, name: str, shape: Shape) -> Source | None:
         kind = "bias" if name.endswith("_bias") else "weight"
         name = name.removesuffix(f"_{kind}")
-        if (module := _translate(VISION, name)) is None:
+        if (module := translate(VISION, name)) is None:
             return None
         tensor = f"{self.vision_prefix}{module}.{kind}"
         if (third := name.rpartition("/")[2]) in QKV:
@@ -162,9 +141,6 @@ class Names:
             return Source(tensor, kernel, lambda stored: stored.flatten(1))
         return Source(tensor, shape)
 
-    def _has_output_gate(self, component: str) -> bool:
-        return component in ("text", "mtp") and self._configs["text"].get("model_type") != "llama"
-
     def _size(self, component: str, field: str) -> int:
         size = self._configs.get(component, {}).get(field)
         if not isinstance(size, int) or size <= 0:
@@ -173,13 +149,13 @@ class Names:
 
 
 def _prefix(stored: Collection[str], ending: str) -> str | None:
-    """Some trainers nest the model once more each time that they save it."""
+    """The commonest prefix. Some trainers add a `language_model.` each time that they save."""
     pattern = re.compile(rf"model\.(?:language_model\.)*{ending}")
     found = Counter(match[0] for name in stored if (match := pattern.match(name)))
     return max(sorted(found), key=found.__getitem__, default=None)
 
 
-def _translate(table: dict[str, str], name: str) -> str | None:
+def translate(table: dict[str, str], name: str) -> str | None:
     for pattern, template in table.items():
         if match := re.fullmatch(pattern, name):
             return match.expand(template)

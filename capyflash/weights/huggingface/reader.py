@@ -22,7 +22,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         self._folder = folder
         self._quantization = folder.quantization()
         self._shards = Shards(folder)
-        # Whatever holds a module's codes stands for its weight.
+        # A quantised module counts as having a `weight`, whatever its codes are called.
         self._stored = {*self._shards.headers} | {
             f"{module}.weight"
             for module, roles in self._shards.modules.items()
@@ -39,7 +39,7 @@ class HuggingFaceCheckpoint(Checkpoint):
         self._names = Names(self.configs, self._stored)
         if not self._stores(self._names.vision_prefix):
             self.configs.pop("vision", None)
-        # As in `transformers`, a head of its own outweighs a config that ties it.
+        # As in `transformers`, a stored head that differs is used even if the config ties it.
         both = {HEAD, self._names.embedding} <= self._stored
         if both and "text" in configs and configs["text"]["tie_word_embeddings"]:
             tied = self._shards.hold_the_same(HEAD, self._names.embedding)
@@ -63,13 +63,13 @@ class HuggingFaceCheckpoint(Checkpoint):
         self, name: str, shape: tuple[int, int], rows: range, columns: range, device: torch.device
     ) -> Matrix:
         source, scheme = self._locate(name, shape)
-        wanted = slice(rows.start, rows.stop)
+        row_slice = slice(rows.start, rows.stop)
         if scheme is None:
-            block = source.take(self._shards.view(source.tensor), wanted)
+            block = source.take(self._shards.view(source.tensor), row_slice)
             return Matrix(
                 Format.DENSE, _copy(block[:, columns.start : columns.stop], device=device)
             )
-        stored_rows = source.take(torch.arange(source.shape[0], device=CPU), wanted)
+        stored_rows = source.take(torch.arange(source.shape[0], device=CPU), row_slice)
         span = range(int(stored_rows[0]), int(stored_rows[-1]) + 1)
         matrix = scheme.block(span, columns, device)
         return matrix if len(span) == len(rows) else keep_rows(matrix, stored_rows - span.start)

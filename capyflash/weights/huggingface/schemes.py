@@ -337,13 +337,13 @@ def _words(nibbles: int) -> int:
 
 
 def _nibbles(
-    words: Tensor, wanted: range, device: torch.device, order: list[int] | None = None
+    words: Tensor, span: range, device: torch.device, order: list[int] | None = None
 ) -> Tensor:
     """Some nibbles of each row of int32 words. Element `j` of a word is nibble `order[j]`."""
-    first, skipped = divmod(wanted.start, 8)
-    needed = words[:, first : _words(wanted.stop)]
+    first, skipped = divmod(span.start, 8)
+    needed = words[:, first : _words(span.stop)]
     moved = torch.empty(needed.shape, dtype=needed.dtype, device=device).copy_(needed)
     nibbles = bit_fields(moved.view(torch.uint8), 4, range(8 * moved.shape[1]))
     if order:
         nibbles = nibbles.unflatten(1, (-1, 8))[:, :, order].flatten(1)
-    return nibbles[:, skipped : skipped + len(wanted)]
+    return nibbles[:, skipped : skipped + len(span)]

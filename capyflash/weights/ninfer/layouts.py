@@ -227,10 +227,10 @@ class GgufBlocks(Quantised):
         self.size = self._rows.end
 
     def block(self, read: Read, rows: range, columns: range) -> Matrix:
-        kind, wanted = self.format.blocks, groups_of(columns, self.format)
-        blocks = cut(kind.split(self._rows.fetch(read, rows)), wanted).flatten(1)
+        kind, groups = self.format.blocks, groups_of(columns, self.format)
+        blocks = cut(kind.split(self._rows.fetch(read, rows)), groups).flatten(1)
         require(kind.is_finite(blocks), f"object {self.id!r} holds an invalid scale")
-        return columns_of_blocks(self.format, blocks, wanted.start, columns)
+        return columns_of_blocks(self.format, blocks, groups.start, columns)
 
     def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
         """The blocks as they are. Any order of their columns is for the directory to hold."""

@@ -45,7 +45,7 @@ class Piece:
 
     @property
     def format(self) -> Format:
-        """Codes stay packed under an order only if it leaves them beside their scales."""
+        """Reordered columns stay packed only if each keeps its place beside its scales."""
         stored = self.layout.format
         if self.order is None or (stored.is_gguf and moves_whole_stages(self.order, stored.blocks)):
             return stored
@@ -68,10 +68,10 @@ class Piece:
         if self.order is None:
             return self._stored_block(width, rows, columns, device)
         whole = self._stored_block(width, rows, range(width), device)
-        wanted = self.order[columns.start : columns.stop]
+        stored_columns = self.order[columns.start : columns.stop]
         if self.format.is_gguf:
-            return replace(whole, columns=wanted)
-        return Matrix(Format.DENSE, whole.decode()[:, wanted])
+            return replace(whole, columns=stored_columns)
+        return Matrix(Format.DENSE, whole.decode()[:, stored_columns])
 
     def _stored_block(
         self, width: int, rows: range, columns: range, device: torch.device
@@ -186,8 +186,8 @@ class NinferCheckpoint(Checkpoint):
         if not self._warned_of_order and any(p.format is not p.layout.format for p in pieces):
             self._warned_of_order = True
             log.warning(
-                "the %s of %s part its codes from their scales; it and others like it are held "
-                "in BF16",
+                "the %s of %s separate its codes from their scales, so it and others like it "
+                "are held in BF16",
                 INPUT_COLUMNS,
                 name,
             )

@@ -182,7 +182,7 @@ def _translate(path: Path, old: _OldDirectory) -> Directory:
     proposal_rows = math.prod(proposal.shape) if proposal else None
     model = Architecture.of(configs)
     parameters = {p.name: p for p in list_parameters(model, proposal_rows)}
-    bindings = _bind(tensors, parameters, model.text.num_experts or 0)
+    bindings = _bind(tensors, parameters, model.text.num_experts)
     formats = {item.id: item.format for item in tensors.values()}
     uses = []
     for name, binding in bindings.items():
