@@ -12,6 +12,7 @@ from transformers import (
     Qwen3_5ForCausalLM,
     Qwen3_5MoeForCausalLM,
     Qwen3Config,
+    Qwen3ForCausalLM,
     Qwen3Model,
 )
 
@@ -109,6 +110,23 @@ def write_llama(folder):
         **COMMON,
     )
     return _write(folder, config, _shapes(LlamaForCausalLM, config), norm_offset=0.0)
+
+
+def write_qwen3(folder):
+    """A dense Qwen3. As in the real ones, its heads together are wider than the model."""
+    config = Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=128,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        tie_word_embeddings=True,
+        **COMMON,
+    )
+    return _write(folder, config, _shapes(Qwen3ForCausalLM, config), norm_offset=0.0)
 
 
 def write_dflash2(folder):

@@ -95,6 +95,7 @@ def _stack_needs(config: StackConfig) -> Needs:
 
 def _text_needs(config: TextConfig) -> Needs:
     yield from _stack_needs(config)
+    yield bool(config.layer_types) or not config.use_sliding_window, "no sliding window"
     yield (
         config.linear_key_head_dim == config.linear_value_head_dim == delta_net.HEAD_DIM
         and config.linear_conv_kernel_dim == delta_net.TAPS

@@ -88,6 +88,7 @@ class TextConfig(StackConfig, frozen=True, kw_only=True):
     vocab_size: Size
     max_position_embeddings: Size
     tie_word_embeddings: bool = False
+    use_sliding_window: bool = False
     full_attention_interval: Count = 4
     linear_num_key_heads: Count = 1
     linear_key_head_dim: Count = 128

@@ -75,6 +75,10 @@ QWEN3_5 = Family(
 )
 """Qwen3.6 and Qwen3.8 are of this family too."""
 
+QWEN3 = Family(
+    "Qwen3", model_types=("qwen3",), tensors=_ATTENTION | _HEAD_NORMS | _MLP, head_norms=True
+)
+
 LLAMA = Family("Llama", model_types=("llama",), tensors=_ATTENTION | _MLP)
 
 DFLASH = Family(
@@ -85,7 +89,7 @@ DFLASH = Family(
     head_norms=True,
 )
 
-FAMILIES = (QWEN3_5, LLAMA)
+FAMILIES = (QWEN3_5, QWEN3, LLAMA)
 
 
 def family_of(model_type: object) -> Family:

@@ -63,6 +63,8 @@ class Folder:
 
     def model_configs(self) -> dict[str, dict[str, Any]]:
         """The components that the config describes, whether or not their weights are stored."""
+        if self.drafter:  # Its model_type is Qwen3's.
+            raise ModelError(f"{self.name} is a drafter; give it as --drafter, with its model")
         outline = self._outline
         text = dict(outline.text_config or self._config)
         if outline.text_config:
