@@ -67,7 +67,7 @@ class Loader:
         if self._digest:
             # Rounded, since derived values may differ in the last bit between machines.
             self._digest.update(values.bfloat16().contiguous().view(torch.uint8).numpy().data)
-        kept = values.to(dtype or values.dtype).contiguous().to(self.device)
+        kept = values.to(self.device, dtype or values.dtype).contiguous()
         self.small_bytes += kept.nbytes
         return kept
 

@@ -9,14 +9,14 @@
 
 namespace capy {
 
-template <Reuse kReuse, class Pieces>
+template <class Pieces>
 __device__ __forceinline__ void copy_by_lanes(int lane, Pieces pieces) {
   pieces([&](void* to, const void* from, u32 bytes) {
     u8* own_to = static_cast<u8*>(to) + 16 * lane;
     const u8* own_from = static_cast<const u8*>(from) + 16 * lane;
     for (u32 done = 0; done < bytes; done += 512) {
       if (done + 512 <= bytes || done + 16 * lane < bytes)
-        start_chunk_copy<kReuse>(own_to + done, own_from + done);
+        start_chunk_copy(own_to + done, own_from + done);
     }
   });
 }
@@ -31,7 +31,7 @@ class CopyBarrier {
   template <Reuse kReuse = Reuse::kOften, class Pieces>
   __device__ __forceinline__ void fill(int lane, u32 bytes, Pieces pieces) {
     if constexpr (!kHasBulkCopies) {
-      copy_by_lanes<kReuse>(lane, pieces);
+      copy_by_lanes(lane, pieces);
       barrier_.arrive_when_copied();
     } else if (lane == 0) {
       fence_shared_for_copies();  // Those reads, and `init`, come before the copy.
@@ -64,7 +64,7 @@ class CopyRing {
     if constexpr (kHasBulkCopies) {
       barriers_[buffer].template fill<Reuse::kOnce>(lane, bytes, pieces);
     } else {
-      copy_by_lanes<Reuse::kOnce>(lane, pieces);
+      copy_by_lanes(lane, pieces);
       close_copy_group();
     }
   }

@@ -78,12 +78,6 @@ __device__ inline void fence_shared_for_copies() {
 // Bytes that are read only once should leave L2 first, so that activations stay there.
 enum class Reuse { kOnce, kOften };
 
-__device__ inline u64 evict_first_policy() {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
 // An mbarrier. A phase ends when `arrivals` threads have arrived and all expected bytes are copied.
 class MemoryBarrier {
  public:
@@ -110,10 +104,12 @@ class MemoryBarrier {
   template <Reuse kReuse>
   __device__ void start_bulk_copy(void* to, const void* from, u32 bytes) {
     if constexpr (kReuse == Reuse::kOnce) {
+      u64 policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
       asm volatile(
           "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
           " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
-          "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(evict_first_policy())
+          "l"(from), "r"(bytes), "r"(shared_address(this)), "l"(policy)
           : "memory");
     } else {
       asm volatile(
@@ -145,18 +141,11 @@ class MemoryBarrier {
   u64 state_;
 };
 
-// Sixteen bytes, or four, from global to shared memory, without a register or a wait.
-template <Reuse kReuse>
+// Sixteen bytes, or four, from global to shared memory, without a register or a wait. They take no
+// cache hint, because CUDA 13.0 compiles one into an illegal instruction for later cards.
 __device__ inline void start_chunk_copy(void* to, const void* from) {
-  if constexpr (kReuse == Reuse::kOnce) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-        "l"(from), "l"(evict_first_policy())
-        : "memory");
-  } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
-                 : "memory");
-  }
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+               : "memory");
 }
 
 __device__ inline void start_word_copy(void* to, const void* from) {
