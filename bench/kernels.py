@@ -12,7 +12,7 @@ from torch.cuda.green_contexts import GreenContext
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.context import PROMPT_TOKENS, Context, Figures
-from bench.timing import graph_ms, graph_replay_ms, repeated_ms
+from bench.timing import graph_ms, repeated_ms
 from capyflash.device.bandwidth import read_ceiling
 from capyflash.doctor.kernels.samples import GPU, batch_of, random_matrix, weight_of
 from capyflash.formats.matrix import Format
@@ -94,7 +94,7 @@ def small_card(context: Context) -> Figures:
             with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
                 for kind, x, weight in zip(itertools.cycle(KINDS), inputs, weights):
                     kind(x, weight)
-            yield f"{tokens} tokens, of that", 1e5 * size / graph_replay_ms(graph) / ceiling, "%"
+            yield f"{tokens} tokens, of that", 1e5 * size / repeated_ms(graph.replay) / ceiling, "%"
             del graph  # before its context
 
 

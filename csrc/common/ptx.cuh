@@ -21,12 +21,13 @@ constexpr int kTarget = 0;  // The host's pass compiles no device code.
 constexpr bool kHasBulkCopies = kTarget >= 90;
 constexpr bool kHasDependentLaunch = kTarget >= kFirstTargetWithDependentLaunch;
 
-// For register limits only: the same kernel needs a few more registers on other cards than on
-// sm_90.
-#if __CUDA_ARCH__ == 900
-#define CAPY_BY_TARGET(sm_90, others) sm_90
+// For register limits only: the same kernel needs a few more registers on some cards than others.
+#if __CUDA_ARCH__ < 900
+#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_8x
+#elif __CUDA_ARCH__ == 900
+#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_90
 #else
-#define CAPY_BY_TARGET(sm_90, others) others
+#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_120
 #endif
 
 constexpr u32 kAllLanes = 0xffffffff;

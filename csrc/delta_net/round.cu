@@ -154,7 +154,7 @@ __device__ __forceinline__ void compute_gates(const Round& op, const Span& span,
 }
 
 template <bool kHalf>
-__global__ void CAPY_BY_TARGET(__launch_bounds__(kThreads, 2), __maxnreg__(152))
+__global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2), __maxnreg__(152))
     round_kernel(const __grid_constant__ Round op) {
   __shared__ __align__(16) Shared shared;
   const DeltaRule& rule = op.rule;

@@ -41,8 +41,8 @@ struct Decoder {
 // Shared memory is each team's table, and then each warp's ring. The grid is that of the plain
 // GEMM.
 template <class Block>
-__global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(168, 248)
-                                                     : CAPY_BY_TARGET(96, 128))
+__global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(248, 168, 248)
+                                                     : CAPY_BY_TARGET(128, 96, 128))
     gguf_gemm_kernel(const __grid_constant__ Gemm gemm, int table_bytes) {
   constexpr int kTiles = Block::kRows / kTileRows;
   extern __shared__ __align__(128) u8 shared[];

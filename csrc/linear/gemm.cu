@@ -9,8 +9,9 @@ using namespace gemm_block;
 
 // Grid: groups of tokens (adjacent, so that they share weights in L2), parts of K, tiles.
 template <class Block, int kBlocksPerSm>
-__global__ void __launch_bounds__(kWarps * 32, CAPY_BY_TARGET(kBlocksPerSm,
-                                                              kBlocksPerSm - (Block::kTokens > 16)))
+__global__ void __launch_bounds__(kWarps * 32,
+                                  CAPY_BY_TARGET(kBlocksPerSm - (Block::kTokens > 8), kBlocksPerSm,
+                                                 kBlocksPerSm - (Block::kTokens > 16)))
     gemm_kernel(const __grid_constant__ Gemm gemm) {
   extern __shared__ __align__(128) u8 rings[];
   __shared__ CopyRing<kDepth> copies[kWarps];

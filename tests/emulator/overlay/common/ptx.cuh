@@ -11,7 +11,7 @@
 
 namespace capy {
 
-#define CAPY_BY_TARGET(sm_90, others) sm_90
+#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_90
 
 constexpr bool kHasBulkCopies = emulator::kTarget >= 90;
 
@@ -64,7 +64,7 @@ private:
   u8 arrivals_, missing_, phase_;
 };
 
-template <Reuse> void start_chunk_copy(void *to, const void *from) {
+inline void start_chunk_copy(void *to, const void *from) {
   require_sixteens(uintptr_t(to) | uintptr_t(from));
   memcpy(to, from, 16);
 }
