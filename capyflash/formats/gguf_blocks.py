@@ -16,7 +16,7 @@ from torch import Tensor
 
 class Codes(NamedTuple):
     codes: Tensor
-    """Each is `zero` above its level or, in a type with a table, picks a row of levels."""
+    """A code is its level plus `zero`. In a type with a table, it picks a row of levels."""
     signs: Tensor | None = None
     """One for each value; 1 negates."""
 
@@ -57,8 +57,8 @@ class BlockType:
         factors = [_half(blocks[..., at : at + 2]) for at in self.factors_at]
         if self.name == "iq1_m":  # its factor is scattered over the top nibbles of four words
             factors = [_half(blocks[..., 49::4] >> 4 | blocks[..., 51::4] & 0xF0)]
-        if self.scales is None:
-            return Scales(*factors)
+        if self.scales is None:  # A second float16 is added, where a minimum is subtracted.
+            return Scales(factors[0], minimums=-factors[1] if factors[1:] else None)
         scales = self.scales(blocks)
         if isinstance(scales, Tensor):
             return Scales(scales.flatten(1), *factors)
@@ -86,8 +86,10 @@ class BlockType:
         if factors is not None:
             scales = _times(scales.float() + self.scale_bias, factors.float() * self.unit)
         values = _times(values, scales.float())
-        if minimums is not None and minimum_factors is not None:
-            groups = _times(minimums.float(), minimum_factors.float())
+        if minimums is not None:
+            groups = minimums.float()
+            if minimum_factors is not None:
+                groups = _times(groups, minimum_factors.float())
             values.unflatten(1, (groups.shape[1], -1)).sub_(groups[..., None])
         return values
 
@@ -231,6 +233,10 @@ BLOCK_TYPES = {kind.name: kind for kind in (
     BlockType("q5_0", 32, 22,
               lambda b: Codes(_fields(b[..., 6:], 4, 16) | _fields(b[..., 2:6], 1) << 4),
               None, (0,), zero=16),
+    BlockType("q4_1", 32, 20, _nibbles(4), None, (0, 2)),
+    BlockType("q5_1", 32, 24,
+              lambda b: Codes(_fields(b[..., 8:], 4, 16) | _fields(b[..., 4:8], 1) << 4),
+              None, (0, 2)),
     BlockType("q8_0", 32, 34, lambda b: Codes(b[..., 2:] ^ 128), None, (0,), zero=128),
     BlockType("mxfp4", 32, 17, _nibbles(1), lambda b: b[..., :1], ()),
     BlockType("nvfp4", 64, 36, _nibbles(4, 8), lambda b: b[..., :4], ()),

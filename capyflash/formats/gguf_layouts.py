@@ -39,9 +39,11 @@ class Layout:
     """16 is a float16."""
     group: int
     factors: int
-    """None, one for the scales, or a second for minimums, which are as wide as the scales."""
+    """How many float16 factors a stage has: none, one for the scales, or a second for minimums."""
     signs: int = 0
-    """Stored for eight values. If seven are, the last makes their parity even."""
+    """How many of each eight signs are stored. If seven, the last makes their parity even."""
+    minimums: bool = False
+    """Whether each scale has a minimum of the same width."""
 
     @property
     def number(self) -> int:
@@ -53,7 +55,7 @@ class Layout:
         """Of one row."""
         bits = STAGE_COLUMNS * self.code_bits // self.code_values + 16 * self.factors
         bits += STAGE_COLUMNS // 8 * self.signs
-        return bits + STAGE_COLUMNS // self.group * self.scale_bits * max(self.factors, 1)
+        return bits + STAGE_COLUMNS // self.group * self.scale_bits * (1 + self.minimums)
 
     @property
     def table_bytes(self) -> int:
@@ -64,12 +66,14 @@ class Layout:
 
 
 LAYOUTS = {
-    "q2_k": Layout(Code.INTEGER, 2, 1, 4, 16, 2),
+    "q2_k": Layout(Code.INTEGER, 2, 1, 4, 16, 2, minimums=True),
     "q3_k": Layout(Code.INTEGER, 3, 1, 6, 16, 1),
-    "q4_k": Layout(Code.INTEGER, 4, 1, 6, 32, 2),
-    "q5_k": Layout(Code.INTEGER, 5, 1, 6, 32, 2),
+    "q4_k": Layout(Code.INTEGER, 4, 1, 6, 32, 2, minimums=True),
+    "q5_k": Layout(Code.INTEGER, 5, 1, 6, 32, 2, minimums=True),
     "q6_k": Layout(Code.INTEGER, 6, 1, 8, 16, 1),
     "q5_0": Layout(Code.INTEGER, 5, 1, 16, 32, 0),
+    "q4_1": Layout(Code.INTEGER, 4, 1, 16, 32, 0, minimums=True),
+    "q5_1": Layout(Code.INTEGER, 5, 1, 16, 32, 0, minimums=True),
     "q8_0": Layout(Code.INTEGER, 8, 1, 16, 32, 0),
     **dict.fromkeys(("q4_0", "iq4_nl"), Layout(Code.PAIR, 8, 2, 16, 32, 0)),
     "iq4_xs": Layout(Code.PAIR, 8, 2, 6, 32, 1),

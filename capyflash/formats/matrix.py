@@ -13,7 +13,7 @@ E2M1_VALUES = (*_E2M1_SIZES, *(-size for size in _E2M1_SIZES))
 
 
 class Format(IntEnum):
-    """Numbered as in `csrc/linear/linear.h`, but for ggml's types, which have other kernels."""
+    """The plain formats come first. ggml's block types follow, and have kernels of their own."""
 
     DENSE = 0
     FP8 = 1
@@ -43,6 +43,8 @@ class Format(IntEnum):
     GGUF_Q8_0 = auto()
     GGUF_MXFP4 = auto()
     GGUF_NVFP4 = auto()
+    GGUF_Q4_1 = auto()
+    GGUF_Q5_1 = auto()
 
     @property
     def is_gguf(self) -> bool:

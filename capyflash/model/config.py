@@ -29,7 +29,7 @@ def text_config(raw: dict[str, Any], yarn_factor: float = 1.0) -> TextConfig:
     _check("model", _text_needs(config))
     if yarn_factor == 1:
         return config
-    if config.rope.factor != 1:
+    if config.rope.factor != 1 or config.rope.frequency_divisors:
         raise SettingsError("the model scales its positions already; drop --rope-yarn-factor")
     trained = config.max_position_embeddings
     rope = replace(
@@ -87,6 +87,10 @@ def _stack_needs(config: StackConfig) -> Needs:
     )
     yield rope.truncate and not rope.mscale_all_dim, "YaRN with truncation and no mscale"
     yield bool(rope.partial_rotary_factor or not family.rotary_share), "a partial_rotary_factor"
+    yield (
+        not rope.frequency_divisors or len(rope.frequency_divisors) == config.rotary_size // 2,
+        "one of frequency_divisors for each rotary pair",
+    )
     yield (
         config.rotary_size % 16 == 0 < config.rotary_size <= config.head_size,
         "a multiple of 16 rotary dimensions",

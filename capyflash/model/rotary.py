@@ -18,6 +18,8 @@ def rotary_frequencies(config: StackConfig) -> Tensor:
     assert rope.rope_theta is not None
     theta, pairs = rope.rope_theta, torch.arange(size // 2).float()
     frequencies = 1.0 / theta ** (2 * pairs / size)
+    if rope.frequency_divisors:
+        frequencies /= torch.tensor(rope.frequency_divisors)
     turns = rope.original_max_position_embeddings / (2 * math.pi)
     if rope.rope_type == "llama3":
         band = rope.high_freq_factor - rope.low_freq_factor

@@ -35,6 +35,8 @@ class Rope(msgspec.Struct, frozen=True):
     attention_factor: Real | None = None
     truncate: bool = True
     mscale_all_dim: float | None = None
+    frequency_divisors: list[Real] | None = None
+    """One for each rotary pair. A GGUF file stores Llama 3's scaling in this form."""
 
 
 class StackConfig(msgspec.Struct, frozen=True, kw_only=True):

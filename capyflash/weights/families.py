@@ -1,6 +1,6 @@
 """What sets each family of models apart. To add a family, add a record here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from capyflash.errors import ModelError
 
@@ -61,6 +61,10 @@ class Family:
     """Whether a norm multiplies by `1 + weight`. DeltaNet's own norm never does."""
     rotary_share: float | None = None
     """The default `partial_rotary_factor`. With None, whole heads rotate whatever a config says."""
+    gguf_architectures: dict[str, str] = field(default_factory=dict)
+    """The `model_type` for each of llama.cpp's names for it."""
+    gguf_pairs_adjacent: bool = False
+    """Whether llama.cpp reorders the rows of queries and keys, to make rotary pairs neighbours."""
 
 
 QWEN3_5 = Family(
@@ -72,14 +76,25 @@ QWEN3_5 = Family(
     head_norms=True,
     norm_offset=True,
     rotary_share=0.25,
+    gguf_architectures={"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"},
 )
 """Qwen3.6 and Qwen3.8 are of this family too."""
 
 QWEN3 = Family(
-    "Qwen3", model_types=("qwen3",), tensors=_ATTENTION | _HEAD_NORMS | _MLP, head_norms=True
+    "Qwen3",
+    model_types=("qwen3",),
+    tensors=_ATTENTION | _HEAD_NORMS | _MLP,
+    head_norms=True,
+    gguf_architectures={"qwen3": "qwen3"},
 )
 
-LLAMA = Family("Llama", model_types=("llama",), tensors=_ATTENTION | _MLP)
+LLAMA = Family(
+    "Llama",
+    model_types=("llama",),
+    tensors=_ATTENTION | _MLP,
+    gguf_architectures={"llama": "llama"},
+    gguf_pairs_adjacent=True,
+)
 
 DFLASH = Family(
     "DFlash",

@@ -13,6 +13,8 @@ from capyflash.errors import ModelError
 from capyflash.weights.architecture import Architecture
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.drafted import DraftedCheckpoint
+from capyflash.weights.gguf.file import is_gguf
+from capyflash.weights.gguf.reader import GgufDrafter, GgufModel
 from capyflash.weights.huggingface.folder import Folder
 from capyflash.weights.huggingface.reader import HuggingFaceCheckpoint
 from capyflash.weights.ninfer.reader import NinferCheckpoint
@@ -31,7 +33,7 @@ FILE_SUFFIXES = (".ninfer", ".json", ".safetensors", ".gguf")
 
 
 def resolve(model: str, *, weights: bool = True) -> str:
-    """The local path of a `.ninfer` file, a model folder, its config, or a hub id.
+    """The local path of a `.ninfer` or `.gguf` file, a model folder, its config, or a hub id.
 
     A hub model is downloaded if need be; with `weights=False`, only its config and tokenizer.
     """
@@ -76,18 +78,18 @@ def open_checkpoint(
     random_weights: str | None = None,
     drafter: str | None = None,
     quantize: str | None = None,
+    mmproj: str | None = None,
 ) -> Checkpoint:
     """Open what `resolve` returned, reading headers only.
 
     `random_weights` names a recipe to make up all weights with, and `quantize` one to apply to
-    plain weights as they are read. `drafter` is the folder of a DFlash or DFlash2 checkpoint, which
-    replaces any drafter that the model stores.
+    plain weights as they are read. `drafter` is a DFlash or DFlash2 checkpoint, which replaces any
+    drafter that the model stores. `mmproj` is the vision file of a GGUF model.
     """
     recipe = None if random_weights is None else find_recipe(random_weights)
-    model = _open_model(_existing(path), recipe)
+    model = _open_model(_existing(path), recipe, _existing(mmproj) if mmproj else None)
     if drafter is not None:
-        folder = _drafter_folder(_existing(drafter))
-        model = DraftedCheckpoint(model, _open_folder(folder, folder.drafter_configs(), recipe))
+        model = DraftedCheckpoint(model, _open_drafter(_existing(drafter), recipe))
     if recipe is not None:
         check_recipe(recipe, model)
     if quantize is not None:
@@ -107,10 +109,9 @@ def open_outline(model: str, drafter: str | None = None) -> Checkpoint:
         outline.proposal_rows = None  # No folder stores a proposal head.
     if drafter is None:
         return outline
-    folder = _drafter_folder(Path(resolve(drafter, weights=False)))
-    return DraftedCheckpoint(
-        outline, _open_folder(folder, folder.drafter_configs(), _stand_in(folder))
-    )
+    path = Path(resolve(drafter, weights=False))
+    stand_in = _stand_in(Folder(path)) if _is_folder(path) else None
+    return DraftedCheckpoint(outline, _open_drafter(path, stand_in))
 
 
 def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
@@ -121,20 +122,33 @@ def check_recipe(recipe: Recipe, model: Checkpoint) -> Recipe:
     return recipe
 
 
-def _open_model(path: Path, recipe: Recipe | None) -> Checkpoint:
+def _open_model(path: Path, recipe: Recipe | None, mmproj: Path | None = None) -> Checkpoint:
+    if not _is_folder(path) and is_gguf(path):
+        return _stored_or_random(GgufModel(path, mmproj), recipe)
+    if mmproj:
+        raise ModelError(f"{path} is not a GGUF file, so it takes no --mmproj; drop that flag")
+    if not _is_folder(path):
+        return _stored_or_random(NinferCheckpoint(path), recipe)
+    folder = Folder(path)
+    return _open_folder(folder, folder.model_configs(), recipe)
+
+
+def _open_drafter(path: Path, recipe: Recipe | None) -> Checkpoint:
     if _is_folder(path):
         folder = Folder(path)
-        return _open_folder(folder, folder.model_configs(), recipe)
-    stored = NinferCheckpoint(path)
+        return _open_folder(folder, folder.drafter_configs(), recipe)
+    if not is_gguf(path):
+        raise ModelError(
+            f"{path} is a file that is not GGUF; give --drafter a DFlash checkpoint's folder, "
+            ".gguf file or hub id"
+        )
+    return _stored_or_random(GgufDrafter(path), recipe)
+
+
+def _stored_or_random(stored: Checkpoint, recipe: Recipe | None) -> Checkpoint:
     if recipe is None:
         return stored
     return RandomCheckpoint(stored.name, stored.configs, stored.resource, recipe)
-
-
-def _drafter_folder(path: Path) -> Folder:
-    if not _is_folder(path):
-        raise ModelError(f"{path} is a file; give --drafter a DFlash checkpoint's folder or hub id")
-    return Folder(path)
 
 
 def _open_folder(
@@ -179,7 +193,7 @@ def _existing(name: str) -> Path:
     path = os.path.expanduser(name)
     if not (os.path.isfile(path) or os.path.isdir(path)):
         raise ModelError(
-            f"{name}: no such file or folder; give a .ninfer file, a Hugging Face folder "
+            f"{name}: no such file or folder; give a .ninfer or .gguf file, a Hugging Face folder "
             "or a hub id such as Qwen/Qwen3.5-0.8B"
         )
     return Path(path).absolute()

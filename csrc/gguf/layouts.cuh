@@ -15,12 +15,13 @@ struct Layout {
   Code code;
   int code_bits, code_values, scale_bits, group, factors, signs, zero;
   float scale_bias;
+  bool minimums = false;
 
   constexpr int code_bytes() const { return 256 * code_bits / code_values; }
   constexpr int sign_bytes() const { return 32 * signs; }
   constexpr int scale_bytes() const { return 256 * scale_bits / group; }
   constexpr int slab_bytes() const {
-    return code_bytes() + sign_bytes() + scale_bytes() * (factors == 2 ? 2 : 1);
+    return code_bytes() + sign_bytes() + scale_bytes() * (minimums ? 2 : 1);
   }
   constexpr int stage_bytes() const { return kStageSlabs * slab_bytes() + 2 * kTileRows * factors; }
   constexpr int index_bits() const { return code_bits - (code == Code::kShiftedGrid); }
@@ -31,12 +32,14 @@ struct Layout {
 };
 
 constexpr Layout kLayouts[] = {
-    {Code::kInteger, 2, 1, 4, 16, 2, 0, 0, 0},         // q2_k
+    {Code::kInteger, 2, 1, 4, 16, 2, 0, 0, 0, true},   // q2_k
     {Code::kInteger, 3, 1, 6, 16, 1, 0, 4, -32},       // q3_k
-    {Code::kInteger, 4, 1, 6, 32, 2, 0, 0, 0},         // q4_k
-    {Code::kInteger, 5, 1, 6, 32, 2, 0, 0, 0},         // q5_k
+    {Code::kInteger, 4, 1, 6, 32, 2, 0, 0, 0, true},   // q4_k
+    {Code::kInteger, 5, 1, 6, 32, 2, 0, 0, 0, true},   // q5_k
     {Code::kInteger, 6, 1, 8, 16, 1, 0, 32, -128},     // q6_k
     {Code::kInteger, 5, 1, 16, 32, 0, 0, 16, 0},       // q5_0
+    {Code::kInteger, 4, 1, 16, 32, 0, 0, 0, 0, true},  // q4_1
+    {Code::kInteger, 5, 1, 16, 32, 0, 0, 0, 0, true},  // q5_1
     {Code::kInteger, 8, 1, 16, 32, 0, 0, 0, 0},        // q8_0
     {Code::kPair, 8, 2, 16, 32, 0, 0, 0, 0},           // q4_0, iq4_nl
     {Code::kPair, 8, 2, 6, 32, 1, 0, 0, -32},          // iq4_xs
@@ -109,7 +112,7 @@ class Slab {
  public:
   static constexpr int kStageBytes = k.stage_bytes(), kTableBytes = k.table_bytes();
   static constexpr int kGroups = kSlabColumns / k.group;
-  static constexpr bool kScalesAfter = true, kHasMinimums = k.factors == 2;
+  static constexpr bool kScalesAfter = true, kHasMinimums = k.minimums;
 
   __device__ Slab(const u8* stage, int slab, Table table, int lane)
       : bytes_(stage + slab * kSlabBytes),
@@ -147,8 +150,13 @@ class Slab {
   }
 
   __device__ __forceinline__ float2 minimums(int m, int group) const {
-    return products(Scales(bytes_ + kMinimumsAt, lane_), 2 * (m * kGroups + group),
-                    factors_[kTileRows / 2 + m]);
+    const Scales minimums(bytes_ + kMinimumsAt, lane_);
+    const int first = 2 * (m * kGroups + group);
+    if constexpr (kScaleBits == 16) {
+      return __half22float2(bits_as<__half2>(minimums.word(first / 2)));
+    } else {
+      return products(minimums, first, factors_[kTileRows / 2 + m]);
+    }
   }
 
  private:

@@ -71,7 +71,8 @@ def describe_components(
 def _check_nothing_is_lost(component: str, config: StackConfig) -> None:
     """The format does not store these members, so a model with other values would be changed."""
     differing = [name for name, value in _IMPLIED.items() if getattr(config, name) != value]
-    if config.rope.rope_type != "default" or config.rope.rope_theta is None:
+    rope = config.rope
+    if rope.rope_type != "default" or rope.rope_theta is None or rope.frequency_divisors:
         differing.append("rope_parameters")
     if differing:
         raise ModelError(
