@@ -34,7 +34,7 @@ class Hub(ThreadingHTTPServer):
 
 
 def is_large(name):
-    return bool(re.search(r"\.(safetensors|ninfer)", name))
+    return bool(re.search(r"\.(safetensors|ninfer|gguf)", name))
 
 
 def etag(name, data):

@@ -1,5 +1,6 @@
 """Models on a hub of the test's own, on loopback."""
 
+import copy
 import json
 import os
 import shutil
@@ -30,6 +31,7 @@ from capyflash.weights.recipes import find_recipe
 from tests.cli import fake_gpus
 from tests.cli.fake_gpus import card
 from tests.weights.checks import assert_same_bits, refused
+from tests.weights.gguf_files import model_draft
 from tests.weights.mock_hub import ID, Hub, etag, files_of
 from tests.weights.test_huggingface import edit_config
 
@@ -195,10 +197,45 @@ def test_of_several_ninfer_files_the_id_names_one(hub, in_parts, monkeypatch):
     assert resolve(f"{ID}:1].nin") == path
 
 
+def test_a_tag_fetches_one_gguf_model_with_its_mtp_file(hub, qwen, tmp_path, monkeypatch):
+    (folder := tmp_path / "shards").mkdir()
+    draft = model_draft(qwen)
+    mtp = copy.copy(draft)
+    mtp.tensors = {n: draft.tensors.pop(n) for n in [*draft.tensors] if n.startswith("blk.4.")}
+    draft.write(folder / "tiny-Q4_0.gguf", tensors_per_shard=30)
+    needed = {f"Q4_0/{name}": data for name, data in files_of(folder).items()}
+    needed["mtp-tiny.gguf"] = mtp.write(tmp_path / "mtp.gguf").read_bytes()
+    hub.files = needed | dict.fromkeys(("tiny-Q8_0.gguf", "config.json"), b"unwanted")
+    with refused(r"holds Q4_0/tiny-Q4_0-00001-of-00002.gguf, tiny-Q8_0.gguf"):
+        resolve(f"{ID}:Q5_0")
+
+    path = locate(Settings(model=f"{ID}:q4_0", spec="mtp")).model
+    assert hub.fetched == needed.keys() and "mtp" in open_checkpoint(path).configs
+    sent = hub.sent.total()
+    assert locate(Settings(model=f"{ID}:q4_0")).model == path and hub.sent.total() == sent
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert resolve(f"{ID}:Q4_0") == path
+
+
+@pytest.mark.parametrize(
+    "cause", ["architecture 'gemma3'", "pre-tokenizer 'tekken'", "type TQ2_0", "lacks the shard"]
+)
+def test_a_gguf_file_that_cannot_run_is_refused_from_its_header(hub, qwen, tmp_path, cause):
+    draft = model_draft(qwen, pre="tekken" if "tekken" in cause else "qwen35")
+    draft.architecture = "gemma3" if "gemma3" in cause else draft.architecture
+    if "TQ2_0" in cause:
+        draft.quantise_one("blk.0.ffn_down.weight", "TQ2_0")
+    name = "a-00001-of-00002.gguf" if "shard" in cause else "a.gguf"
+    hub.files = {name: draft.write(tmp_path / "a.gguf").read_bytes()}
+    with refused(cause):
+        locate(Settings(model=ID))
+    assert hub.sent[name] < len(hub.files[name]) / 4
+
+
 @pytest.mark.parametrize("name", ["", ":tiny"])
 def test_a_repository_with_no_such_model_says_so(hub, name):
     hub.files = {"pytorch_model.bin": b"", "README.md": b""}
-    with refused("has no .ninfer files" if name else "neither a config.json nor a"):
+    with refused("has no .ninfer or .gguf files" if name else "neither a config.json nor a"):
         resolve(ID + name)
 
 

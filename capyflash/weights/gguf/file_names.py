@@ -1,7 +1,7 @@
 """What the names of GGUF files say: their shards, their quantisation and their role."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 SUFFIX = ".gguf"
@@ -45,7 +45,7 @@ def model_names(files: Iterable[str]) -> list[str]:
 
 
 def choose(files: Iterable[str], tag: str) -> str | None:
-    """The file that a tag such as `Q4_K_M` means, much as in llama.cpp. An empty tag is the default.
+    """The file that a tag such as `Q4_K_M` means, as in llama.cpp. An empty tag is the default.
 
     The shortest name wins, so `Q4_K_M` means `UD-Q4_K_M` only where there is no plain one.
     """
@@ -64,9 +64,17 @@ def companion_names(files: Iterable[str], model: str, role: str) -> list[str]:
 
     16 bits come before 32, which would be rounded to 16 on a GPU anyway.
     """
-    folder, own = PurePosixPath(model).parent, shard_names(model)
-    named = [name for name in sorted(files) if has_role(name, role) and name not in own]
+    if any(has_role(model, mark) for mark in (role, *_DRAFTERS)):
+        return []
+    folder = PurePosixPath(model).parent
+    named = [name for name in sorted(files) if has_role(name, role)]
     for place in (folder, folder.parent):
         if found := [name for name in named if PurePosixPath(name).parent == place]:
             return sorted(found, key=lambda name: "f16" not in name.lower())
     return []
+
+
+def files_to_fetch(files: Collection[str], model: str) -> list[str]:
+    """The model's shards, and then one companion of each kind that there is."""
+    companions = [companion_names(files, model, role)[:1] for role in (VISION, MTP)]
+    return [*shard_names(model), *(name for names in companions for name in names)]

@@ -1,4 +1,4 @@
-"""Where each parameter lies among a GGUF file's tensors, and what llama.cpp's converter did to it."""
+"""Where each parameter lies in a GGUF file, and what llama.cpp's converter did to it."""
 
 import math
 import re

@@ -3,10 +3,14 @@
 The usual readers open such a copy, so a model can be sized and checked before it is downloaded.
 """
 
+import io
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO, Any
 
+from capyflash.weights.gguf import header as gguf
+from capyflash.weights.gguf.configs import ROPE_DIVISORS
 from capyflash.weights.hub.transfer import RemoteFile
 from capyflash.weights.huggingface import shards
 from capyflash.weights.ninfer import container
@@ -14,6 +18,7 @@ from capyflash.weights.ninfer import container
 _CONNECTIONS = 8
 _WORTH_BRIDGING = 1 << 16
 """Fetching this many bytes between two ranges costs less than another request."""
+_GGUF_STEP = 1 << 20
 _COLUMN_ORDERS = (".g_idx", ".weight_g_idx")
 """Readers check the values of these tensors to tell whether a module can run."""
 
@@ -44,6 +49,33 @@ def copy_ninfer(files: list[RemoteFile], folder: Path) -> Path:
     for path, ranges in opened.all_but_weights().items():
         _fill(remote[path], path, ranges)
     return entry
+
+
+def copy_gguf(files: list[RemoteFile], folder: Path) -> Path:
+    """`files` start with a model's first shard. A header's length shows only by parsing it."""
+    paths = [_empty_copy(file, folder) for file in files]
+    for file, path in zip(files, paths, strict=True):
+        with gguf.naming_the_file(Path(file.repository, file.name)), path.open("r+b") as copy:
+            stream = io.BufferedReader(_Copying(file, copy), _GGUF_STEP)
+            header = gguf.parse_header(stream, path, file.size)
+        if divisors := header.tensors.get(ROPE_DIVISORS):
+            _fill(file, path, [range(divisors.offset, divisors.end)])
+    return paths[0]
+
+
+class _Copying(io.RawIOBase):
+    """Reads a remote file from its start, and writes all that it reads into a copy."""
+
+    def __init__(self, file: RemoteFile, copy: IO[bytes]):
+        self._file, self._copy = file, copy
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(self._copy.tell(), len(buffer))
+        buffer[: len(data)] = data
+        return self._copy.write(data)
 
 
 def _start(file: RemoteFile, size: int) -> bytes:

@@ -1,9 +1,9 @@
-"""Which of a repository's files make the model: a checkpoint, or a `.ninfer` file and its parts."""
+"""Which of a repository's files make the model: a checkpoint, or `.ninfer` or `.gguf` files."""
 
 import fnmatch
 import glob
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -16,7 +16,8 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import disable_progress_bars
 
 from capyflash.errors import ModelError
-from capyflash.weights.hub.headers import copy_ninfer, copy_safetensors
+from capyflash.weights.gguf import file_names as gguf
+from capyflash.weights.hub.headers import copy_gguf, copy_ninfer, copy_safetensors
 from capyflash.weights.hub.transfer import RemoteFile, delete_outdated_partials, download_all
 from capyflash.weights.huggingface.folder import CONFIG, EXTRA_FILES, INDEX, SINGLE_FILE, Folder
 from capyflash.weights.ninfer.reader import NinferCheckpoint
@@ -36,7 +37,7 @@ _NINFER = ".ninfer"
 
 
 class Repository:
-    """`OWNER/REPO`, or `OWNER/REPO:NAME` for one of its `.ninfer` files.
+    """`OWNER/REPO`, or `OWNER/REPO:NAME` for one of its `.ninfer` or `.gguf` files.
 
     With `weights=False`, the model is only a checkpoint's config and tokenizer.
     """
@@ -57,17 +58,19 @@ class Repository:
         except ModelError:  # Without the hub, what the cache has is the best that can be had.
             if path := folder.path if folder else self._cached_ninfer(exactly=False):
                 return path
+            if path := self._cached_gguf(listing=None):
+                return path
             raise
-        return None
+        return self._cached_gguf(self._files)
 
     def download(self, weights: bool = True) -> Path:
-        if not (names := self._ninfer_files()):
+        if not (names := self._gguf_files(self._files) or self._ninfer_files()):
             folder = self._fetch_side_files()
             return self._fetch(self._shards(folder)) if weights else folder.path
         if not weights:
             raise ModelError(
                 f"{self._id} has its config inside {names[0]}, and this command fetches no "
-                f"weights; run `hf download {self._id}` first"
+                f"weights; run `hf download {self._id} {names[0]}` first"
             )
         return self._fetch(names) / names[0]
 
@@ -77,6 +80,8 @@ class Repository:
         copy = scratch / repo_folder_name(repo_id=self._id, repo_type="model") / "snapshots/headers"
         copy.mkdir(parents=True)
         with self._explaining_failures():
+            if names := self._gguf_files(self._files):
+                return copy_gguf(self._look_up(names), copy)
             if names := self._ninfer_files():
                 return copy_ninfer(self._look_up(names), copy)
             folder = self._fetch_side_files()
@@ -91,6 +96,17 @@ class Repository:
             tree = HfApi().list_repo_tree(self._id, recursive=True)
             return {entry.path: entry for entry in tree if isinstance(entry, RepoFile)}
 
+    def _gguf_files(self, files: Collection[str]) -> list[str]:
+        """The chosen GGUF model's files. A checkpoint or a `.ninfer` file that the id fits wins."""
+        if self._matches(files) or (not self._choice and {INDEX, SINGLE_FILE} & {*files}):
+            return []
+        if not (model := gguf.choose(files, self._choice)):
+            return []
+        names = gguf.files_to_fetch(files, model)
+        for name in sorted({*names} - {*files}):
+            raise ModelError(f"{self._id} lacks the shard {name}; use another release")
+        return names
+
     def _ninfer_files(self) -> list[str]:
         """The chosen file and then its parts; none if the model is a checkpoint."""
         matches = self._matches(self._files)
@@ -98,8 +114,8 @@ class Repository:
             return [*matches, *fnmatch.filter(self._files, f"{glob.escape(matches[0])}.part-*")]
         if not (matches or self._choice):
             return []
-        if not (choices := matches or _ninfer_names(self._files)):
-            raise ModelError(f"{self._id} has no {_NINFER} files; drop :{self._choice}")
+        if not (choices := matches or _ninfer_names(self._files) + gguf.model_names(self._files)):
+            raise ModelError(f"{self._id} has no {_NINFER} or .gguf files; drop :{self._choice}")
         raise ModelError(
             f"{self._id} holds {', '.join(choices)}; name one, as in {self._id}:{choices[0]}"
         )
@@ -131,7 +147,8 @@ class Repository:
     def _fetch_side_files(self) -> Folder:
         if CONFIG not in self._files:
             raise ModelError(
-                f"{self._id} has neither a {CONFIG} nor a {_NINFER} file; use another release"
+                f"{self._id} has neither a {CONFIG} nor a {_NINFER} or .gguf file; "
+                "use another release"
             )
         return Folder(self._fetch([name for name in SIDE_FILES if name in self._files]))
 
@@ -165,6 +182,16 @@ class Repository:
         except (OSError, ValueError, ModelError):
             return None
         return snapshot / name
+
+    def _cached_gguf(self, listing: Collection[str] | None) -> Path | None:
+        """What a tag means depends on the hub's `listing`. Without one, the cache's own is used."""
+        try:
+            snapshot = self._snapshot([])
+            cached = {str(file.relative_to(snapshot)) for file in snapshot.rglob("*")}
+            names = self._gguf_files(cached if listing is None else listing)
+        except (OSError, ValueError, ModelError):
+            return None
+        return snapshot / names[0] if names and cached.issuperset(names) else None
 
     def _snapshot(self, patterns: list[str]) -> Path:
         """Raises `OSError` if the client knows of matching files that the cache lacks."""
