@@ -154,6 +154,54 @@ def test_gptq(one_module, config, group, format, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("bits", "sym", "format"),
+    [(3, True, Format.Q4), (3, False, Format.Q4_ZEROS), (8, True, Format.Q8)],
+)
+def test_gptq_of_other_widths(one_module, caplog, bits, sym, format, device):
+    def stream(words):
+        """Each row's fields, from one long integer."""
+        rows = [int.from_bytes(row.numpy().tobytes(), "little") for row in words.contiguous()]
+        starts = range(0, 32 * words.shape[1], bits)
+        return torch.tensor([[row >> start & 2**bits - 1 for start in starts] for row in rows])
+
+    tensors = gptq() | {"qweight": words(WIDTH * bits // 32, HEIGHT)}
+    tensors["qzeros"] = words(WIDTH // 128, -(-HEIGHT * bits // 32))
+    zeros = 2 ** (bits - 1) if sym else stream(tensors["qzeros"])[:, :HEIGHT].T[..., None] + 1
+    codes = stream(tensors["qweight"].T).view(HEIGHT, -1, 128)
+    expected = ((codes - zeros) * tensors["scales"].T[..., None].float()).flatten(1)
+    checkpoint = one_module(tensors, quant_method="gptq", bits=bits, sym=sym)
+    assert_reads_as(checkpoint, format, expected, device)
+    assert ("take 4 bits on the GPU" in caplog.text) == (bits == 3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_compressed_tensors_integers_of_other_widths(pristine_qwen, tmp_path, device):
+    grouped = releases.INT4 | {"group_size": 64}
+    schemes = {
+        "re:.*gate_proj": grouped | {"num_bits": 3},
+        "re:.*up_proj": grouped | {"num_bits": 3, "symmetric": False},
+        "re:.*down_proj": grouped | {"num_bits": 8},
+    }
+    mlp = releases.compress(pristine_qwen, tmp_path, schemes).model.layers[0].mlp
+    checkpoint = open_checkpoint(str(tmp_path))
+    for role, format in {"gate": Format.Q4, "up": Format.Q4_ZEROS, "down": Format.Q8}.items():
+        expected = getattr(mlp, f"{role}_proj").weight
+        key = f"text/layers/0/mlp/{role}", tuple(expected.shape)
+        assert checkpoint.formats(*key)[0][1] is format
+        assert torch.allclose(checkpoint.tensor(*key), expected, rtol=2**-11, atol=0)
+        assert_blocks_match_the_whole(checkpoint, *key, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_w8a8(one_module, device):
+    codes, scales = words(HEIGHT, WIDTH // 4).view(torch.int8), torch.rand(HEIGHT, 1).bfloat16()
+    tensors = {"weight": codes, "weight_scale": scales}
+    checkpoint = one_module(tensors, quant_method="compressed-tensors")
+    assert_reads_as(checkpoint, Format.Q8, codes * scales.float(), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_block_fp8_with_a_short_last_block_and_scales_below_float16(one_module, caplog, device):
     codes, scales = e4m3(*SHAPE), (torch.rand(2, 3) * torch.tensor([1e-9, 1e-7, 1e-4])).bfloat16()
     oracle = FP8BlockDequantizer(dtype=torch.float32)
@@ -236,7 +284,8 @@ def test_quantised_experts_are_found_one_module_each(tmp_path):
         (gptq, {"scales": torch.ones(0, HEIGHT)}, "scales has 0 scales"),
         (gptq, {"scales": torch.ones(())}, r"scales has shape \[\]"),
         (gptq, {"scales": torch.full((3, HEIGHT), torch.nan)}, "scales holds an invalid value"),
-        (gptq, {"qweight": words(WIDTH // 4, HEIGHT)}, r"qweight has shape \[96, 200\]"),
+        (gptq, {"qweight": words(WIDTH // 2, HEIGHT)}, r"qweight has shape \[192, 200\]"),
+        (gptq, {"qweight": words(WIDTH // 4, HEIGHT)}, "8-bit codes with zero points"),
         (gptq, {"qzeros": None}, "has no tensor .*down_proj.qzeros"),
         (modelopt_nvfp4, {"pre_quant_scale": torch.ones(WIDTH)}, "tensor 'pre_quant_scale'"),
         (modelopt_nvfp4, {"weight_scale": torch.ones(HEIGHT, 12).byte()}, "quantised as U8"),
@@ -262,13 +311,15 @@ def test_modules_that_cannot_be_read_are_refused_by_name(one_module, make, chang
     ("config", "cause"),
     [
         ({"quant_method": "bitsandbytes"}, "'bitsandbytes'"),
-        ({"quant_method": "gptq", "bits": 3}, "3-bit gptq"),
+        ({"quant_method": "gptq", "bits": 2}, "2-bit gptq"),
+        ({"quant_method": "gptq", "bits": 8}, "8-bit gptq with zero points"),
+        ({"quant_method": "awq", "bits": 8}, "8-bit awq"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "'marlin' layout"),
         ({"quant_method": "gptq", "dynamic": {"+:.*": {"sym": True}}}, "symmetry differs"),
         ({"quant_method": "awq", "version": "gemv"}, "'gemv' layout"),
         ({"quant_method": "fp8", "weight_block_size": [0, 0]}, "'fp8' in an unknown form"),
         ({"transform_config": {"config_groups": {}}}, "transform_config"),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8}}}}, "8-bit 'int' weights"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 5}}}}, "5-bit 'int' weights"),
     ],
 )
 def test_methods_that_cannot_be_read_are_refused_on_opening(one_module, config, cause):

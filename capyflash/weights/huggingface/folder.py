@@ -104,7 +104,7 @@ class Folder:
         if obstacle:
             raise ModelError(
                 f"{self.name} is quantised with {obstacle}, which capyflash cannot read; "
-                "use its BF16, FP8, NVFP4 or int4 release"
+                "use its BF16, FP8, NVFP4, int4 or GGUF release"
             )
         return quantization
 

@@ -7,11 +7,14 @@ import msgspec
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 METHODS = ("compressed-tensors", "modelopt", "fp8", "awq", "gptq")
+INTEGER_BITS = (3, 8, 4)
+"""Where a very narrow tensor's shape fits several widths, the last of them is assumed."""
 
 
 class _Weights(msgspec.Struct):
     num_bits: int = 4
     type: str = "int"
+    symmetric: bool = True
     group_size: int | None = None
     block_structure: tuple[Size, Size] | None = None
 
@@ -70,8 +73,12 @@ class QuantizationConfig(msgspec.Struct):
             return repr(method)
         if self.transform_config:
             return "the rotations of a transform_config"
-        if method in ("awq", "gptq") and self.bits != 4:
+        if method in ("awq", "gptq") and self.bits not in (
+            INTEGER_BITS if method == "gptq" else [4]
+        ):
             return f"{self.bits}-bit {method}"
+        if method == "gptq" and self.bits == 8 and not self.sym:
+            return "8-bit gptq with zero points"
         if method == "awq" and str(self.version or "gemm").lower() != "gemm":
             return f"awq in its {self.version!r} layout"
         if method == "gptq" and self.gptq_format not in ("gptq", "gptq_v2"):
@@ -82,8 +89,10 @@ class QuantizationConfig(msgspec.Struct):
         if microscaled := [name for name in formats if name and name.startswith("mx")]:
             return repr(microscaled[0])
         for weights in self._weights():
-            if (weights.type, weights.num_bits) not in (("int", 4), ("float", 4), ("float", 8)):
+            if weights.num_bits not in {"int": INTEGER_BITS, "float": (4, 8)}.get(weights.type, ()):
                 return f"{weights.num_bits}-bit {weights.type!r} weights"
+            if (weights.type, weights.num_bits, weights.symmetric) == ("int", 8, False):
+                return "8-bit integers with zero points"
         return None
 
     def _weights(self) -> list[_Weights]:

@@ -5,13 +5,22 @@ shapes; values are checked as they are read.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.formats.matrix import Format, Matrix
-from capyflash.weights.blocks import E4M3_NAN, bit_fields, cut, groups_of, power_of_two_below
-from capyflash.weights.huggingface.quantization_config import QuantizationConfig
+from capyflash.weights.blocks import (
+    E4M3_NAN,
+    bit_fields,
+    cut,
+    groups_of,
+    power_of_two_below,
+    three_bit_fields,
+)
+from capyflash.weights.huggingface.quantization_config import INTEGER_BITS, QuantizationConfig
 from capyflash.weights.huggingface.shards import FLOATS, Shards
 
 CODE_ROLES = ("weight", "weight_packed", "qweight")
@@ -19,7 +28,7 @@ CODE_ROLES = ("weight", "weight_packed", "qweight")
 IGNORED_ROLES = {
     *("input_scale", "input_zero_point", "input_global_scale", "output_scale"),  # activations
     *("k_scale", "v_scale"),  # a static FP8 cache
-    "weight_shape",  # the config gives it
+    "weight_shape",  # The config gives it.
     "bias",  # a parameter of its own
 }
 
@@ -108,7 +117,7 @@ class Fp8(Scheme):
 
     def _check(self) -> None:
         self._expect("weight", ("F8_E4M3",), (self._height, self._width))
-        # Despite its name, this too multiplies.
+        # Despite its name, `weight_scale_inv` multiplies too.
         self._scale = "weight_scale_inv" if "weight_scale_inv" in self._roles else "weight_scale"
         shape = self._expect(self._scale, FLOATS)
         if len(shape) > 2:
@@ -183,21 +192,36 @@ class ModelOptNvfp4(Nvfp4):
         return 1 / stored
 
 
-class Int4(Scheme):
-    """Unsigned nibbles less a zero point, times a scale for each group of columns."""
+class Integers(Scheme):
+    """Unsigned codes of 3, 4 or 8 bits, less a zero point, times a scale for each group."""
 
     _SCALES: str
+    _bits = 4
+
+    def _expect_packed(self, role: str, shape_of: Callable[[int], tuple[int, int]]) -> None:
+        """Tells the codes' width from the tensor's shape, since a config may mix several."""
+        shapes: dict[tuple[int, ...], int] = {
+            shape_of(_words(self._width, bits)): bits for bits in INTEGER_BITS
+        }
+        self._bits = shapes[self._expect(role, ("I32",), *shapes)]
 
     def _choose_format(self, groups: int, symmetric: bool) -> None:
         self._groups, self._symmetric = groups, symmetric
         self._group = self._span(self._SCALES, self._width, groups, Format.Q4_ZEROS.group)
+        if self._bits == 8:
+            if not symmetric:
+                raise self._shards.unsupported(f"{self._module} has 8-bit codes with zero points")
+            self.format = Format.Q8
+            return
+        if self._bits == 3:
+            self._shards.warn_once("its 3-bit codes keep their values, but take 4 bits on the GPU")
         wide = groups == 1 or self._group % Format.Q4.group == 0
         self.format = Format.Q4 if symmetric and wide else Format.Q4_ZEROS
         if self.format is Format.Q4_ZEROS and self._width % self.format.group:
             raise self._shards.unsupported(f"{self._module} has zero points and a ragged width")
 
     def _expect_groups_in_order(self, role: str) -> None:
-        """Activation ordering scatters a group over the row, where no kernel would find it."""
+        """Activation ordering scatters a group over its row, and the kernels need it whole."""
         if role in self._roles:
             self._expect(role, ("I32",), (self._width,))
             groups = self._view(role)
@@ -209,10 +233,11 @@ class Int4(Scheme):
         codes = self._codes(rows, columns, device)
         halves, factors = self._as_halves(self._SCALES, self._scales(rows).to(device))
         scales = self._spread(halves, self._group, columns)
-        if self.format is Format.Q4:
-            return Matrix(self.format, codes.view(torch.int8) - 8, scales, factors)
+        middle = 2 ** (self._bits - 1)
+        if self.format is not Format.Q4_ZEROS:
+            return Matrix(self.format, (codes - middle).view(torch.int8), scales, factors)
         if self._symmetric:
-            zeros = torch.full_like(scales, 8, dtype=torch.uint8)
+            zeros = torch.full_like(scales, middle, dtype=torch.uint8)
         else:
             zeros = self._spread(self._zeros(rows, device), self._group, columns)
         return Matrix(self.format, codes, scales, factors, zeros)
@@ -227,31 +252,47 @@ class Int4(Scheme):
     def _zeros(self, rows: range, device: torch.device) -> Tensor: ...
 
 
-class PackQuantized(Int4):
+class PackQuantized(Integers):
     """compressed-tensors: codes are packed along a row, zero points down a column."""
 
     _SCALES = "weight_scale"
 
     def _check(self) -> None:
-        self._expect("weight_packed", ("I32",), (self._height, _words(self._width)))
+        self._check_codes()
         groups = (1, *self._expect(self._SCALES, FLOATS))[-1]
         self._expect(self._SCALES, FLOATS, (self._height, groups))
         self._choose_format(groups, symmetric="weight_zero_point" not in self._roles)
         if not self._symmetric:
-            self._expect("weight_zero_point", ("I32",), (_words(self._height), groups))
+            self._expect("weight_zero_point", ("I32",), (_words(self._height, self._bits), groups))
         self._expect_groups_in_order("weight_g_idx")
 
+    def _check_codes(self) -> None:
+        self._expect_packed("weight_packed", lambda words: (self._height, words))
+
     def _codes(self, rows: range, columns: range, device: torch.device) -> Tensor:
-        return bit_fields(self._bytes("weight_packed", rows, device), 4, columns)
+        words = self._view("weight_packed")[rows.start : rows.stop]
+        return _fields(words, self._bits, columns, device).contiguous()
 
     def _scales(self, rows: range) -> Tensor:
         return self._view(self._SCALES)[rows.start : rows.stop]
 
     def _zeros(self, rows: range, device: torch.device) -> Tensor:
-        return _nibbles(self._view("weight_zero_point").T, rows, device).T
+        return _fields(self._view("weight_zero_point").T, self._bits, rows, device).T
 
 
-class Transposed(Int4):
+class PlainInt8(PackQuantized):
+    """compressed-tensors' W8A8, whose codes are signed bytes."""
+
+    _bits = 8
+
+    def _check_codes(self) -> None:
+        self._expect("weight", ("I8",), (self._height, self._width))
+
+    def _codes(self, rows: range, columns: range, device: torch.device) -> Tensor:
+        return cut(self._bytes("weight", rows, device), columns) ^ 128
+
+
+class Transposed(Integers):
     """What AWQ and GPTQ share: every tensor has the outputs last."""
 
     _SCALES = "scales"
@@ -261,7 +302,7 @@ class Transposed(Int4):
         self._expect(self._SCALES, FLOATS, (groups, self._height))
         self._choose_format(groups, symmetric)
         if "qzeros" in self._roles or not symmetric:
-            self._expect("qzeros", ("I32",), (groups, _words(self._height)))
+            self._expect("qzeros", ("I32",), (groups, _words(self._height, self._bits)))
 
     def _scales(self, rows: range) -> Tensor:
         return self._view(self._SCALES)[:, rows.start : rows.stop].T
@@ -269,29 +310,29 @@ class Transposed(Int4):
 
 class Awq(Transposed):
     def _check(self) -> None:
-        self._expect("qweight", ("I32",), (self._width, _words(self._height)))
+        self._expect("qweight", ("I32",), (self._width, _words(self._height, 4)))
         self._check_groups(symmetric="qzeros" not in self._roles)
 
     def _codes(self, rows: range, columns: range, device: torch.device) -> Tensor:
         words = self._view("qweight")[columns.start : columns.stop]
-        return _nibbles(words, rows, device, _AWQ_NIBBLES).T.contiguous()
+        return _fields(words, 4, rows, device, _AWQ_NIBBLES).T.contiguous()
 
     def _zeros(self, rows: range, device: torch.device) -> Tensor:
-        return _nibbles(self._view("qzeros"), rows, device, _AWQ_NIBBLES).T
+        return _fields(self._view("qzeros"), 4, rows, device, _AWQ_NIBBLES).T
 
 
 class Gptq(Transposed):
     def _check(self) -> None:
-        self._expect("qweight", ("I32",), (_words(self._width), self._height))
+        self._expect_packed("qweight", lambda words: (words, self._height))
         self._check_groups(self._config.sym)
         self._expect_groups_in_order("g_idx")
 
     def _codes(self, rows: range, columns: range, device: torch.device) -> Tensor:
         words = self._view("qweight")[:, rows.start : rows.stop].T
-        return _nibbles(words, columns, device).contiguous()
+        return _fields(words, self._bits, columns, device).contiguous()
 
     def _zeros(self, rows: range, device: torch.device) -> Tensor:
-        stored = _nibbles(self._view("qzeros"), rows, device).T
+        stored = _fields(self._view("qzeros"), self._bits, rows, device).T
         return stored if self._config.gptq_format == "gptq_v2" else stored + 1
 
 
@@ -325,6 +366,8 @@ def _kind(shards: Shards, config: QuantizationConfig, module: str) -> type[Schem
             return Gptq
         case {"weight": "U8"}, _:
             return ModelOptNvfp4
+        case {"weight": "I8"}, "compressed-tensors":
+            return PlainInt8
         case {"weight": "F8_E4M3"}, _:
             return Fp8
         case {"weight": _}, _:
@@ -332,18 +375,25 @@ def _kind(shards: Shards, config: QuantizationConfig, module: str) -> type[Schem
     return None
 
 
-def _words(nibbles: int) -> int:
-    return -(-nibbles // 8)
+def _words(fields: int, bits: int) -> int:
+    return -(-fields * bits // 32)
 
 
-def _nibbles(
-    words: Tensor, span: range, device: torch.device, order: list[int] | None = None
+def _fields(
+    words: Tensor, bits: int, span: range, device: torch.device, order: list[int] | None = None
 ) -> Tensor:
-    """Some nibbles of each row of int32 words. Element `j` of a word is nibble `order[j]`."""
-    first, skipped = divmod(span.start, 8)
-    needed = words[:, first : _words(span.stop)]
-    moved = torch.empty(needed.shape, dtype=needed.dtype, device=device).copy_(needed)
-    nibbles = bit_fields(moved.view(torch.uint8), 4, range(8 * moved.shape[1]))
+    """Some fields of each row of int32 words, which form one little-endian stream of bits.
+
+    With an `order`, element `j` of a word is its nibble `order[j]`.
+    """
+    first, skipped = divmod(span.start, 32)  # Every 32 fields start on a word.
+    needed = words[:, first * bits : _words(span.stop, bits)]
+    data = torch.empty(needed.shape, dtype=needed.dtype, device=device).copy_(needed)
+    data = data.view(torch.uint8)
+    if bits == 3:
+        fields = three_bit_fields(F.pad(data, (0, -data.shape[1] % 3)))
+    else:
+        fields = bit_fields(data, bits, range(8 * data.shape[1] // bits))
     if order:
-        nibbles = nibbles.unflatten(1, (-1, 8))[:, :, order].flatten(1)
-    return nibbles[:, skipped : skipped + len(span)]
+        fields = fields.unflatten(1, (-1, 8))[:, :, order].flatten(1)
+    return fields[:, skipped : skipped + len(span)]
