@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -79,12 +80,14 @@ def open_checkpoint(
     drafter: str | None = None,
     quantize: str | None = None,
     mmproj: str | None = None,
+    search_scales: bool = True,
 ) -> Checkpoint:
     """Open what `resolve` returned, reading headers only.
 
     `random_weights` names a recipe to make up all weights with, and `quantize` one to apply to
     plain weights as they are read. `drafter` is a DFlash or DFlash2 checkpoint, which replaces any
-    drafter that the model stores. `mmproj` is the vision file of a GGUF model.
+    drafter that the model stores. `mmproj` is the vision file of a GGUF model. Without
+    `search_scales`, `quantize` fits each scale to the largest value of its group.
     """
     recipe = None if random_weights is None else find_recipe(random_weights)
     model = _open_model(_existing(path), recipe, _existing(mmproj) if mmproj else None)
@@ -93,7 +96,9 @@ def open_checkpoint(
     if recipe is not None:
         check_recipe(recipe, model)
     if quantize is not None:
-        model = QuantisedCheckpoint(model, check_recipe(find_recipe(quantize), model))
+        recipe = check_recipe(find_recipe(quantize), model)
+        recipe = replace(recipe, search_scales=recipe.search_scales and search_scales)
+        model = QuantisedCheckpoint(model, recipe)
     return model
 
 

@@ -49,9 +49,11 @@ class QuantisedCheckpoint(Checkpoint):
         if (format := format_under(self._recipe, self._source, name, shape, stored)) is stored:
             return self._source.matrix(name, shape, rows, columns, device)
         # Whole rows are quantised, so that every split of the columns holds the same model.
+        search = self._recipe.search_scales
         blocks = [
             keep_columns(
-                quantise(plain_rows(self._source, name, shape, run, device), format), columns
+                quantise(plain_rows(self._source, name, shape, run, device), format, None, search),
+                columns,
             )
             for run in in_runs(rows, max(1, _ELEMENTS_AT_ONCE // shape[1]))
         ]

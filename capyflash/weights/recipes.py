@@ -23,10 +23,12 @@ class Recipe:
     """The recipe for parameters that a user's rules do not match."""
     with_experts: "Recipe | None" = None
     """The recipe to use instead for a mixture of experts."""
+    search_scales: bool = True
+    """Whether each group's scale is searched for, or just fitted to its largest value."""
 
     def for_model(self, configs: dict[str, dict[str, Any]]) -> "Recipe":
         if self.with_experts and configs.get("text", {}).get("num_experts"):
-            return self.with_experts
+            return replace(self.with_experts, search_scales=self.search_scales)
         return replace(self, base=self.base.for_model(configs)) if self.base else self
 
     def format_of(self, name: str) -> Format:
@@ -146,8 +148,9 @@ _ALL_FORMATS, _ALL_RECIPES = FORMATS | TIMING_FORMATS, RECIPES | TIMING_RECIPES
 
 
 class _RecipeFile(msgspec.Struct, forbid_unknown_fields=True):
-    formats: dict[str, str]
+    formats: dict[str, str] = {}
     base: str = "bf16"
+    search_scales: bool = True
 
 
 def is_quantisable(name: str) -> bool:
@@ -188,4 +191,4 @@ def _read_recipe(path: Path) -> Recipe:
                 f"{path} asks for the {kind} {name!r}; choose from {', '.join(known)}"
             )
     rules = {pattern: _ALL_FORMATS[name] for pattern, name in file.formats.items()}
-    return Recipe(rules, _ALL_RECIPES[file.base])
+    return Recipe(rules, _ALL_RECIPES[file.base], search_scales=file.search_scales)

@@ -18,7 +18,7 @@ from capyflash.weights.ninfer.container import Container
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint, open_outline
 from capyflash.weights.parameters import list_parameters
-from capyflash.weights.recipes import RECIPES
+from capyflash.weights.recipes import RECIPES, find_recipe
 from tests.capy_tiny import drafted_cases
 from tests.driver import setups, start, submit
 from tests.tiny_models import TOKEN_COUNT, write_llama, write_qwen
@@ -70,7 +70,12 @@ def test_a_file_holds_what_quantize_loads(pristine_qwen, out, monkeypatch, recip
 
 def test_the_directory_agrees_with_ninfers_converter(third_party, out):
     root = third_party / "capy-tiny"
-    ours = converted(root / "model", "groupwise-int", out, drafter=root / "dflash2")
+    source = open_checkpoint(str(root / "model"), drafter=str(root / "dflash2"))
+    (recipe := out.with_name("plain.toml")).write_text(
+        'base = "groupwise-int"\nsearch_scales = false'
+    )
+    Conversion(source, find_recipe(str(recipe))).write(out)
+    ours = open_checkpoint(str(out))
     theirs = open_checkpoint(str(root / "capy-tiny.ninfer"))
     assert_same_parameters(ours, theirs)
     assert meaning_of_uses(out) == meaning_of_uses(root / "capy-tiny.ninfer")
@@ -250,7 +255,7 @@ def test_a_killed_conversion_leaves_nothing(pristine_qwen, out):
 import os, pathlib
 from capyflash.weights.ninfer.convert import Conversion
 from capyflash.weights.open import open_checkpoint
-from capyflash.weights.recipes import RECIPES
+from capyflash.weights.recipes import RECIPES, find_recipe
 conversion = Conversion(open_checkpoint({str(pristine_qwen)!r}), RECIPES["fp8"])
 conversion.write(pathlib.Path({str(out)!r}), advance=lambda _: os.kill(os.getpid(), 9))
 """

@@ -40,7 +40,9 @@ def test_integers_are_those_of_ninfers_converter(third_party):
     root = third_party / "capy-tiny"
     theirs = open_checkpoint(str(root / "capy-tiny.ninfer"))
     drafter = str(root / "dflash2")
-    ours = open_checkpoint(str(root / "model"), drafter=drafter, quantize="groupwise-int")
+    ours = open_checkpoint(
+        str(root / "model"), drafter=drafter, quantize="groupwise-int", search_scales=False
+    )
     for name, shape in parameter_shapes(theirs.configs).items():
         assert torch.equal(ours.tensor(name, shape), theirs.tensor(name, shape)), name
 
@@ -54,6 +56,23 @@ def test_nvfp4_is_that_of_compressed_tensors(weights):
     assert torch.equal(quantise(weights, Format.NVFP4).decode(), expected)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("format", "bound"), [("nvfp4", 0.82), ("q4", 0.86), ("q5", 0.93), ("q6", 0.97)]
+)
+def test_searched_scales_leave_less_error_and_harm_no_group(format, bound, device):
+    values, format = (
+        torch.randn(256, 512, generator=torch.Generator().manual_seed(0)),
+        FORMATS[format],
+    )
+    plain, searched = (quantise(values, format, search=s).decode() for s in (False, True))
+    before, after = ((v - values).view(-1, format.group).square().sum(1) for v in (plain, searched))
+    assert after.sum() < bound * before.sum() and (after <= 1.05 * before).all()
+    assert torch.equal(
+        quantise(values[7:].to(device), format, search=True).decode().cpu(), searched[7:]
+    )
+
+
 def test_fp8_is_that_of_compressed_tensors(weights):
     arguments = QuantizationArgs(**releases.FP8, strategy="channel")
     scales, zeros = calculate_qparams(*weights.aminmax(dim=1, keepdim=True), arguments)
@@ -62,9 +81,10 @@ def test_fp8_is_that_of_compressed_tensors(weights):
 
 
 @pytest.mark.parametrize("format", QUANTISED)
-def test_zero_tiny_and_huge_rows_of_a_ragged_width(format):
+@pytest.mark.parametrize("search", [False, True])
+def test_zero_tiny_and_huge_rows_of_a_ragged_width(format, search):
     values = torch.ones(4, 70) * torch.tensor([0, 1e-40, 1, 1e30])[:, None]
-    decoded = quantise(values, FORMATS[format]).decode()
+    decoded = quantise(values, FORMATS[format], search=search).decode()
     assert decoded.isfinite().all() and not decoded[0].any()
     assert torch.allclose(decoded[1:3], values[1:3], rtol=0.05)
 

@@ -28,11 +28,11 @@ from capyflash.weights.vocabulary import read_vocabulary
 log = logging.getLogger(__name__)
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
-"""A CPU wants them in its cache; a GPU wants few launches."""
+"""Small runs fit a CPU's cache, and large ones save a GPU launches."""
 
 
 class Conversion:
-    """Making one only plans it. `components` defaults to all that there are, and `proposal`."""
+    """The constructor plans the file. `components` defaults to the source's, and `proposal`."""
 
     def __init__(self, source: Checkpoint, recipe: Recipe, components: list[str] | None = None):
         present = [*source.configs, "proposal"]
@@ -44,7 +44,7 @@ class Conversion:
         if source.proposal_rows is None:
             rows = Architecture.of(source.configs).text.vocab_size
             source = ShortlistedCheckpoint(source, read_vocabulary(source, rows).count)
-        self._source = source
+        self._source, self._search = source, recipe.search_scales
         self._rounded: list[str] = []
         self._decoded: list[str] = []
         self.plan = Plan(source, ["text", *(components or present)], recipe)
@@ -59,16 +59,16 @@ class Conversion:
         device: torch.device = CPU,
         advance: Callable[[int], None] = lambda _: None,
     ) -> None:
-        """`device` quantises. `advance` hears amounts that add up to `weight_bytes`."""
+        """`device` quantises. `advance` is called with amounts that add up to `weight_bytes`."""
         with write_artifact(path, self.plan.directory) as write:
             for item, value in self.plan.constants:
                 write(item.offset, value if isinstance(value, bytes) else struct.pack("<f", value))
             for tensor, shares in self.plan.weights:
-                told = 0
+                reported = 0
                 for rows in self._write_object(tensor, shares, write, device):
                     done = tensor.bytes * rows // tensor.shape[0]
-                    advance(done - told)
-                    told = done
+                    advance(done - reported)
+                    reported = done
         if self._rounded:
             log.warning(
                 "the scales of %d matrices, such as %s, were rounded to the 16 bits that a "
@@ -112,7 +112,7 @@ class Conversion:
             for share in shares
             for rows in _runs(share, device)
         ]
-        return nvfp4_divisor(torch.stack(peaks).max()).item()
+        return nvfp4_divisor(torch.stack(peaks).max(), self._search).item()
 
     def _words(self, share: Share, rows: range) -> Tensor:
         name, shape = share.parameter.name, share.parameter.shape
@@ -131,7 +131,7 @@ class Conversion:
         self, share: Share, rows: range, divisor: float | None, device: torch.device
     ) -> Matrix:
         if not share.copied:
-            return quantise(self._plain(share, rows, device), share.format, divisor)
+            return quantise(self._plain(share, rows, device), share.format, divisor, self._search)
         name, shape = share.parameter.name, share.parameter.matrix_shape
         matrix = self._source.matrix(name, shape, rows, range(shape[1]), device)
         if matrix.row_scales is None:
