@@ -153,6 +153,14 @@ def _word_fields(data: Tensor, word_bytes: int, bits: int) -> Tensor:
     return (words[..., None] >> shifts & 2**bits - 1).flatten(-2)
 
 
+def three_bit_fields(packed: Tensor) -> Tensor:
+    """One uint8 for each field of a little-endian bit stream. Three bytes hold eight fields."""
+    octets = packed.unflatten(-1, (-1, 3)).int()
+    words = octets[..., 0] | octets[..., 1] << 8 | octets[..., 2] << 16
+    shifts = torch.arange(0, 24, 3, dtype=torch.int32, device=packed.device)
+    return (words[..., None] >> shifts & 7).flatten(-2).to(torch.uint8)
+
+
 def _indices(low: Tensor, high: Tensor) -> Tensor:
     return low.short() | high.short() << 8
 
@@ -237,6 +245,9 @@ BLOCK_TYPES = {kind.name: kind for kind in (
     BlockType("q5_1", 32, 24,
               lambda b: Codes(_fields(b[..., 8:], 4, 16) | _fields(b[..., 4:8], 1) << 4),
               None, (0, 2)),
+    # This one is not ggml's. It is a group of a `.ninfer` file's 3-bit codes, and then their scale.
+    BlockType("q3_g128", 128, 50, lambda b: Codes(three_bit_fields(b[..., :48]) ^ 4),
+              lambda b: torch.ones_like(b[..., :1]), (48,), zero=4),
     BlockType("q8_0", 32, 34, lambda b: Codes(b[..., 2:] ^ 128), None, (0,), zero=128),
     BlockType("mxfp4", 32, 17, _nibbles(1), lambda b: b[..., :1], ()),
     BlockType("nvfp4", 64, 36, _nibbles(4, 8), lambda b: b[..., :4], ()),

@@ -36,7 +36,7 @@ class Layout:
     code_bits: int
     code_values: int
     scale_bits: int
-    """16 is a float16."""
+    """16 is a float16. With 0 there are no scales, only the stage's factor."""
     group: int
     factors: int
     """How many float16 factors a stage has: none, one for the scales, or a second for minimums."""
@@ -74,6 +74,7 @@ LAYOUTS = {
     "q5_0": Layout(Code.INTEGER, 5, 1, 16, 32, 0),
     "q4_1": Layout(Code.INTEGER, 4, 1, 16, 32, 0, minimums=True),
     "q5_1": Layout(Code.INTEGER, 5, 1, 16, 32, 0, minimums=True),
+    "q3_g128": Layout(Code.INTEGER, 3, 1, 0, 64, 1),
     "q8_0": Layout(Code.INTEGER, 8, 1, 16, 32, 0),
     **dict.fromkeys(("q4_0", "iq4_nl"), Layout(Code.PAIR, 8, 2, 16, 32, 0)),
     "iq4_xs": Layout(Code.PAIR, 8, 2, 6, 32, 1),

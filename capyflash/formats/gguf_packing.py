@@ -65,7 +65,7 @@ def pack_blocks(matrix: Matrix) -> tuple[Tensor, Tensor]:
         planes = _strings(indices, layout.code_bits, lanes=16 // layout.code_values)
     if signs is not None:
         planes += _signs(taken(signs, 1), layout.signs)
-    for field in (f for f in (scales, minimums) if f is not None):
+    for field in (f for f in (scales, minimums) if f is not None and layout.scale_bits):
         words = field.view(torch.int16) if field.is_floating_point() else field
         planes += _strings(taken(words, layout.group), layout.scale_bits, lanes=1)
     slabs = torch.cat([plane.flatten(2).view(torch.uint8) for plane in planes], dim=2)

@@ -45,14 +45,16 @@ class Format(IntEnum):
     GGUF_NVFP4 = auto()
     GGUF_Q4_1 = auto()
     GGUF_Q5_1 = auto()
+    Q3_G128 = auto()
 
     @property
     def is_gguf(self) -> bool:
+        """Whether it is held in blocks, as ggml's types are. Q3_G128 borrows their kernels."""
         return self > Format.Q4_ZEROS
 
     @property
     def blocks(self) -> BlockType:
-        """Only of ggml's types."""
+        """Only a format that `is_gguf` has them."""
         return BLOCK_TYPES[self.name.removeprefix("GGUF_").lower()]
 
     @property
@@ -68,7 +70,7 @@ class Format(IntEnum):
         return self.blocks.values if self.is_gguf else (0, 0, 16, 64, 64, 64, 32, 64, 32)[self]
 
 
-GGUF_FORMATS = tuple(format for format in Format if format.is_gguf)
+GGUF_FORMATS = tuple(format for format in Format if format.name.startswith("GGUF_"))
 PLAIN_FORMATS = tuple(format for format in Format if not format.is_gguf)
 
 

@@ -21,14 +21,6 @@ def bit_fields(packed: Tensor, bits: int, columns: range) -> Tensor:
     return fields[:, : len(columns)].contiguous()
 
 
-def three_bit_fields(packed: Tensor) -> Tensor:
-    """One uint8 for each field of a little-endian bit stream. Three bytes hold eight fields."""
-    octets = packed.unflatten(-1, (-1, 3)).int()
-    words = octets[..., 0] | octets[..., 1] << 8 | octets[..., 2] << 16
-    shifts = torch.arange(0, 24, 3, dtype=torch.int32, device=packed.device)
-    return (words[..., None] >> shifts & 7).flatten(-2).to(torch.uint8)
-
-
 def packed_fields(fields: Tensor, bits: int) -> Tensor:
     """The inverse of `bit_fields`, keeping the low `bits` of each uint8."""
     per_byte = 8 // bits

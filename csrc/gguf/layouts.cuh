@@ -40,6 +40,7 @@ constexpr Layout kLayouts[] = {
     {Code::kInteger, 5, 1, 16, 32, 0, 0, 16, 0},       // q5_0
     {Code::kInteger, 4, 1, 16, 32, 0, 0, 0, 0, true},  // q4_1
     {Code::kInteger, 5, 1, 16, 32, 0, 0, 0, 0, true},  // q5_1
+    {Code::kInteger, 3, 1, 0, 64, 1, 0, 4, 0},         // q3_g128
     {Code::kInteger, 8, 1, 16, 32, 0, 0, 0, 0},        // q8_0
     {Code::kPair, 8, 2, 16, 32, 0, 0, 0, 0},           // q4_0, iq4_nl
     {Code::kPair, 8, 2, 6, 32, 1, 0, 0, -32},          // iq4_xs
@@ -141,6 +142,8 @@ class Slab {
     const int first = 2 * (m * kGroups + group);
     if constexpr (kScaleBits == 16) {
       return __half22float2(bits_as<__half2>(scales.word(first / 2)));
+    } else if constexpr (kScaleBits == 0) {
+      return __half22float2(bits_as<__half2>(factors_[m]));
     } else if constexpr (kFactors == 0) {
       return {__uint_as_float(look_up(scales.at(first, 2), 0x3fc, 1024)),
               __uint_as_float(look_up(scales.at(first + 1, 2), 0x3fc, 1024))};

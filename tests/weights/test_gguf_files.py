@@ -11,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 import capyflash
-from capyflash.formats.matrix import Format
+from capyflash.formats.matrix import GGUF_FORMATS, Format
 from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.model.config import text_config
 from capyflash.model.rotary import rotary_frequencies
@@ -74,7 +74,7 @@ def test_type_numbers_are_ggmls():
     numbers = {format.name.removeprefix("GGUF_"): n for n, format in BLOCK_FORMATS.items()}
     numbers |= dict(zip(("F32", "F16", "BF16"), FLOAT_TYPES, strict=True))
     assert numbers == {name: gguf.GGMLQuantizationType[name] for name in numbers}
-    assert {*BLOCK_FORMATS.values()} == {format for format in Format if format.is_gguf}
+    assert {*BLOCK_FORMATS.values()} == {*GGUF_FORMATS}
 
 
 @pytest.mark.parametrize("architecture", WRITERS)

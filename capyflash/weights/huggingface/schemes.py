@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.formats.gguf_blocks import three_bit_fields
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.blocks import (
     E4M3_NAN,
@@ -18,7 +19,6 @@ from capyflash.weights.blocks import (
     cut,
     groups_of,
     power_of_two_below,
-    three_bit_fields,
 )
 from capyflash.weights.huggingface.quantization_config import INTEGER_BITS, QuantizationConfig
 from capyflash.weights.huggingface.shards import FLOATS, Shards

@@ -145,6 +145,35 @@ class RowSplit(Quantised):
         self._scales.put(store, first_row, scales)
 
 
+class ThreeBits(Quantised):
+    """A stream of 3-bit signed codes | fp16 scales, one for each 128."""
+
+    name = RowSplit.name
+    format = Format.Q3_G128
+    _CODE_BYTES = 48
+
+    def __init__(self, tensor: TensorObject):
+        super().__init__(tensor)
+        groups, spare = divmod(self.width, self.format.group)
+        require(not spare, f"the rows of object {tensor.id!r} are not whole groups of 128")
+        self._codes = Plane(0, self.height, groups * self._CODE_BYTES)
+        self._scales = self._codes.followed_by(self.height, 2 * groups)
+        self.size = self._scales.end
+
+    def block(self, read: Read, rows: range, columns: range) -> Matrix:
+        groups = groups_of(columns, self.format)
+        codes = cut(self._codes.fetch(read, rows).unflatten(1, (-1, self._CODE_BYTES)), groups)
+        scales = cut(self._scales.fetch(read, rows).unflatten(1, (-1, 2)), groups)
+        self._require_all(scales.view(torch.float16).isfinite(), "scale")
+        blocks = torch.cat((codes, scales), dim=2).flatten(1)
+        return columns_of_blocks(self.format, blocks, groups.start, columns)
+
+    def store(self, store: Store, first_row: int, matrix: Matrix) -> None:
+        blocks = self.format.blocks.split(matrix.codes)
+        self._codes.put(store, first_row, blocks[..., : self._CODE_BYTES].flatten(1).contiguous())
+        self._scales.put(store, first_row, blocks[..., self._CODE_BYTES :].flatten(1).contiguous())
+
+
 class BlockScale(Quantised):
     """NVFP4: nibbles | E4M3 scales, swizzled in tiles of 128 rows | fp32 divisors."""
 
@@ -243,6 +272,7 @@ LAYOUTS: dict[tuple[str, str], Callable[[TensorObject], Layout]] = {
     ("bf16", Contiguous.name): partial(Contiguous, dtype=torch.bfloat16),
     ("fp32", Contiguous.name): partial(Contiguous, dtype=torch.float32),
     ("int32", Contiguous.name): partial(Contiguous, dtype=torch.int32),
+    ("q3_g128_fp16", ThreeBits.name): ThreeBits,
     ("q4_g64_fp16", RowSplit.name): partial(RowSplit, format=Format.Q4),
     ("q5_g64_fp16", RowSplit.name): partial(RowSplit, format=Format.Q5),
     ("q6_g64_fp16", RowSplit.name): partial(RowSplit, format=Format.Q6),
@@ -257,6 +287,7 @@ STORED_NAMES = {
     Format.DENSE: "bf16",
     Format.FP8: "fp8_e4m3fn_row_bf16",
     Format.NVFP4: "nvfp4",
+    Format.Q3_G128: "q3_g128_fp16",
     Format.Q4: "q4_g64_fp16",
     Format.Q5: "q5_g64_fp16",
     Format.Q6: "q6_g64_fp16",

@@ -38,6 +38,7 @@ _WORDS = {"a_log": "fp32", "dt_bias": "fp32", "token_ids": "int32"}
 """What is unquantised but not BF16, by the end of its name."""
 
 _GGUF_NAMES = {STORED_NAMES[format] for format in GGUF_FORMATS}
+_BLOCK_NAMES = {name for format, name in STORED_NAMES.items() if format.is_gguf}
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,7 @@ class Plan:
 
     def _add_input_columns(self, parameter: Parameter) -> dict[str, Binding]:
         """ggml's blocks are copied whole, so any order that their columns have goes with them."""
-        if not any(tensor.format in _GGUF_NAMES for tensor, _ in self._parts[parameter.name]):
+        if not any(tensor.format in _BLOCK_NAMES for tensor, _ in self._parts[parameter.name]):
             return {}
         name, shape = parameter.name, parameter.matrix_shape
         runs = self._source.formats(name, shape)
