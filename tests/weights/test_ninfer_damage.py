@@ -187,7 +187,7 @@ def test_numbers_that_the_format_forbids(artifact, tmp_path, name, offset, data,
         read_everything(artifact.write(tmp_path), artifact.values)
 
 
-@pytest.mark.parametrize("extension", ["q3_g128_fp16", "gguf_blocks_v1", "hadamard_signs"])
+@pytest.mark.parametrize("extension", ["q2_g64_fp16", "gguf_blocks_v1", "hadamard_signs"])
 def test_extensions_are_refused_by_name_and_only_when_needed(artifact, tmp_path, extension):
     if extension == "hadamard_signs":
         use = {"parameter": "q4", "input": "x", "auxiliaries": {extension: {"object": "bf16"}}}
