@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
-from capyflash.errors import ModelError
+from capyflash.formats.gguf_layouts import STAGE_COLUMNS
 from capyflash.formats.packing import SLAB_COLUMNS
 from capyflash.model.config import TextConfig
 from capyflash.model.layers import Forward, Mlp, Sublayer, load_norm
@@ -21,28 +21,25 @@ class Experts(Sublayer):
         name, hidden, width = f"{block}/moe", config.hidden_size, config.moe_intermediate_size
         self.count, self.chosen = config.num_experts, config.num_experts_per_tok
         experts = [*(f"{name}/experts/{i}" for i in range(self.count)), f"{name}/shared"]
-        mine = loader.shard.cut(width, SLAB_COLUMNS, "channels in an expert")
+        ends = (f"{expert}/down" for expert in (experts[0], experts[-1]))
+        downs = (run for down in ends for run in loader.rows(down, (hidden, width)))
+        step = STAGE_COLUMNS if any(run.format.is_gguf for run in downs) else SLAB_COLUMNS
+        channels = loader.shard.cut(width, step, "channels in an expert")
 
         def bank(
             role: str, shape: tuple[int, int], rows: range | None, columns: range | None
         ) -> list[Rows]:
-            runs = [
-                run for e in experts for run in loader.rows(f"{e}/{role}", shape, rows, columns)
-            ]
-            if unusable := next((run for run in runs if run.format.is_gguf), None):
-                raise ModelError(
-                    f"{unusable.name} is {unusable.format.name.lower()}, and experts cannot be in "
-                    "gguf blocks; use a groupwise-int, NVFP4 or FP8 file"
-                )
-            return merge_runs(runs)
+            """The shared expert stays apart, so gate and up pair off even if it differs in one."""
+            *routed, shared = (loader.rows(f"{e}/{role}", shape, rows, columns) for e in experts)
+            return merge_runs([run for runs in routed for run in runs]) + shared
 
-        gates, ups = (bank(role, (width, hidden), mine, None) for role in ("gate", "up"))
+        gates, ups = (bank(role, (width, hidden), channels, None) for role in ("gate", "up"))
         alike = [len(run.span) for run in gates] == [len(run.span) for run in ups]
         pairs = zip(gates, ups, strict=True) if alike else ()
         runs = [run for gate, up in pairs for run in swiglu_rows([gate], [up])]
         self.norm = load_norm(loader, f"{block}/post_attention_norm", config)
         self.input = loader.weight(runs or swiglu_rows(gates, ups))
-        self.output = loader.weight(bank("down", (hidden, width), None, mine))
+        self.output = loader.weight(bank("down", (hidden, width), None, channels))
         router = loader.rows(f"{name}/router", (self.count, hidden))
         self.router = loader.weight(
             merge_runs(router + loader.rows(f"{name}/shared_score", (1, hidden)))
@@ -50,7 +47,7 @@ class Experts(Sublayer):
 
     @property
     def expandable(self) -> tuple[Weight, ...]:
-        """None: each expert sees few tokens, and scores rounded to BF16 would tie."""
+        """None are: each expert sees few tokens, and scores rounded to BF16 would tie."""
         return ()
 
     @property

@@ -7,13 +7,14 @@ import itertools
 import torch
 from torch import Tensor
 
+from capyflash.errors import ModelError
 from capyflash.formats.matrix import Matrix
 from capyflash.model.loader import Rows
 
 
 def merge_runs(runs: list[Rows]) -> list[Rows]:
     """Neighbours of one format become one run, so they are packed together and share tiles."""
-    groups = itertools.groupby(runs, lambda run: (run.format, run.format.is_gguf and id(run)))
+    groups = itertools.groupby(runs, lambda run: run.format)
     return [_one_run(list(same)) for _, same in groups]
 
 
@@ -35,6 +36,8 @@ def _stack(matrices: list[Matrix]) -> Matrix:
     first = matrices[0]
     if len(matrices) == 1:
         return first
+    if not all(_same_order(matrix.columns, first.columns) for matrix in matrices):
+        raise ModelError("the model's experts order their columns differently; use another edition")
     row_scales = None
     if any(matrix.row_scales is not None for matrix in matrices):
         row_scales = torch.cat([matrix.row_scales_or_ones() for matrix in matrices])
@@ -44,7 +47,12 @@ def _stack(matrices: list[Matrix]) -> Matrix:
         _cat([matrix.group_scales for matrix in matrices]),
         row_scales,
         _cat([matrix.group_zeros for matrix in matrices]),
+        first.columns,
     )
+
+
+def _same_order(a: Tensor | None, b: Tensor | None) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
 
 
 def _cat(planes: list[Tensor | None]) -> Tensor | None:

@@ -32,7 +32,9 @@ def mix_experts(x: Tensor, scores: Tensor, chosen: int, gate_up: Weight, down: W
     hidden = down.outputs // (experts + 1)
     crowded = tokens > MAX_ROUND_TOKENS and chosen * tokens > _SMALL_GROUP * experts
     paired = hidden % (2 * TILE_ROWS) == down.inputs % TILE_ROWS == 0
-    size = _LARGE_GROUP if crowded and paired else _SMALL_GROUP
+    # The kernel for ggml's blocks takes only small groups.
+    in_blocks = any(segment.format.is_gguf for segment in (*gate_up.segments, *down.segments))
+    size = _LARGE_GROUP if crowded and paired and not in_blocks else _SMALL_GROUP
     groups = _most_groups(chosen * tokens, experts, size) + ceil_div(tokens, size)
     integers = x.new_empty(visits + groups + groups * size, dtype=torch.int32)
     visit_experts, group_experts, group_visits = integers.split((visits, groups, groups * size))

@@ -189,22 +189,23 @@ inline void bind_experts(py::module_& m) {
   bind(
       m, "experts_swiglu",
       [](const AnyWeight& bank, const Routing& routing, Tensor x, Tensor out, Stream stream) {
-        require(!has_gguf(bank), "experts_swiglu: bank cannot be in gguf blocks");
         const i64 visits = (routing.chosen + 1) * routing.tokens,
                   rows = bank.rows.outputs / (routing.experts + 1);
-        experts_swiglu(bank.rows, routing, x.rows<const bf16>({routing.tokens, bank.rows.inputs}),
-                       out.ptr<bf16>({visits, rows / 2}), stream);
+        const auto in = x.rows<const bf16>({routing.tokens, bank.rows.inputs});
+        const auto products = out.ptr<bf16>({visits, rows / 2});
+        if (has_gguf(bank)) return gguf::experts_swiglu(bank, routing, in, products, stream);
+        experts_swiglu(bank.rows, routing, in, products, stream);
       },
       "bank", "routing", "x", "out", "stream");
 
   bind(
       m, "experts_down",
       [](const AnyWeight& bank, const Routing& routing, Tensor x, Tensor out, Stream stream) {
-        require(!has_gguf(bank), "experts_down: bank cannot be in gguf blocks");
         const i64 places = routing.chosen + 1, rows = bank.rows.outputs / (routing.experts + 1);
-        experts_down(bank.rows, routing,
-                     x.rows<const bf16>({places * routing.tokens, bank.rows.inputs}),
-                     out.ptr<float>({places, routing.tokens, rows}), stream);
+        const auto in = x.rows<const bf16>({places * routing.tokens, bank.rows.inputs});
+        const auto products = out.ptr<float>({places, routing.tokens, rows});
+        if (has_gguf(bank)) return gguf::experts_down(bank, routing, in, products, stream);
+        experts_down(bank.rows, routing, in, products, stream);
       },
       "bank", "routing", "x", "out", "stream");
 }

@@ -2,6 +2,7 @@
 // `formats/gguf_layouts.py` says.
 #pragma once
 
+#include "experts/experts.h"
 #include "linear/linear.h"
 
 namespace capy::gguf {
@@ -47,5 +48,11 @@ void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,
            Ptr<bf16> out, Stream stream);
+
+// As in `experts/experts.h`. The routing's groups must have 8 visits.
+void experts_swiglu(const Weight& bank, const Routing& routing, Rows<const bf16> x, Ptr<bf16> out,
+                    Stream stream);
+void experts_down(const Weight& bank, const Routing& routing, Rows<const bf16> x, Ptr<float> out,
+                  Stream stream);
 
 }  // namespace capy::gguf
