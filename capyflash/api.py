@@ -93,9 +93,9 @@ class Stream:
 class Engine:
     """A loaded model. Any thread may ask it; `max_concurrency` replies run at once.
 
-    `model` is a `.ninfer` file, a Hugging Face folder or a hub id. `settings` are the fields of
-    `Settings`, which are named after the command's flags. `profile` is `"auto"`, a profile's name
-    or a `.toml` file, and fills in the settings that are left out.
+    `model` is a `.ninfer` or `.gguf` file, a Hugging Face folder or a hub id. `settings` are
+    the fields of `Settings`, which are named after the command's flags. `profile` is `"auto"`, a
+    profile's name or a `.toml` file, and fills in the settings that are left out.
     """
 
     def __init__(

@@ -36,6 +36,9 @@ def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
         random_weights=settings.random_weights,
         drafter=settings.drafter,
         quantize=settings.quantize,
+        mmproj=settings.mmproj,
+        # Stored chats fit only the exact weights that made them, and release 0.1 did not search.
+        search_scales=not settings.stores_files,
     )
     return checkpoint, text_config(checkpoint.configs["text"], settings.rope_yarn_factor)
 

@@ -37,7 +37,7 @@ USAGE = {
     UPGRADE: "capyflash upgrade OLD NEW",
     DOCTOR: "capyflash doctor [--devices A,B] [--json]",
 }
-_MODEL = "a .ninfer file, a Hugging Face folder or a hub id, OWNER/REPO[:NAME]"
+_MODEL = "a .ninfer or .gguf file, a Hugging Face folder or a hub id, OWNER/REPO[:NAME]"
 _OPERANDS: dict[str | None, dict[str, str]] = {  # of the commands that have no default model
     CONVERT: {"source": _MODEL},
     INSPECT: {"model": _MODEL},

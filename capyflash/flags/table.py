@@ -173,6 +173,7 @@ GROUPS = [
     Group("vision", (ANSWER, SERVE, PLAN), [
         _switch("--vision", "load the vision tower, to read images and video"),
         _switch("--no-vision", "leave it out (the default)"),
+        _value("--mmproj", "FILE", _path, "a GGUF model's vision file (default: one beside it)"),
         _value("--vision-device", "ID", _int, "the device that holds it (default: the first)"),
         _value("--max-vision-tokens --vision-max-merged", "N", _int,
                "larger images and videos are scaled down, 64-16384 (default 16384)"),

@@ -20,7 +20,7 @@ from capyflash.weights.vocabulary import read_vocabulary
 
 CUDA_CONTEXT_MIB = 620
 """What a bare context takes on a Hopper card. A real start asks the driver what is free instead."""
-_MODEL_FIELDS = ("random_weights", "quantize", "drafter", "rope_yarn_factor")
+_MODEL_FIELDS = ("random_weights", "quantize", "drafter", "mmproj", "rope_yarn_factor")
 
 
 @dataclass(frozen=True)

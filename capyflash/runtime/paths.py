@@ -6,7 +6,7 @@ import msgspec
 
 from capyflash.runtime.settings import Settings
 
-_PATH_FIELDS = ("model", "drafter", "disk_cache_dir", "slot_save_path")
+_PATH_FIELDS = ("model", "drafter", "mmproj", "disk_cache_dir", "slot_save_path")
 
 
 def with_absolute_paths(settings: Settings) -> Settings:

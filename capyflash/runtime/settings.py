@@ -23,7 +23,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """Fields are named after their flags. Impossible values raise `SettingsError`."""
 
     model: str
-    """A local `.ninfer` file or Hugging Face folder."""
+    """A local `.ninfer` or `.gguf` file, or Hugging Face folder."""
     random_weights: str | None = None
     quantize: str | None = None
 
@@ -73,6 +73,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ngram_draft_tokens: int = 0
 
     vision: bool = False
+    mmproj: str | None = None
+    """The vision file of a GGUF model. None looks for one beside the model."""
     vision_device: int | None = None
     max_vision_tokens: int = MAX_VISION_TOKENS
 
