@@ -38,7 +38,7 @@ def family_in(file: GgufFile) -> Family:
 def text_config(file: GgufFile) -> Config:
     family = family_in(file)
     layers = file.setting("block_count", Count) - file.setting("nextn_predict_layers", Index, 0)
-    config = _stack(file, layers) | {
+    config: Config = _stack(file, layers) | {
         "model_type": family.gguf_architectures[file.architecture],
         "vocab_size": file.stored("token_embd.weight").height,
         "tie_word_embeddings": "output.weight" not in file.tensors,
@@ -88,7 +88,7 @@ def drafter_configs(file: GgufFile) -> dict[str, Config]:
         "target_layer_ids": [layer - 1 for layer in file.setting("target_layers", list[Count])],
         "mask_token_id": file.value("tokenizer.ggml.mask_token_id", Index),
     }
-    config = _stack(file, layers) | {
+    config: Config = _stack(file, layers) | {
         "model_type": "qwen3",
         "intermediate_size": file.setting("feed_forward_length", Size),
         "layer_types": ["sliding_attention" if s else "full_attention" for s in sliding],
