@@ -22,6 +22,7 @@ from capyflash.weights.open import open_checkpoint
 from capyflash.weights.parameters import list_parameters
 from tests import tiny_models
 from tests.capy_tiny import FOLDER, picture_cases, text_cases
+from tests.cli.conftest import command as command
 from tests.driver import as_row, generate, on_gpu, setups, start
 from tests.gguf_blocks import random_blocks
 from tests.weights.checks import DEVICES, assert_blocks_match_the_whole, assert_same_bits, refused
@@ -177,6 +178,17 @@ def test_capy_tiny_chats_calls_tools_drafts_and_sees(capy_gguf):
         )
     assert [call.token_ids, seen.token_ids] == [weather["greedy_ids"], picture["greedy_ids"]]
     assert [(c.name, c.arguments["city"]) for c in call.tool_calls] == [("get_weather", "Paris")]
+
+
+def test_commands_take_a_gguf_file(command, capy_tiny, capy_gguf, tmp_path):
+    runs = command("inspect", capy_gguf, "--json")["runs"]
+    assert {flags: trial["error"] for flags, trial in runs.items()} == dict.fromkeys(
+        ("--tp 1", "--tp 2", "--spec mtp", "--vision")
+    )
+    tower = vision_draft(capy_tiny / "model").write(tmp_path / "tower.gguf")
+    line = ["plan", capy_gguf, "--vram-mib", 8000, "--vision"]
+    assert command(*line, "--mmproj", tower) != command(*line)
+    assert "holds no vision tower" in command(*line, "--mmproj", capy_gguf, fails=True)
 
 
 def test_the_tokenizer_is_that_of_the_folder(capy_tiny, capy_gguf):

@@ -8,7 +8,9 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 
 from capyflash.errors import SettingsError
+from capyflash.executor.assembly import open_model
 from capyflash.formats.matrix import Format
+from capyflash.runtime.settings import Settings
 from capyflash.weights import quantised
 from capyflash.weights.open import open_checkpoint
 from capyflash.weights.recipes import FORMATS
@@ -71,6 +73,14 @@ def test_searched_scales_leave_less_error_and_harm_no_group(format, bound, devic
     assert torch.equal(
         quantise(values[7:].to(device), format, search=True).decode().cpu(), searched[7:]
     )
+
+
+def test_an_engine_that_stores_chats_keeps_the_plain_scales(pristine_qwen, tmp_path):
+    values = open_checkpoint(str(pristine_qwen)).tensor(*DOWN)
+    for folder in (None, str(tmp_path)):
+        settings = Settings(model=str(pristine_qwen), quantize="nvfp4", slot_save_path=folder)
+        expected = quantise(values, Format.NVFP4, search=folder is None).decode()
+        assert_same_bits(open_model(settings)[0].tensor(*DOWN), expected)
 
 
 def test_fp8_is_that_of_compressed_tensors(weights):

@@ -26,9 +26,9 @@ _REQUIRED = object()
 
 
 def is_gguf(path: Path) -> bool:
-    """The first bytes decide for a file with no suffix, such as one in Ollama's store."""
-    if path.suffix.lower() == SUFFIX:
-        return True
+    """The first bytes decide for a file with no known suffix, such as one in Ollama's store."""
+    if (suffix := path.suffix.lower()) in (SUFFIX, ".ninfer"):
+        return suffix == SUFFIX
     with naming_the_file(path), path.open("rb") as file:
         return file.read(len(MAGIC)) == MAGIC
 
