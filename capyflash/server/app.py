@@ -11,6 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from capyflash.errors import RequestError
 from capyflash.server import routes, slots
 from capyflash.server.gate import Gate
+from capyflash.server.page import routes as page_routes
 from capyflash.server.records import Ledger
 from capyflash.server.settings import ServerSettings
 
@@ -31,12 +32,14 @@ def create_app(settings: ServerSettings, ledger: Ledger, on_loopback: bool) -> F
     app.state.ledger = ledger
     app.include_router(routes.router)
     app.include_router(slots.router)
+    app.include_router(page_routes.router)
     app.add_exception_handler(HTTPException, _no_such_route)
-    app.add_middleware(Gate, ledger, settings.api_key, on_loopback and not settings.cors)
-    if settings.cors:
+    origins = settings.cors_origins or (("*",) if settings.cors else ())
+    app.add_middleware(Gate, ledger, settings.api_key, on_loopback and "*" not in origins, origins)
+    if origins:
         app.add_middleware(
             CORSMiddleware,
-            allow_origins=["*"],
+            allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "retry-after"],

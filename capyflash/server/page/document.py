@@ -1,18 +1,53 @@
-"""The page's HTML, under its content security policy."""
+"""The page's files, under a content security policy that lets nothing else load or run."""
 
-import base64
-import hashlib
-import re
+from functools import cache
 from importlib.resources import files
+from pathlib import PurePath
 
 from fastapi import Response
-from fastapi.responses import HTMLResponse
+
+from capyflash.errors import RequestError
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src 'self' data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    # Only static/markdown.js may turn a string into elements.
+    "require-trusted-types-for 'script'",
+    "trusted-types markdown",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",  # After an upgrade, no old script may meet a new one.
+}
 
 
 def page_response() -> Response:
-    page = (files("capyflash.server") / "page.html").read_text("utf-8")
-    rules = ["default-src 'none'", "connect-src 'self'", "img-src data:", "frame-ancestors 'none'"]
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", page, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        rules.append(f"{tag}-src 'sha256-{digest}'")
-    return HTMLResponse(page, headers={"Content-Security-Policy": "; ".join(rules)})
+    return file_response("index.html")
+
+
+def file_response(name: str) -> Response:
+    if name not in _files():
+        raise RequestError("the page has no such file", "not_found")
+    media_type = _MEDIA_TYPES[PurePath(name).suffix]
+    return Response(_files()[name], media_type=media_type, headers=_HEADERS)
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    folder = files("capyflash.server.page") / "static"
+    served = (file for file in folder.iterdir() if PurePath(file.name).suffix in _MEDIA_TYPES)
+    return {file.name: file.read_bytes() for file in served}
