@@ -4,6 +4,9 @@ import dataclasses
 import json
 import logging
 import os
+import select
+import stat
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -17,9 +20,12 @@ from capyflash.runtime.settings import CudaSync, Settings
 
 log = logging.getLogger(__name__)
 
+STANDARD_INPUT = "-"
+_PIPE_WAIT_SECONDS = 1.0
+
 
 class Arguments:
-    """Only the options that were given are present, so every default has one home."""
+    """`flags` holds only what the command line states, so each default is defined once."""
 
     def __init__(self, argv: list[str]) -> None:
         named = argv[0] if argv and argv[0] in USAGE else None
@@ -27,20 +33,16 @@ class Arguments:
         inputs = [name for name in table.INPUT_FIELDS if name in flags]
         if len(inputs) > 1:
             raise SettingsError(f"{' and '.join(map(_flag, inputs))} conflict; give one")
+        if not (named or inputs) and _is_piped_a_prompt(flags):
+            flags["prompt"], inputs = STANDARD_INPUT, ["prompt"]
         self.command = named or (ANSWER if inputs else SERVE)
         own = table.fields_for(self.command)
         for field in flags:
             if field not in own and (flag := table.flag_for(field)):
                 raise SettingsError(_misplaced(flag, self.command))
+        if "images" in flags and "url" not in flags and not flags.setdefault("vision", True):
+            raise SettingsError("--image conflicts with --no-vision; drop one")
         self.flags: FlagValues = {"log_level": "info", **flags}
-
-    @property
-    def given(self) -> FlagValues:
-        return self.flags
-
-    @given.setter
-    def given(self, flags: FlagValues) -> None:
-        self.flags = flags
 
     @property
     def model(self) -> str:
@@ -78,24 +80,70 @@ class Arguments:
         tier, off = self.flags.get(effort), self.flags.get("thinking") is False
         if off and tier not in (None, "none"):
             raise SettingsError(f"--no-thinking conflicts with {_flag(effort)} {tier}; drop one")
-        if budget in self.flags and self.command == ANSWER and (off or tier == "none"):
+        if budget in self.flags and self.command != SERVE and (off or tier == "none"):
             other = "--no-thinking" if off else f"{_flag(effort)} none"
             raise SettingsError(f"{_flag(budget)} conflicts with {other}; drop one")
+
+    def api_key(self) -> str | None:
+        key: str | None = self.flags.get("api_key")
+        if "api_key_file" in self.flags:
+            if key is not None:
+                raise SettingsError("--api-key conflicts with --api-key-file; drop one")
+            key = (self.read_file("api_key_file") or "").strip()
+        if key is None:
+            return os.environ.get("CAPYFLASH_API_KEY") or os.environ.get("NINFER_API_KEY") or None
+        if not key:
+            raise SettingsError("the API key is empty; give one, or drop the flag to use none")
+        return key
 
     def read_file(self, name: str) -> str | None:
         """The text of the file that an option names."""
         return read_text(_flag(name), self.flags[name]) if name in self.flags else None
 
 
-def read_text(flag: str, path: str) -> str:
+def read_bytes(flag: str, path: str) -> bytes:
     try:
-        data = Path(path).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return Path(os.path.expanduser(path)).read_bytes()
     except OSError as error:
         problem = f"{error.strerror}; check the path"
+        raise SettingsError(f"cannot read {flag} {path}: {problem}") from None
+
+
+def read_text(flag: str, path: str) -> str:
+    data = read_bytes(flag, path)
+    try:
+        return data.decode(json.detect_encoding(data))
     except UnicodeError:
         problem = "it is not Unicode text; save it as UTF-8"
-    raise SettingsError(f"cannot read {flag} {path}: {problem}")
+        raise SettingsError(f"cannot read {flag} {path}: {problem}") from None
+
+
+def read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n") if sys.stdin else ""
+    except UnicodeError:
+        raise SettingsError("standard input is not UTF-8 text; convert it") from None
+
+
+def _is_piped_a_prompt(flags: FlagValues) -> bool:
+    """Whether a command line that names no input is to answer its standard input.
+
+    Programs start servers with a pipe there too. So unless a flag shows which is meant, the pipe
+    counts only if text arrives on it soon.
+    """
+    fields = flags.keys() - {"model"}
+    if not fields <= table.fields_for(ANSWER) or sys.stdin is None:
+        return False
+    mode = os.fstat(0).st_mode
+    if not (stat.S_ISFIFO(mode) or stat.S_ISREG(mode)):
+        return False
+    if not fields <= table.fields_for(SERVE):
+        return True
+    if stat.S_ISREG(mode):  # A job scheduler may pass the job's own script.
+        return False
+    pipe = select.poll()
+    pipe.register(0, select.POLLIN)
+    return any(event & select.POLLIN for _, event in pipe.poll(1000 * _PIPE_WAIT_SECONDS))
 
 
 def _flag(field: str) -> str:

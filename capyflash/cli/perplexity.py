@@ -10,7 +10,7 @@ from torch import Tensor
 
 from capyflash.api import locate
 from capyflash.cli.arguments import Arguments
-from capyflash.cli.progress import progress
+from capyflash.cli.progress import loading_bar, progress
 from capyflash.cli.scoring import Comparison, Hear, Likelihood, predict
 from capyflash.engine.core import Core
 from capyflash.errors import ModelError, SettingsError
@@ -47,6 +47,7 @@ class _Model:
         settings = msgspec.structs.replace(self.settings, max_context=context, prefix_reuse=False)
         likelihood = Likelihood()
         with (
+            loading_bar(),
             Core(settings) as core,
             progress(f"Scoring {self.name}", len(self.tokens) - 1) as advance,
         ):

@@ -29,9 +29,9 @@ class Report:
 
     def table(self, with_ids: bool) -> str:
         outcome = self.outcome
-        joined = "" if self.transport == "none" else f", over {self.transport}"
+        link = "" if self.transport == "none" else f", over {self.transport}"
         rows = {
-            "model": f"{self.model} on {' + '.join(self.devices)}{joined}",
+            "model": f"{self.model} on {' + '.join(self.devices)}{link}",
             "prefill": _speed(
                 outcome.prompt_tokens, outcome.prefill_seconds, outcome.prefill_tok_s
             ),

@@ -1,4 +1,4 @@
-"""Words into the options that they give, and --help."""
+"""Parses a command line by the table of flags, and writes --help."""
 
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from importlib.metadata import PackageNotFoundError, version
@@ -9,6 +9,7 @@ from capyflash.flags import retired, table
 from capyflash.flags.table import (
     ANSWER,
     BENCH,
+    CHAT,
     CONVERT,
     DOCTOR,
     GROUPS,
@@ -21,13 +22,14 @@ from capyflash.flags.table import (
 
 FlagValues = dict[str, Any]
 """The value of each flag on a command line, keyed by the field that the flag sets."""
-Given = FlagValues
 
 USAGE = {
     None: "capyflash [MODEL] (--prompt TEXT | --messages FILE | --prompt-ids IDS) [flags]\n"
+    "       capyflash chat [MODEL | --url URL] [flags]\n"
     "       capyflash [serve] [MODEL] [flags]\n"
     "       capyflash (bench | perplexity | plan) [MODEL] [flags]\n"
     "       capyflash (convert | doctor | inspect | upgrade) --help",
+    CHAT: "capyflash chat [MODEL | --url URL] [flags]",
     SERVE: "capyflash serve [MODEL] [flags]",
     BENCH: "capyflash bench [MODEL] [flags]",
     PLAN: "capyflash plan [MODEL] [--vram-mib A[,B]] [any of the server's flags]",
@@ -54,7 +56,10 @@ class _Parser(ArgumentParser):
 
 
 def parse_flags(words: list[str], command: str | None = None) -> tuple[FlagValues, list[str]]:
-    """The options, and notices of flags that have no effect. None is answering or serving."""
+    """The flags' values, and a notice for each flag that has no effect.
+
+    With no `command`, the flags of both answering and serving are accepted.
+    """
     kept, notices = retired.sift(_attach_values(words))
     return vars(_parser(command).parse_args(kept)), notices
 
@@ -99,6 +104,10 @@ def _attach_values(words: list[str]) -> list[str]:
     for word in words:
         if attached and takes_value.get(attached[-1]) and word not in takes_value:
             attached[-1] += f"={word}"
+        elif attached[-1:] == ["--cors"] and ("://" in word or word == "*"):
+            attached[-1] = f"--cors-origins={word}"  # Any other word after --cors is MODEL.
+        elif word.startswith("--cors="):
+            attached.append(word.replace("--cors", "--cors-origins", 1))
         else:
             attached.append(word)
     return attached

@@ -25,7 +25,6 @@ IGNORED = {
 }
 
 REFUSED = {  # with what to use instead
-    "--host-cache-mib": "--host-kv-mib and --host-state-slots",
     "--auto-save-evicted": "--disk-cache-dir and --disk-cache-gib",
     "--kv-dtype rk4v4-e8": "--kv-dtype rk4v4",
     "--kv-dtype rk2v4-e8": "--kv-dtype rk4v4",

@@ -5,6 +5,7 @@ An option is named after the field that it sets, in `Settings`, `Options`, `Poli
 """
 
 import os
+import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ from typing import Any, get_args
 from capyflash.frontend.options import EFFORTS
 from capyflash.runtime.settings import KvDtype, Payload, PrefillPrecision
 
-ANSWER, SERVE, BENCH, PLAN, DOCTOR = "answer", "serve", "bench", "plan", "doctor"
+ANSWER, CHAT, SERVE = "answer", "chat", "serve"
+BENCH, PLAN, DOCTOR = "bench", "plan", "doctor"
 CONVERT, INSPECT, PERPLEXITY, UPGRADE = "convert", "inspect", "perplexity", "upgrade"
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "critical", "off")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,8 +93,15 @@ def _effort_pairs(text: str) -> dict[str, str]:
     return pairs
 
 
+def _origin_list(text: str) -> tuple[str, ...]:
+    origins = tuple(origin.strip().rstrip("/").lower() for origin in text.split(","))
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin) for origin in origins):
+        raise ValueError
+    return origins
+
+
 class _Spec(Action):
-    """`off` also undoes the draft flags before it, so that it can end a stored command line."""
+    """`--spec off` also drops the draft flags before it, so it can be added to any command."""
 
     def __call__(self, _: ArgumentParser, flags: Namespace, value: Any, __: Any = None) -> None:
         flags.spec = "off" if value == "none" else value
@@ -110,20 +119,31 @@ _sizes = _parser("sizes joined by commas", lambda text: tuple(map(_positive, tex
 _floats = _parser("numbers joined by commas", lambda text: tuple(map(float, text.split(","))))
 _device = _parser("cpu or a CUDA device number", lambda text: text if text == "cpu" else int(text))
 _capacity = _parser("auto or a token count", lambda text: text if text == "auto" else int(text))
+_origins = _parser("origins such as https://chat.example,http://localhost:3000", _origin_list)
 _efforts = _parser("pairs of efforts such as high=medium,max=xhigh", _effort_pairs)
 
-_ALL = (ANSWER, SERVE, BENCH, PLAN, PERPLEXITY)
+_ALL = (ANSWER, CHAT, SERVE, BENCH, PLAN, PERPLEXITY)
 _KV_DTYPES = get_args(KvDtype)
 _SPECS = ("off", "none", "auto", "mtp", "dflash", "dflash2")
 
 # fmt: off
 GROUPS = [
     Group("input (give one to answer once; give none to serve HTTP)", (ANSWER,), [
-        _value("--prompt", "TEXT", str, "one user message"),
+        _value("--prompt", "TEXT", str, "one user message; - reads it from standard input"),
         _value("--messages", "FILE", _path, "a JSON chat, with tools if need be"),
         _value("--prompt-ids", "1,2,3", _ints, "token ids, with no template"),
     ]),
-    Group("profile", (ANSWER, SERVE, BENCH, PLAN), [
+    Group("conversation", (ANSWER, CHAT), [
+        _value("--system", "TEXT", str, "a system prompt"),
+        _value("--image", "FILE", _path, "a picture for the first message; repeatable",
+               action="append", dest="images"),
+    ]),
+    Group("a running server, in place of MODEL", (CHAT,), [
+        _value("--url", "URL", str, "its address, such as http://127.0.0.1:8080"),
+        _value("--api-key", "KEY", str, "its key (default: $CAPYFLASH_API_KEY)"),
+        _value("--api-key-file", "FILE", _path, "read the key from a file"),
+    ]),
+    Group("profile", (ANSWER, CHAT, SERVE, BENCH, PLAN), [
         _value("--profile", "NAME", str,
                "auto picks flags for these cards and this model; also 27b, 27b-16gb or FILE.toml. "
                "Flags that you give win (default: none)"),
@@ -170,7 +190,7 @@ GROUPS = [
         _switch("--prompt-lookup", f"the same as --ngram-draft-tokens {LOOKUP_DRAFTS}",
                 dest="ngram_draft_tokens", const=LOOKUP_DRAFTS),
     ]),
-    Group("vision", (ANSWER, SERVE, PLAN), [
+    Group("vision", (ANSWER, CHAT, SERVE, PLAN), [
         _switch("--vision", "load the vision tower, to read images and video"),
         _switch("--no-vision", "leave it out (the default)"),
         _value("--mmproj", "FILE", _path, "a GGUF model's vision file (default: one beside it)"),
@@ -178,7 +198,7 @@ GROUPS = [
         _value("--max-vision-tokens --vision-max-merged", "N", _int,
                "larger images and videos are scaled down, 64-16384 (default 16384)"),
     ]),
-    Group("sampling (a request beats a flag, which beats the preset)", (ANSWER, SERVE), [
+    Group("sampling (a request beats a flag, which beats the preset)", (ANSWER, CHAT, SERVE), [
         _switch("--greedy", "take the likeliest token, whatever else is asked"),
         _value("--temperature", "T", _float, "0-2 (default 1.0 thinking, else 0.7)"),
         _value("--top-p", "P", _float, "0-1 (default 0.95 thinking, else 0.8)"),
@@ -187,9 +207,9 @@ GROUPS = [
         _value("--presence-penalty", "X", _float, "-2 to 2 (default 0 thinking, else 1.5)"),
         _value("--frequency-penalty", "X", _float, "-2 to 2 (default 0)"),
         _value("--repetition-penalty", "X", _float, "above 1 discourages repeats (default 1)"),
-        _value("--seed", "N", _int, "(default 0; on a server, random)"),
+        _value("--seed", "N", _int, "(default: 0 for one answer, else random)"),
     ]),
-    Group("template and thinking", (ANSWER, SERVE), [
+    Group("template and thinking", (ANSWER, CHAT, SERVE), [
         _value("--chat-template", "FILE", _path, "a Jinja template in place of the model's"),
         _switch("--no-thinking", "answer at once; on a server, unless a request asks otherwise"),
         _switch("--preserve-thinking",
@@ -198,8 +218,10 @@ GROUPS = [
         _switch("--no-reasoning-eos-guard", "let an end token open the reasoning"),
         _switch("--no-reasoning-close-retry", "let a reply end inside its reasoning"),
     ]),
-    Group("one answer", (ANSWER,), [
-        _value("--max-new", "N", _positive, f"output tokens (default {DEFAULT_MAX_NEW})"),
+    Group("each reply", (ANSWER, CHAT), [
+        _value("--max-new", "N", _positive,
+               "output tokens (default: the rest of the context; for one answer into a file or "
+               f"a pipe, {DEFAULT_MAX_NEW})"),
         _value("--reasoning-effort", "TIER", str, f"{', '.join(EFFORTS)} (default: the template's)",
                choices=EFFORTS),
         _value("--thinking-budget", "N", _positive,
@@ -211,6 +233,8 @@ GROUPS = [
         _value("--stop-token-id", "ID", _int, "end at this token; repeatable", action="append",
                dest="stop_token_ids"),
         _switch("--ignore-eos", "do not end at the model's end tokens"),
+    ]),
+    Group("one answer", (ANSWER,), [
         _switch("--raw-output", "print reasoning and control tokens on stdout as they come"),
         _switch("--print-token-ids", "add the output's token ids to the report"),
         _value("--report-json", "FILE", _path, "write the report as JSON too"),
@@ -221,13 +245,14 @@ GROUPS = [
         _value("--model-id", "NAME", str, "the model's public name (default: its own)"),
         _value("--api-key", "KEY", str, "demand this key (default: $CAPYFLASH_API_KEY)"),
         _value("--api-key-file", "FILE", _path, "read the key from a file"),
-        _switch("--cors", "allow web pages of any origin"),
+        _switch("--cors", "allow web pages of any origin, or of those in a list that follows"),
+        _value("--cors-origins", "A,B", _origins, "allow web pages of only these origins"),
         _switch("--allow-private-media-urls", "fetch media from private and loopback addresses"),
     ]),
     Group("server: scheduling", (SERVE, PLAN), [
         _value("--max-concurrency", "N", _int,
                f"replies that run at once, 1-16 (default {DEFAULT_SERVER_CONCURRENCY})"),
-        _value("--max-pending-requests", "N", _int, "requests that may wait (default 16)"),
+        _value("--max-pending-requests", "N", _int, "requests that may wait (default 256)"),
         _value("--pending-timeout-ms", "MS", _int, "how long they may wait (default 600000)"),
         _value("--decode-share", "X", _float,
                "decode time granted per unit of another request's prefill time (default 0.5)"),
@@ -239,16 +264,20 @@ GROUPS = [
         _value("--stall-timeout-seconds", "S", _float,
                "exit with status 2 if a rank is silent for so long (default 30)"),
     ]),
-    Group("server: prefix cache", (SERVE, BENCH, PLAN), [
+    Group("prefix cache", (CHAT, SERVE, BENCH, PLAN), [
         _switch("--no-prefix-reuse", "compute every prompt whole"),
         _switch("--no-endpoint-reuse", "compute the last reply again, so warm output equals cold"),
         _value("--device-state-slots", "N", _int, "snapshots kept on the GPU (default: planned)"),
         _value("--host-state-slots", "N", _int, "snapshots kept in host memory (default: planned)"),
         _value("--host-kv-mib", "MIB", _int, "KV kept in host memory (default: planned)"),
-        _value("--max-private-continuations", "N", _int,
-               "chats that have a slot id (default: twice the concurrency, and at least 8)"),
+        _value("--host-cache-mib", "MIB", _int,
+               "the most host memory for snapshots and KV together (default: planned)"),
         _value("--disk-cache-dir", "FOLDER", _path, "keep prefixes on disk, across restarts"),
         _value("--disk-cache-gib", "GIB", _float, "the most that folder may hold"),
+    ]),
+    Group("server: saved chats", (SERVE, BENCH, PLAN), [
+        _value("--max-private-continuations", "N", _int,
+               "chats that have a slot id (default: twice the concurrency, and at least 8)"),
         _value("--slot-save-path", "FOLDER", _path, "where /slots saves and restores chats"),
     ]),
     Group("server: defaults for requests", (SERVE,), [

@@ -9,8 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from capyflash.frontend.options import Options
 from tests.capy_tiny import text_cases
+from tests.frontend.loading import chat, load_frontend
 from tests.tiny_models import write_qwen
 
 ROOT = Path(__file__).parents[2]
@@ -22,9 +25,10 @@ def qwen(tmp_path_factory):
     return write_qwen(tmp_path_factory.mktemp("qwen"))
 
 
-def run(*arguments, **env):
+def run(*arguments, stdin=b"", **env):
     result = subprocess.run(
         [*COMMAND, *arguments, "--device", "cpu"],
+        input=stdin,
         capture_output=True,
         cwd=ROOT,
         env=os.environ | env,
@@ -57,8 +61,8 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(capy_tiny, tmp_path):
 
 def test_a_messages_file_as_windows_saves_it_with_raw_output(capy_ninfer, tmp_path):
     case, file = text_cases()["tool_two_calls_think"], tmp_path / "chat.json"
-    chat = {"messages": case["messages"], "tools": case["tools"]}
-    file.write_text(json.dumps(chat, ensure_ascii=False, indent=1), "utf-16", newline="\r\n")
+    content = {"messages": case["messages"], "tools": case["tools"]}
+    file.write_text(json.dumps(content, ensure_ascii=False, indent=1), "utf-16", newline="\r\n")
     out, err = run(
         capy_ninfer, "--messages", file, "--greedy", "--raw-output", "--log-level", "off"
     )
@@ -71,6 +75,19 @@ def test_the_default_model_answers(smollm2):
     out, err = run("--prompt", "What is the capital of France?", *flags, CAPYFLASH_MODEL="")
     assert out == "The capital of France is Paris\n"
     assert "SmolLM2-135M-Instruct" in err.splitlines()[0] and "stop-string" in err
+
+
+def test_a_piped_question_about_a_picture_is_cut_and_says_so(capy_tiny, tmp_path):
+    Image.new("RGB", (256, 256), "red").save(picture := tmp_path / "red.png")
+    report = tmp_path / "report.json"
+    flags = ["--system", "Be brief.", "--image", picture, "--max-new", "2", "--report-json", report]
+    out, err = run(capy_tiny / "model", *flags, stdin=b"What is this?\n")
+    assert out == "\n"
+    assert "cut after 2 tokens, before its reasoning ended; raise --max-new" in err
+    question = {"role": "user", "content": [{"image": picture, "type": "image"}, "What is this?"]}
+    frontend = load_frontend(capy_tiny / "model", vision=True, allow_media_files=True)
+    task = frontend.prepare(chat({"role": "system", "content": "Be brief."}, question), Options())
+    assert json.loads(report.read_text())["prompt_tokens"] == len(task.prompt) > 64
 
 
 def test_a_config_alone_runs_on_random_weights(qwen, tmp_path):

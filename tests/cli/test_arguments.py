@@ -64,6 +64,9 @@ def settings(line):
             "--thinking-budget conflicts",
         ),
         ("qwen --prompt a --draft-tokens 3", "--draft-tokens needs --spec"),
+        ("qwen --prompt a --image nowhere.png", "--image nowhere.png"),
+        ("qwen --prompt a --image a.png --no-vision", "--image conflicts with --no-vision"),
+        ("qwen --prompt-ids 1 --system a", "--system conflicts with --prompt-ids"),
         ("qwen --prompt a --port 1", "--port is for the server"),
         ("qwen --max-new 5", "--max-new is for one answer"),
         ("qwen --prompt a --report-json nowhere/r.json", "--report-json"),
@@ -86,11 +89,9 @@ def settings(line):
         ("bench qwen --temperature 1", "--temperature"),
     ],
 )
-def test_a_mistake_is_one_line_that_names_it(folder, monkeypatch, capsys, line, named):
+def test_a_mistake_is_one_line_that_names_it(folder, monkeypatch, command, line, named):
     monkeypatch.chdir(folder)
-    assert main(shlex.split(line)) == 1
-    out, err = capsys.readouterr()
-    assert out == "" and re.fullmatch("error: .*\n", err) and named in err
+    assert named in command(*shlex.split(line), fails=True)
 
 
 def test_plan_takes_the_servers_flags(folder, command):
@@ -127,8 +128,8 @@ def test_defaults_that_depend_on_the_command():
 
 
 def test_a_value_may_start_with_a_dash():
-    given = Arguments(["--prompt", "-v", "--stop", "---", "--presence-penalty", "-1e-1"]).flags
-    assert (given["prompt"], given["stop"], given["presence_penalty"]) == ("-v", ["---"], -0.1)
+    flags = Arguments(["--prompt", "-v", "--stop", "---", "--presence-penalty", "-1e-1"]).flags
+    assert (flags["prompt"], flags["stop"], flags["presence_penalty"]) == ("-v", ["---"], -0.1)
 
 
 def test_cuda_sync_comes_from_the_environment(monkeypatch, capsys):

@@ -42,7 +42,7 @@ def test_the_table_has_every_flag_of_ninfer(third_party):
 def test_an_ignored_flag_gives_a_notice_and_changes_nothing(name):
     value = ["4"] * retired.IGNORED[name].takes_value
     arguments = Arguments([name, *value, "model", "--tp", "2"])
-    assert arguments.flags == Arguments(["model", "--tp", "2"]).given
+    assert arguments.flags == Arguments(["model", "--tp", "2"]).flags
     assert [notice.split()[0] for notice in arguments.notices] == [name]
 
 
