@@ -1,5 +1,6 @@
 """The package as pip builds and installs it, less the CUDA extension, outside the checkout."""
 
+import ast
 import importlib.metadata
 import json
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 TORCH_AND_ITS_CUDA = re.compile("torch$|triton$|nvidia-|cuda-")
@@ -44,6 +46,21 @@ def test_every_dependency_has_an_upper_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     for line in (*project["project"]["dependencies"], *project["build-system"]["requires"]):
         assert "<" in {specifier.operator for specifier in Requirement(line).specifier}, line
+
+
+def test_every_library_that_the_package_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    modules = set()
+    for path in (ROOT / "capyflash").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                modules |= {alias.name.partition(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                modules.add(node.module.partition(".")[0])
+    providers = importlib.metadata.packages_distributions()
+    for module in modules - sys.stdlib_module_names - {"capyflash", "_typeshed"}:
+        assert declared & {*map(canonicalize_name, providers[module])}, module
 
 
 def environment_with_torch(home):
