@@ -105,14 +105,15 @@ REPLIES: dict[str, tuple[int, Callable[[int], str]]] = {
 }
 
 
-def read_request(frontend: Frontend, protocol: Protocol, body: bytes) -> Any:
+def read_request(frontend: Frontend, protocol: Protocol, body: bytes) -> jobs.Batch:
     fields = parse_body(body, False, ServerSettings(version=""))
-    return jobs.prepare(frontend, fields, protocol, Context("model"))
+    return jobs.prepare(frontend, fields, protocol, Context("model", max_context=2**20))
 
 
 def stream_reply(frontend: Frontend, protocol: Protocol, tokens: list[int]) -> None:
     body = {"messages": [GO], "input": "Go", "tools": [TOOL], "stream": True, "stop": "STOP"}
-    task, writer = read_request(frontend, protocol, json.dumps(body).encode())
+    batch = read_request(frontend, protocol, json.dumps(body).encode())
+    [task], writer = batch.tasks, batch.writer
 
     def send(events: Any) -> None:
         for event in events:

@@ -34,8 +34,9 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 CLIENTS = 6
 STAGES = 10
-WARM_UP_STAGES = 3
-"""Caches, stores and allocators fill during these."""
+WARM_UP_STAGES = 4
+"""Caches, stores and allocators fill during these. Both numbers are even, so that the two stages
+that are compared are alike: the server trims its heap after a stage's pictures."""
 ALLOWED_GROWTH_MIB = 8
 ALLOWED_QUEUE_MIB = 1.25 * SMALL_RESULTS_BUDGET / 2**20
 # Small enough to fill during the warm-up, so that eviction is soaked too.

@@ -5,7 +5,6 @@ import signal
 import socket
 import threading
 import traceback
-from contextlib import nullcontext
 from typing import NoReturn
 
 import msgspec
@@ -55,13 +54,13 @@ def _serve(
     message = decoder.decode(control.recv())
     checkpoint, _ = open_model(settings)
     worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in devices])
-    on_gpu = worker.device.is_cuda
+    step_seconds = worker.device.step_limit(settings.stall_timeout_seconds)
     with worker.device.bound():
         while True:
             if isinstance(message, m.Query):
                 control.send(msgspec.msgpack.encode(worker.answer(message)))
             else:
-                with heartbeat.limit(settings.stall_timeout_seconds) if on_gpu else nullcontext():
+                with heartbeat.limit(step_seconds):
                     worker.runner.run(message)
                     worker.finish()
             message = decoder.decode(control.recv())
