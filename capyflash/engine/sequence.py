@@ -93,7 +93,7 @@ class Sequence:
         )
 
     def note_prefill(self) -> None:
-        self._tell(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)
+        self._notify(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)
 
     def take(self, inputs: list[int], samples: list[int], row: Callable[[int], WholeRow]) -> int:
         """Outputs tokens for as long as they were the step's next input; returns how many.
@@ -118,12 +118,12 @@ class Sequence:
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
             self.done, self.outcome.finish_reason = True, reason
-            self._tell(self.request.listener.finished, self.outcome)
+            self._notify(self.request.listener.finished, self.outcome)
 
     def fail(self, error: CapyflashError) -> None:
         if not self.done:
             self.done = True
-            self._tell(self.request.listener.failed, error)
+            self._notify(self.request.listener.failed, error)
 
     def deliver(self) -> bool:
         """Tells the listener what has happened since the last call; returns its last answer."""
@@ -140,8 +140,8 @@ class Sequence:
                     self.request.listener.failed(bug)
         return bool(answer)
 
-    def _tell(self, hear: Callable[..., object], *news: object) -> None:
-        self._undelivered.append(functools.partial(hear, *news))
+    def _notify(self, callback: Callable[..., object], *args: object) -> None:
+        self._undelivered.append(functools.partial(callback, *args))
 
     @functools.cached_property
     def _prompt_tokens(self) -> set[int]:
@@ -182,15 +182,15 @@ class Sequence:
         self._counts[token] += 1
         if request.constraint:
             request.constraint.advance(token)
-        self._tell(request.listener.token, token, logprobs)
+        self._notify(request.listener.token, token, logprobs)
 
         if request.listener_stops and self.deliver():
             self.finish(FinishReason.STOP_STRING)
         elif token in request.stop_tokens and not forced:
             self.finish(FinishReason.STOP_TOKEN)
         elif not self.remaining:
-            asked = self.limit == request.max_new
-            self.finish(FinishReason.OUTPUT_LIMIT if asked else FinishReason.CONTEXT_CAPACITY)
+            own_limit = self.limit == request.max_new
+            self.finish(FinishReason.OUTPUT_LIMIT if own_limit else FinishReason.CONTEXT_CAPACITY)
         elif reasoning := self._reasoning:
             if token == reasoning.close:
                 self._reasoning = None

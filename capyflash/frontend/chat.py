@@ -1,42 +1,15 @@
-"""A conversation, whatever protocol carried it, and its most common spelling: OpenAI's."""
+"""A conversation, whatever protocol carried it, and a reader of OpenAI's shape for one."""
 # ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
-import os
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from capyflash.frontend.documents import document_text
-from capyflash.frontend.fields import JsonObject, invalid, parse_json, quoted, validate
+from capyflash.frontend.content import Content, Media, Part, Thoughts, read_content, read_thoughts
+from capyflash.frontend.fields import JsonObject, invalid, parse_json, validate
 
 _CACHE_MARKS = ("cache_control", "prompt_cache_breakpoint")
-_REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "redacted_thinking")
-_MEDIA_KINDS = {
-    **dict.fromkeys(("image", "image_url", "imageurl", "input_image"), "image"),
-    **dict.fromkeys(("video", "video_url", "videourl", "input_video"), "video"),
-    **dict.fromkeys(("file", "document", "input_file"), "document"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-}
-
-
-@dataclass(frozen=True)
-class Media:
-    kind: str
-    param: str
-    """Where the request holds it."""
-    source: str | bytes | None = field(default=None, repr=False)
-    """A path, a URL, a data URI or a file's contents. It is checked only if it is read."""
-    text: str | None = field(default=None, repr=False)
-    """What a document of plain text says."""
-
-    @property
-    def visual(self) -> bool:
-        return self.kind in ("image", "video")
-
-
-Part = str | Media
 
 
 @dataclass(frozen=True)
@@ -87,7 +60,10 @@ class Chat:
     """Whether the model's BOS token goes before what the template writes."""
 
     def refuse_unreadable(self, vision: bool) -> None:
-        """Otherwise the model is shown a notice in its place, which keeps an agent's chat alive."""
+        """Raises for media that the model cannot read.
+
+        The server does not call this. It shows the model a notice, so an agent's chat can go on.
+        """
         for part in (part for message in self.messages for part in message.media):
             if part.text is not None:
                 continue
@@ -106,35 +82,6 @@ class Chat:
                     problem = "cannot be in a system turn or a continued one; move it to the user's"
                     raise invalid(part.param, problem, "invalid_media")
         return [part for message in self.messages for part in message.media if part.visual]
-
-
-class Block(JsonObject):
-    """One part of a message's content, before its type has been looked at."""
-
-    type: str = "text"
-
-
-Content = str | list[str | Block]
-
-
-class _TextBlock(JsonObject):
-    text: str
-
-
-class _RefusalBlock(JsonObject):
-    refusal: str
-
-
-class _Thought(JsonObject):
-    """A piece of earlier reasoning. An encrypted one has none of these."""
-
-    text: str = ""
-    thinking: str | list[Block] = ""
-    reasoning: str = ""
-    summary: str | list[Block] = ""
-
-
-Thoughts = str | _Thought | list[str | _Thought]
 
 
 class _Wrapper(JsonObject):
@@ -200,17 +147,8 @@ def _read_message(message: _Message) -> Message:
         message.thinking,
     )
     spellings = (*fields, inline, message.thinking_blocks, message.reasoning_details)
-    reasoning = next(filter(None, map(_read_thoughts, spellings)), "")
+    reasoning = next(filter(None, map(read_thoughts, spellings)), "")
     return Message(role, parts, reasoning, calls, message.tool_call_id)
-
-
-def _read_thoughts(thoughts: Thoughts | list[Block] | Block) -> str:
-    if isinstance(thoughts, str):
-        return thoughts
-    if isinstance(thoughts, list):
-        return "".join(map(_read_thoughts, thoughts))
-    thought = thoughts.read_as(_Thought)
-    return _read_thoughts(thought.thinking or thought.text or thought.reasoning or thought.summary)
 
 
 def _read_call(wrapper: _Wrapper) -> ToolCall:
@@ -253,52 +191,8 @@ def read_arguments(value: Any) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {"invalid_arguments": value}
 
 
-def read_content(content: Content | None) -> tuple[list[Part], str]:
-    """The parts to show, and the reasoning that was among them."""
-    parts, reasoning = [], ""
-    for part in [content] if isinstance(content, str) else content or []:
-        if isinstance(part, Block) and part.type in _REASONING_TYPES:
-            reasoning += _read_thoughts(part)
-        else:
-            parts.append(part if isinstance(part, str) else read_part(part))
-    return parts, reasoning
-
-
-def read_part(block: Block) -> Part:
-    if block.type in ("text", "input_text", "output_text", ""):
-        return block.read_as(_TextBlock).text
-    if block.type == "refusal":
-        return block.read_as(_RefusalBlock).refusal
-    if kind := _MEDIA_KINDS.get(block.type):
-        text = document_text(block) if kind == "document" else None
-        return Media(kind, block.path, _read_source(block, kind), text)
-    raise block.invalid("type", f"{quoted(block.type)} is not a known kind of content")
-
-
-def _read_source(block: Block, kind: str) -> str | bytes | None:
-    """From any protocol's spelling. Only Python's callers can give bytes or a path object."""
-    values = map(block.raw.get, (kind, f"{kind}_url", f"{kind}url", "source", "url", "path"))
-    source = next((value for value in values if value is not None), None)
-    if isinstance(source, dict):
-        data = source.get("data")
-        source = f"data:;base64,{data}" if isinstance(data, str) else source.get("url")
-    if isinstance(source, os.PathLike):
-        return os.fsdecode(os.path.abspath(source))
-    return source if isinstance(source, str | bytes) else None
-
-
-def separated(parts: Iterable[Part]) -> list[Part]:
-    """For protocols whose texts are blocks of their own, not runs of one text."""
-    pieces: list[Part] = []
-    for part in filter(None, parts):
-        if pieces and isinstance(pieces[-1], str) and isinstance(part, str):
-            pieces.append("\n")
-        pieces.append(part)
-    return pieces
-
-
 def in_call_order(messages: list[Message]) -> list[Message]:
-    """Sorts each run of tool results: the prompt has no ids, so only order ties them to calls."""
+    """Sorts tool results into the order of their calls, since the prompt shows no call ids."""
     order: dict[str | None, int] = {}
     keys, run = [], 0
     for index, message in enumerate(messages):

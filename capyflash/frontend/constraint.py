@@ -19,7 +19,7 @@ class GrammarCompiler:
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
         matcher = LLMatcher(self._trie, grammar.source, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # A grammar that nothing matches shows only here.
+        matcher.compute_bitmask()  # Only this finds out that no text fits the grammar.
         constraint = GrammarConstraint(matcher, grammar, self._tokenizer)
         if error := constraint.failure():
             raise error
@@ -27,7 +27,7 @@ class GrammarCompiler:
 
 
 class GrammarConstraint:
-    """Waits out the reasoning, writes the gap after it, then follows the grammar."""
+    """Leaves the reasoning free, forces the blank line after it, then follows the grammar."""
 
     def __init__(self, matcher: LLMatcher, grammar: Grammar, tokenizer: Tokenizer) -> None:
         self._matcher = matcher
@@ -56,5 +56,5 @@ class GrammarConstraint:
             self._matcher.consume_token(token)
 
     def failure(self) -> RequestError | None:
-        """A matcher that has met one of its limits allows only the end, so the reply is unsound."""
+        """A matcher that runs out of its resources ends the reply early, which must be reported."""
         return refusal(self._param, self._matcher.get_error()) if self._matcher.is_error() else None

@@ -84,7 +84,7 @@ def _tidied(value: Any, info: types.Type, path: str) -> Any:
     for option in _options(info):
         match option, value:
             case types.StructType(), dict():
-                fields = (field for field in option.fields if value.get(field.name) is not None)
+                fields = (field for field in option.fields if _is_set(field, value.get(field.name)))
                 members = {
                     f.name: _tidied(value[f.name], f.type, _member(path, f.name)) for f in fields
                 }
@@ -94,6 +94,14 @@ def _tidied(value: Any, info: types.Type, path: str) -> Any:
             case types.IntType(), float() if value.is_integer():
                 return int(value)
     return value
+
+
+def _is_set(field: types.Field, value: Any) -> bool:
+    """Clients in languages without null send an empty string for a choice that they leave open."""
+    if isinstance(value, str) and not value:
+        is_choice = any(isinstance(option, types.LiteralType) for option in _options(field.type))
+        return not (is_choice or field.name == "type")
+    return value is not None
 
 
 def _explained(message: str, info: types.Type, path: str) -> RequestError:

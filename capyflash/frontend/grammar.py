@@ -21,6 +21,7 @@ from capyflash.frontend.schema.xml_grammar import FREE_RULES, XmlBody
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 
+_WHOLE_SCHEMA = "a tool's whole schema"
 # Otherwise each mask looks ahead through all the text that the grammar forces, however long.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
@@ -53,8 +54,15 @@ def build_grammar(
         parts["answer"] = _answer(output, unenforced)
     if tools:
         with _blaming("tools"):
-            calls = _Calls(tools, forced, json_calls, unenforced)
-            parts["calls"] = calls.grammar(controls, options.parallel_tool_calls)
+            layout = (controls, options.parallel_tool_calls)
+            try:
+                parts["calls"] = _Calls(tools, forced, json_calls, unenforced).grammar(*layout)
+            except SchemaError:
+                if not forced:
+                    raise
+                # Together the schemas may pass a limit that each one meets.
+                parts["calls"] = _Calls(tools, False, json_calls, unenforced).grammar(*layout)
+                unenforced.add(_WHOLE_SCHEMA)
     top = {"lark_grammar": f"{_NO_FORCING}\nstart: " + " | ".join(f"@{name}" for name in parts)}
     source = json.dumps({"grammars": [top, *({"name": n} | part for n, part in parts.items())]})
     param = output.param if output else "tools"
@@ -132,7 +140,7 @@ class _Calls:
             self._room -= size
             with suppress(SchemaError, RecursionError):
                 return self._arguments(tool, rule)
-        self._unenforced.add("a tool's whole schema")
+        self._unenforced.add(_WHOLE_SCHEMA)
         return None
 
     def _arguments(self, tool: Tool, rule: str) -> str:

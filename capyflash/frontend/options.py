@@ -87,8 +87,7 @@ class Options:
             value = getattr(self, name)
             if kind is Phrases and isinstance(value, str):
                 value = [value]
-            if value is not None:
-                object.__setattr__(self, name, validate(_builtin(value), kind, name))
+            object.__setattr__(self, name, validate(_builtin(value), kind, name))
         if self.seed is not None and self.seed not in _SEEDS:
             raise invalid("seed", f"must be an integer from {_SEEDS[0]} to {_SEEDS[-1]}")
         if self.thinking and self.reasoning_effort == "none":

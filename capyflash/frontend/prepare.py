@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from capyflash.engine.request import Thinking
 from capyflash.errors import RequestError
 from capyflash.frontend.calls.markup import CLOSE_TAG, OPEN_TAG
-from capyflash.frontend.chat import Chat, Message, Part, Tool
+from capyflash.frontend.chat import Chat, Message, Tool
+from capyflash.frontend.content import Part
 from capyflash.frontend.fields import invalid, quoted, well_formed
 from capyflash.frontend.files import TextFiles
 from capyflash.frontend.media.clip import PADS, Clip, expand_pads, place_pictures
@@ -19,7 +20,7 @@ from capyflash.frontend.reply import ANSWER_GAP, END_THINK, THINK, ReplyRules
 from capyflash.frontend.schema.arguments import read_signature
 from capyflash.frontend.task import Task
 from capyflash.frontend.template import Template
-from capyflash.frontend.token_filter import TokenLists
+from capyflash.frontend.token_filter import TokenLists, token_bits
 from capyflash.frontend.tokenizer import NoTokenizer, Tokenizer
 from capyflash.runtime.sampling import Sampling
 
@@ -31,7 +32,7 @@ Prompt = Chat | str | list[int]
 """A string is markup, and like ids it goes to the model with no template."""
 
 MAX_PROMPT_BYTES = 4 * 2**20
-"""Sixteen for each token of the longest context. Tokenising takes memory in proportion."""
+"""This bounds the tokenizer's memory, and leaves 16 bytes for each token of the longest context."""
 
 _WRAP_UP = (
     "\n\nConsidering the limited time by the user, I have to give the solution based on the "
@@ -184,10 +185,11 @@ class Frontend:
         )
 
     def _plain_task(self, prompt: list[int], options: Options, sampling: Sampling) -> Task:
-        # Many clients send a window by default. It slows sampling, so it needs a chosen penalty.
-        penalised = options.presence_penalty is not None or options.frequency_penalty
-        penalised = penalised and (sampling.presence_penalty or sampling.frequency_penalty)
-        uses_window = penalised or sampling.repetition_penalty != 1
+        # Many clients always send a window. It slows sampling, so the preset's penalty ignores it.
+        chose_presence = options.presence_penalty is not None and sampling.presence_penalty
+        uses_window = (
+            chose_presence or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        )
         return Task(
             prompt=prompt,
             sampling=sampling,
@@ -206,7 +208,7 @@ class Frontend:
         words = {space + word.lstrip(" ") for word in options.bad_words for space in ("", " ")}
         banned = tuple(tuple(self.tokenizer.encode_text(word)) for word in words if word)
         allowed = options.allowed_token_ids
-        return TokenLists(None if allowed is None else frozenset(allowed), banned)
+        return TokenLists(None if allowed is None else token_bits(allowed), banned)
 
     def check_size(self, texts: Iterable[str]) -> None:
         size = sum(len(t if t.isascii() else t.encode(errors="replace")) for t in texts)
@@ -249,7 +251,7 @@ class Frontend:
             return build_grammar(tools, options, self.tokenizer.controls, thinking, json_calls)
 
     def _sampling(self, options: Options, thinking: bool, bans_calls: bool = False) -> Sampling:
-        # Leaving the tools out of the prompt instead would lose its cached prefix.
+        # Calls are forbidden by banning their tag. Dropping the tools would lose the cached prefix.
         ban = {self.tokenizer.controls[OPEN_TAG]: _BANNED} if bans_calls else {}
         experts = bool(self.files.model_config.get("num_experts"))
         return choose_sampling(
@@ -275,7 +277,7 @@ class Frontend:
         )
 
     def _with_budget_that_fits(self, options: Options) -> Options:
-        """The operator's budget gives way to a client's limit, since the client cannot see it."""
+        """Lowers the operator's thinking budget if the wrap-up would not fit the client's limit."""
         budget, limit = options.thinking_budget, options.max_new
         if not (budget and limit and budget < limit and self.files.tokenizer):
             return options

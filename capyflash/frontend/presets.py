@@ -58,7 +58,7 @@ def choose_sampling(
         return Sampling(logit_bias=logit_bias)
     temperature, top_p, presence = (1.0, 0.95, 1.5 * experts) if thinking else (0.7, 0.8, 1.5)
     if options.temperature == 0 or options.output_format:
-        presence = 0.0  # Temperature 0 asks for the argmax, and JSON must repeat its punctuation.
+        presence = 0.0  # A penalty would change the argmax, and fight JSON's punctuation.
     top_k = options.top_k or _DEFAULT_TOP_K
     return Sampling(
         logit_bias=logit_bias,

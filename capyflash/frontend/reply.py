@@ -59,7 +59,7 @@ class ReplyParser:
 
     @property
     def in_answer(self) -> bool:
-        """The reasoning and the gap after it have passed."""
+        """Whether the reasoning, and the blank line after it, are over."""
         partial_character = bool(self._utf8.getstate()[0])
         return self._answer.begun or (partial_character and not self.in_reasoning)
 

@@ -43,7 +43,7 @@ class Task:
     token_lists: TokenLists | None = None
 
     def reseeded(self, offset: int) -> "Task":
-        """Another draw of the same reply."""
+        """The same task with another seed."""
         seed = (self.sampling.seed + offset) % 2**64
         return replace(self, sampling=msgspec.structs.replace(self.sampling, seed=seed))
 
@@ -84,6 +84,8 @@ class _Listener:
 
     def prompt_logits(self, position: int, logits: "Tensor") -> None:
         tokens = self._task.prompt[position + 1 : position + 1 + len(logits)]
+        if not tokens:  # The last row predicts the reply.
+            return
         logprobs = logits[: len(tokens)].log_softmax(1)
         chosen = logprobs[list(range(len(tokens))), tokens]
         ranks = (logprobs > chosen[:, None]).sum(1) + 1

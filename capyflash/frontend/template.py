@@ -11,7 +11,8 @@ from typing import Any
 import jinja2
 
 from capyflash.errors import ModelError, RequestError
-from capyflash.frontend.chat import Chat, Media, Message, Part, ToolCall, function_tool
+from capyflash.frontend.chat import Chat, Message, ToolCall, function_tool
+from capyflash.frontend.content import Media, Part
 from capyflash.frontend.fields import well_formed
 from capyflash.frontend.options import EFFORTS
 from capyflash.frontend.sandbox import Marks, Sandbox

@@ -1,6 +1,6 @@
 """Lists of allowed tokens and of banned words, as token masks for the engine."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from capyflash.engine.request import Constraint
@@ -8,7 +8,8 @@ from capyflash.engine.request import Constraint
 
 @dataclass(frozen=True)
 class TokenLists:
-    allowed: frozenset[int] | None
+    allowed: int | None
+    """A bit for each token id."""
     banned: tuple[tuple[int, ...], ...]
     """Runs of tokens. The last of a run is banned where the others have just been output."""
 
@@ -20,7 +21,7 @@ class TokenFilter:
         self._banned = lists.banned
         self._grammar = grammar
         self._mask_bytes = -(-token_count // 8)
-        self._allowed = None if lists.allowed is None else self._bits(lists.allowed)
+        self._allowed = lists.allowed
         self._output: list[int] = []
 
     def allowed(self) -> bytes | None:
@@ -31,7 +32,7 @@ class TokenFilter:
         bits = (1 << 8 * self._mask_bytes) - 1 if self._allowed is None else self._allowed
         if grammar is not None:
             bits &= int.from_bytes(grammar, "little")
-        return (bits & ~self._bits(banned)).to_bytes(self._mask_bytes, "little")
+        return (bits & ~token_bits(banned)).to_bytes(self._mask_bytes, "little")
 
     def advance(self, token: int) -> None:
         self._output.append(token)
@@ -41,8 +42,9 @@ class TokenFilter:
     def _ends_with(self, tokens: tuple[int, ...]) -> bool:
         return not tokens or tuple(self._output[-len(tokens) :]) == tokens
 
-    def _bits(self, tokens: Iterable[int]) -> int:
-        mask = bytearray(self._mask_bytes)
-        for token in tokens:
-            mask[token // 8] |= 1 << token % 8
-        return int.from_bytes(mask, "little")
+
+def token_bits(tokens: Collection[int]) -> int:
+    mask = bytearray(max(tokens, default=0) // 8 + 1)
+    for token in tokens:
+        mask[token // 8] |= 1 << token % 8
+    return int.from_bytes(mask, "little")

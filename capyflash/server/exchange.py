@@ -21,7 +21,7 @@ from capyflash.server.protocols.base import Protocol
 from capyflash.server.records import Record
 from capyflash.server.service import Service
 
-News = list[Event] | CapyflashError
+Update = list[Event] | CapyflashError
 
 _FULL_QUEUE_PAUSE_SECONDS = 0.1
 _STREAM_HEADERS = [
@@ -37,25 +37,25 @@ class _Inbox:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._news: list[tuple[int, News]] = []
+        self._updates: list[tuple[int, Update]] = []
         self._arrived = asyncio.Event()
 
-    def put(self, choice: int, news: News) -> None:
+    def put(self, choice: int, update: Update) -> None:
         with self._lock:
-            self._news.append((choice, news))
-            first = len(self._news) == 1
+            self._updates.append((choice, update))
+            first = len(self._updates) == 1
         if first:
             with suppress(RuntimeError):  # The loop has closed: the server is stopping.
                 self._loop.call_soon_threadsafe(self._arrived.set)
 
-    async def take(self, deadline: float | None) -> list[tuple[int, News]]:
+    async def take(self, deadline: float | None) -> list[tuple[int, Update]]:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self._arrived.wait()
         self._arrived.clear()
         with self._lock:
-            news, self._news = self._news, []
-        return news
+            updates, self._updates = self._updates, []
+        return updates
 
 
 class Exchange(Response):
@@ -140,7 +140,7 @@ class Exchange(Response):
     async def _collect(self, record: Record) -> None:
         while self._open:
             for choice, event in self._events(await self._inbox.take(None), record):
-                for _ in self._writer.hear(choice, event):
+                for _ in self._writer.on_event(choice, event):
                     pass
             await self._submit()
         self._complete()
@@ -159,7 +159,7 @@ class Exchange(Response):
                     deadline = clock() + silence
                 unsent = []
                 for choice, event in self._events(await self._inbox.take(deadline), record):
-                    unsent.append(writer.encode(writer.hear(choice, event)))
+                    unsent.append(writer.encode(writer.on_event(choice, event)))
                 await self._submit()
             self._complete()
             unsent.append(writer.encode(writer.end()))
@@ -169,11 +169,13 @@ class Exchange(Response):
             unsent.append(writer.encode(writer.fail(explain(error, record), record.id)))
         await send({"type": "http.response.body", "body": b"".join(unsent)})
 
-    def _events(self, batch: list[tuple[int, News]], record: Record) -> Iterator[tuple[int, Event]]:
-        for choice, news in batch:
-            if isinstance(news, CapyflashError):
-                raise news
-            for event in news:
+    def _events(
+        self, batch: list[tuple[int, Update]], record: Record
+    ) -> Iterator[tuple[int, Event]]:
+        for choice, update in batch:
+            if isinstance(update, CapyflashError):
+                raise update
+            for event in update:
                 if isinstance(event, Token):
                     self._service.ledger.tokens_sent += 1
                 elif isinstance(event, Finished):

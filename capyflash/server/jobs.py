@@ -13,11 +13,18 @@ from capyflash.frontend.chat import Chat
 from capyflash.frontend.fields import JsonObject, invalid, validate
 from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.task import Task
-from capyflash.server.protocols.base import Ask, Context, Json, Protocol, Writer, respelled
+from capyflash.server.protocols.base import (
+    Context,
+    Json,
+    ParsedRequest,
+    Protocol,
+    Writer,
+    respelled,
+)
 from capyflash.server.protocols.chat import CHAT
 from capyflash.server.protocols.known_fields import normalise
 
-_MAX_PROMPT_SCORES = 2_000_000
+_MAX_PROMPT_SCORES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -57,28 +64,28 @@ class _Paging(JsonObject):
 
 
 def prepare(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> Batch:
-    with _reading(frontend, body, protocol, context) as (ask, notices):
-        first = frontend.prepare(ask.prompts[0], ask.options)
-    if ask.kept_tokens and first.pictures:
+    with _reading(frontend, body, protocol, context) as (parsed, notices):
+        first = frontend.prepare(parsed.prompts[0], parsed.options)
+    if parsed.kept_tokens and first.pictures:
         raise invalid("truncate_prompt_tokens", "cannot cut a prompt that holds images or video")
-    prompts = [first.prompt, *(prompt for prompt in ask.prompts[1:] if isinstance(prompt, list))]
-    prompts = [prompt[ask.kept_tokens or slice(None)] for prompt in prompts]
-    choices = ask.writer.choices
+    prompts = [first.prompt, *(prompt for prompt in parsed.prompts[1:] if isinstance(prompt, list))]
+    prompts = [prompt[parsed.kept_tokens or slice(None)] for prompt in prompts]
+    choices = parsed.writer.choices
     if first.prompt_logprobs is not None:
         scores = sum(map(len, prompts)) * choices * (1 + first.prompt_logprobs)
         if scores > _MAX_PROMPT_SCORES:
             problem = f"asks for over {_MAX_PROMPT_SCORES} log-probabilities; send less at once"
             raise invalid(protocol.prompt_field, problem)
     # With a seed, each prompt gets the reply that it would get alone. Without, equal ones differ.
-    seeded = ask.options.seed is not None or frontend.policy.defaults.seed is not None
+    seeded = parsed.options.seed is not None or frontend.policy.defaults.seed is not None
     tasks = [
         replace(first, prompt=prompt).reseeded(0 if seeded else index * choices)
         for index, prompt in enumerate(prompts)
     ]
     for keyword in sorted(first.grammar.unenforced) if first.grammar else ():
         notices.append(f"A request's schema is not enforced in this: {keyword}")
-    ask.writer.know_prompts(prompts, frontend.tokenizer)
-    return Batch(tasks, ask.writer, notices)
+    parsed.writer.set_prompts(prompts, frontend.tokenizer)
+    return Batch(tasks, parsed.writer, notices)
 
 
 def count_tokens(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> int:
@@ -156,21 +163,21 @@ def list_items(frontend: Frontend, stored: Any, query: Mapping[str, str]) -> byt
 
 
 def _render(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> str:
-    with _reading(frontend, body, protocol, context) as (ask, _):
-        [chat] = ask.prompts
+    with _reading(frontend, body, protocol, context) as (parsed, _):
+        [chat] = parsed.prompts
         assert isinstance(chat, Chat)
-        markup, _clips = frontend.render(chat, ask.options)
+        markup, _clips = frontend.render(chat, parsed.options)
     return markup
 
 
 @contextmanager
 def _reading(
     frontend: Frontend, body: Any, protocol: Protocol, context: Context
-) -> Iterator[tuple[Ask, list[str]]]:
+) -> Iterator[tuple[ParsedRequest, list[str]]]:
     """The request and its notices. An error in the block names the field as the client did."""
     known = normalise(body)
     try:
-        ask = protocol.read(known.body, frontend, replace(context, spelling=known.spelling))
-        yield ask, known.notices
+        parsed = protocol.read(known.body, frontend, replace(context, spelling=known.spelling))
+        yield parsed, known.notices
     except RequestError as error:
         raise respelled(error, known.spelling) from None

@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
@@ -187,6 +188,15 @@ def test_a_request_beats_a_flag_which_beats_the_preset(byte_model):
     assert sampling(flags) == (0.7, 0.5, 7, 1.5)
     assert sampling(flags, reasoning_effort="low", top_k=500) == (1.0, 0.5, 500, 0)
     assert sampling({"greedy": True}, temperature=2, presence_penalty=2) == (0, 1, 20, 0)
+
+
+def test_options_take_numpys_values_and_name_what_is_wrong():
+    options = Options(temperature=np.float64(1), stop_token_ids=np.arange(2), stop="a", thinking=1)
+    assert (options.temperature, options.stop_token_ids, options.stop) == (1, [0, 1], ["a"])
+    for name, value in {"top_p": 2, "seed": 2**64, "stop": [""], "logit_bias": {"a": 1}}.items():
+        with pytest.raises(RequestError, match=f"^{name} must be") as refusal:
+            Options(**{name: value})
+        assert refusal.value.param == name
 
 
 def test_a_default_budget_gives_way_to_the_limit_and_a_request_keeps_its_own(byte_model):

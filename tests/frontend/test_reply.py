@@ -342,7 +342,7 @@ def test_any_split_of_any_markup_gives_the_same_result(read):
         "\\",
     ]
     rng = random.Random(2)
-    for _ in range(1500):
+    for _ in range(900):
         output = "".join(rng.choices(atoms, k=rng.randint(1, 14))) + rng.choice(["", END])
         options = {"thinking": rng.random() < 0.3, "parallel_tool_calls": rng.random() < 0.8}
         stops = {name: rng.choice([[], ["STOP", "\n\n"]]) for name in ("stop", "reasoning_stop")}

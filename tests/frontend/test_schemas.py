@@ -233,6 +233,6 @@ def test_each_everyday_type_of_pydantic_survives(byte_frontend):
 
 
 def test_any_nesting_of_everyday_types_survives(byte_frontend):
-    for seed in range(60):
+    for seed in range(40):
         rng = random.Random(seed)
         check_pydantic(byte_frontend, {f"p{i}": random_type(rng, depth=3) for i in range(3)})

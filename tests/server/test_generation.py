@@ -253,6 +253,8 @@ def test_a_prompts_logprobs_are_those_of_transformers(capy, cases, reference):
         assert [p for part in own for p in part["token_logprobs"]] == scores["token_logprobs"]
         entries = zip(ranked["choices"][index]["prompt_logprobs"][1:], prompt[1:], strict=True)
         assert [e[str(t)]["logprob"] for e, t in entries] == pytest.approx(chosen, abs=2e-2)
+    alone = capy.post("/v1/completions", prompt=[5], echo=True, logprobs=0, max_tokens=0).json()
+    assert alone["choices"][0]["logprobs"]["token_logprobs"] == [None]
     too_long = capy.post("/v1/completions", prompt=["a"] * 9 + ["7" * 2100], stream=True)
     assert too_long.json()["error"]["code"] == "context_length_exceeded"
 

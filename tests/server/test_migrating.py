@@ -11,6 +11,9 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer
 
+from capyflash.engine.sequence import Sequence
+from capyflash.errors import RequestError
+from capyflash.frontend.reply import ReplyParser
 from capyflash.server.protocols import chat, completions, known_fields, llama_server
 from tests.frontend.loading import call, load_frontend, tool
 from tests.server.conftest import TEMPLATE
@@ -157,6 +160,14 @@ def test_any_model_name_is_answered_unless_the_operator_chose_one(coder, scripte
     for path in ("/v1/chat/completions", "/v1/responses", "/v1/completions"):
         assert coder.post(path, model="gpt-4o", **ROUTES[path]).json()["model"] == MODEL
         assert scripted.post(path, model="gpt-4o", **ROUTES[path]).status_code == 404
+
+
+def test_only_listed_origins_are_let_in(coder):
+    allowed = coder.http.get("/v1/models", headers={"Origin": FRIEND})
+    assert (allowed.status_code, allowed.headers["access-control-allow-origin"]) == (200, FRIEND)
+    for headers in ({"Origin": f"{FRIEND}.invalid"}, {"Host": "other.invalid"}):
+        refused = coder.http.get("/v1/models", headers=headers)
+        assert refused.status_code == 403 and "access-control-allow-origin" not in refused.headers
 
 
 def test_each_prompt_of_a_list_gets_its_choices(scripted, byte_frontend):
@@ -329,3 +340,32 @@ def test_json_and_damaged_calls_come_through_every_protocol(scripted, dialect, s
     )
     assert reply.calls == [("f", {"city": "Oslo", "zip": "150"})] * 2
     assert (reply.text, reply.ending) == ("", "tool_calls")
+
+
+def test_choices_take_turns_and_wait_out_a_full_queue(scripted, monkeypatch):
+    submit, attempts = scripted.core.submit, itertools.count()
+
+    def often_full(request):
+        if next(attempts) % 3:
+            raise RequestError("the request queue is full", "server_overloaded")
+        submit(request)
+
+    monkeypatch.setattr(scripted.core, "submit", often_full)
+    for text in "abcde":
+        scripted.core.say(text + END)
+    choices = scripted.post("/v1/completions", prompt="Hi", n=5).json()["choices"]
+    assert [choice["text"] for choice in choices] == [*"abcde"]
+    assert scripted.post("/v1/completions", prompt="Hi", n=5).status_code == 429
+
+
+def test_a_bug_in_reading_the_reply_is_a_500_that_health_shows(coder, monkeypatch):
+    def through_a_real_sequence(request):
+        sequence = Sequence(request, coder.core.max_context)
+        sequence.take([], [1], None)
+        sequence.deliver()
+
+    monkeypatch.setattr(coder.core, "submit", through_a_real_sequence)
+    monkeypatch.setattr(ReplyParser, "feed", None)
+    response = coder.post("/completion", prompt="Hi")
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
+    wait_for(lambda: coder.http.get("/health").json().get("internal_errors") == 1)

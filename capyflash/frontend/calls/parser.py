@@ -1,7 +1,7 @@
 """Splits an answer into text and calls. However it is cut into pieces, the result is the same."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from capyflash.frontend.calls import json_form, xml_form
 from capyflash.frontend.calls.json_form import JsonArguments, ValueScanner
@@ -26,7 +26,7 @@ class CallParser:
         self._tools = tools
         self._start = _UNTAGGED_CALL_START if untagged else _CALL_START
         self._single = single
-        self._state = self._in_text
+        self._state: Callable[[], bool] = self._in_text
         self._buffer = ""
         self._events: list[Event] = []
         self._previous = "\n"
@@ -36,7 +36,7 @@ class CallParser:
         self._has_text = False
         self._scanner = ValueScanner()
         self._call: tuple[CallWriter, XmlArguments | JsonArguments] | None = None
-        self._turn_ended = False
+        self._finished = False
         self.calls = 0
 
     @property
@@ -55,9 +55,9 @@ class CallParser:
 
     def finish(self, *, turn_ended: bool) -> list[Event]:
         """A call that a limit cut off is left open, so that no client can run it."""
-        self._turn_ended = turn_ended
+        self._finished = True
         if self.in_call and turn_ended:
-            self._in_arguments()
+            self._in_arguments(turn_ended)
         self._events = self.feed("")
         if self._state == self._in_head and (turn_ended or not self._opening):
             self._write(self._opening + self._buffer)
@@ -117,10 +117,10 @@ class CallParser:
         self._end_call(writer)
         return True
 
-    def _in_arguments(self) -> bool:
+    def _in_arguments(self, turn_ended: bool = False) -> bool:
         assert self._call is not None
         writer, arguments = self._call
-        rest = arguments.feed(self._consume(len(self._buffer)), self._turn_ended)
+        rest = arguments.feed(self._consume(len(self._buffer)), turn_ended)
         if rest is not None:
             self._buffer = rest
             self._end_call(writer)
@@ -130,7 +130,7 @@ class CallParser:
 
     def _in_json_tail(self) -> bool:
         tag = re.search(f"[{OPEN}{CLOSE}]", self._buffer)
-        if not (tag or self._turn_ended):
+        if not (tag or self._finished):
             return False
         tail = json_form.TAIL.match(self._buffer, 0, tag.start() if tag else len(self._buffer))
         assert tail is not None

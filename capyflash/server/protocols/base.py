@@ -24,12 +24,12 @@ Frames = Iterator[Json | bytes]
 """Server-sent events: objects to encode at once, or bytes to send as they are."""
 
 KEEP_ALIVE = b": keep-alive\n\n"
-_SEAL = "ninfer-reasoning.v1:"
+_SIGNATURE_PREFIX = "ninfer-reasoning.v1:"
 _LEAST_LOGPROB = -9999.0
 
 
 class Writer(ABC):
-    """Made by a worker with what the reply must echo. It hears every event, streamed or not."""
+    """Turns events into one protocol's reply. A worker makes it, and it gets every event."""
 
     names_events = True
     streams_overflow = False
@@ -47,11 +47,11 @@ class Writer(ABC):
         self._admitted_at: dict[int, float] = {}
         self._first_token_at: dict[int, float] = {}
 
-    def know_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
         self._prompt_lengths = [len(prompt) for prompt in prompts]
         self.replies = [Transcript() for _ in range(len(prompts) * self.choices)]
 
-    def hear(self, choice: int, event: Event) -> Frames:
+    def on_event(self, choice: int, event: Event) -> Frames:
         self.replies[choice].add(event)
         if isinstance(event, Progress):
             self._cached[choice] = event.cached
@@ -75,7 +75,7 @@ class Writer(ABC):
 
     @abstractmethod
     def keep_alive(self) -> Frames:
-        """A real event, since some clients' idle timers ignore comments."""
+        """Sent when a stream is silent. Some clients' idle timers ignore SSE comments alone."""
 
     @abstractmethod
     def end(self) -> Frames: ...
@@ -88,7 +88,7 @@ class Writer(ABC):
         """The whole reply, once every choice has finished."""
 
     def save(self, store: ResponseStore) -> None:  # noqa: B027
-        """Called once every choice has finished, before the client hears of it."""
+        """Called once every choice has finished, before the client is told."""
 
     def prompt_length(self, choice: int) -> int:
         return self._prompt_lengths[choice // self.choices]
@@ -152,8 +152,8 @@ def _phase(name: str, tokens: int, timed: int, seconds: float) -> Json:
 
 
 @dataclass(frozen=True)
-class Ask:
-    """The one request that every protocol is read into."""
+class ParsedRequest:
+    """What every protocol's request is read into."""
 
     prompts: Sequence[Prompt]
     """One prompt of any kind, or several lists of token ids."""
@@ -179,7 +179,7 @@ class Context:
 
 @dataclass(frozen=True)
 class Protocol:
-    read: Callable[[Any, Frontend, Context], Ask]
+    read: Callable[[Any, Frontend, Context], ParsedRequest]
     prompt_field: str
 
     def respelled(self, error: RequestError) -> RequestError:
@@ -201,17 +201,17 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def sealed(reasoning: str) -> str:
+def as_signature(reasoning: str) -> str:
     """Reasoning in a form that clients hand back untouched, even those that drop its text."""
-    return _SEAL + base64.b64encode(reasoning.encode()).decode()
+    return _SIGNATURE_PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def unsealed(seal: str | None) -> str:
-    """Empty for another server's seal."""
-    if seal is None or not seal.startswith(_SEAL):
+def from_signature(signature: str | None) -> str:
+    """Empty for another server's signature."""
+    if signature is None or not signature.startswith(_SIGNATURE_PREFIX):
         return ""
     try:
-        return base64.b64decode(seal.removeprefix(_SEAL)).decode(errors="replace")
+        return base64.b64decode(signature.removeprefix(_SIGNATURE_PREFIX)).decode(errors="replace")
     except ValueError:
         return ""
 

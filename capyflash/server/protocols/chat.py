@@ -6,7 +6,15 @@ from capyflash.frontend.chat import Chat, read_chat
 from capyflash.frontend.events import CallArguments, CallStart, Event, Reasoning, Score, Text
 from capyflash.frontend.fields import validate
 from capyflash.frontend.prepare import Frontend
-from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, new_id, score_json
+from capyflash.server.protocols.base import (
+    Context,
+    Frames,
+    Json,
+    ParsedRequest,
+    Protocol,
+    new_id,
+    score_json,
+)
 from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
 from capyflash.server.protocols.tool_choice import ToolChoice, tool_options
 
@@ -22,10 +30,10 @@ class _Request(ChoicesRequest):
     parallel_tool_calls: bool = True
 
 
-def read(body: Any, frontend: Frontend, context: Context) -> Ask:
+def read(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
     request, chat = validate(body, _Request), read_chat(body)
     request.check(context)
-    _choose_ending(chat, request)
+    _choose_last_turn(chat, request)
     chat.adds_start = request.add_special_tokens
     top_count = request.top_logprobs if request.logprobs else request.n_probs or None
     options = request.options(
@@ -40,10 +48,10 @@ def read(body: Any, frontend: Frontend, context: Context) -> Ask:
     begun = chat.messages[-1].parts if request.echo and chat.continues else []
     echo = "".join(part for part in begun if isinstance(part, str))
     writer = ChatWriter(request, context.model_id, top_count is not None, echo)
-    return Ask([chat], options, writer, request.kept_tokens(context))
+    return ParsedRequest([chat], options, writer, request.kept_tokens(context))
 
 
-def _choose_ending(chat: Chat, request: _Request) -> None:
+def _choose_last_turn(chat: Chat, request: _Request) -> None:
     """Without a generation prompt no new turn opens, so the assistant's last turn goes on."""
     last = chat.messages[-1]
     can_continue = last.role == "assistant" and not last.tool_calls

@@ -80,7 +80,7 @@ class ChoicesWriter(Writer):
         elif isinstance(event, Finished):
             chunk = self.chunk(choice, self._empty(choice), _finish_reason(self.replies[choice]))
             last = all(reply.finished for reply in self.replies) and not self._usage_chunk
-            yield chunk | self._closing() if last else chunk
+            yield chunk | self._final_fields() if last else chunk
         elif self.stream and (delta := self.delta(choice, event)) is not None:
             yield self.chunk(choice, delta)
 
@@ -141,9 +141,9 @@ class ChoicesWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
-        return {"usage": usage} | self._closing()
+        return {"usage": usage} | self._final_fields()
 
-    def _closing(self) -> Json:
+    def _final_fields(self) -> Json:
         """The first choice's timings, and the slot that keeps its chat."""
         finished = self.replies[0].finished
         assert finished is not None

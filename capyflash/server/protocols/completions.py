@@ -9,7 +9,14 @@ from capyflash.frontend.fields import validate
 from capyflash.frontend.options import TopCount
 from capyflash.frontend.prepare import Frontend
 from capyflash.frontend.tokenizer import Tokenizer
-from capyflash.server.protocols.base import Ask, Context, Frames, Json, Protocol, score_json
+from capyflash.server.protocols.base import (
+    Context,
+    Frames,
+    Json,
+    ParsedRequest,
+    Protocol,
+    score_json,
+)
 from capyflash.server.protocols.choices import ChoicesRequest, ChoicesWriter
 from capyflash.server.protocols.raw_prompts import (
     FillInTheMiddle,
@@ -26,7 +33,9 @@ class _Request(ChoicesRequest):
     logprobs: bool | TopCount = False
 
 
-def read(body: Any, frontend: Frontend, context: Context, unversioned: bool = False) -> Ask:
+def read(
+    body: Any, frontend: Frontend, context: Context, unversioned: bool = False
+) -> ParsedRequest:
     request = validate(body, _Request)
     request.check(context)
     top = request.logprobs
@@ -53,7 +62,9 @@ def read(body: Any, frontend: Frontend, context: Context, unversioned: bool = Fa
     writer = CompletionWriter(request, context.model_id, top_count is not None, unversioned)
     if request.echo and kept is None:
         writer.echo_as_written(prompts)
-    return Ask(encode_prompts(frontend, prompts, request.add_special_tokens), options, writer, kept)
+    return ParsedRequest(
+        encode_prompts(frontend, prompts, request.add_special_tokens), options, writer, kept
+    )
 
 
 class CompletionWriter(ChoicesWriter):
@@ -74,8 +85,8 @@ class CompletionWriter(ChoicesWriter):
             if isinstance(first, str) and not others:
                 self._prompt_texts[index] = first
 
-    def know_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
-        super().know_prompts(prompts, tokenizer)
+    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+        super().set_prompts(prompts, tokenizer)
         self._offsets = [0] * len(self.replies)
         for index, prompt in enumerate(prompts) if self._echoes else ():
             if index not in self._prompt_texts:

@@ -28,10 +28,11 @@ class Harmless:
 
 @dataclass(frozen=True)
 class Ignored:
-    """The field has no effect, and the log says so once. Zero, empty and `off` ask for nothing."""
+    """The field has no effect, and the log says so once."""
 
     reason: str
-    off: tuple[Any, ...] = ()
+    off: tuple[Any, ...] = (0, {})
+    """The values that ask for nothing."""
 
 
 @dataclass(frozen=True)
@@ -84,21 +85,22 @@ FIELDS: dict[str, Rule] = {
     **_each("echo suffix logprobs top_logprobs prompt_logprobs n_probs", Honoured()),
     **_each("timings_per_token return_progress return_tokens response_fields", Honoured()),
     # Samplers that capyflash lacks
-    **_each("typical_p typ_p tfs_z length_penalty", Ignored(_NO_SAMPLER, off=(1,))),
-    **_each("top_n_sigma adaptive_target", Ignored(_NO_SAMPLER, off=(-1,))),
+    **_each("typical_p typ_p tfs_z length_penalty", Ignored(_NO_SAMPLER, off=(0, 1))),
+    **_each("top_n_sigma adaptive_target", Ignored(_NO_SAMPLER, off=(0, -1))),
     **_each("mirostat mirostat_mode dry_multiplier xtc_probability", Ignored(_NO_SAMPLER)),
     **_each("dynatemp_range top_a use_beam_search no_repeat_ngram_size", Ignored(_NO_SAMPLER)),
     **_each("repetition_detection watermarking n_indent", Ignored(_NO_SAMPLER)),
-    "min_keep": Ignored(_NO_SAMPLER, off=(1,)),
+    "min_keep": Ignored(_NO_SAMPLER, off=(0, 1)),
     "samplers": Ignored("the order of samplers is fixed"),
     # Other features that capyflash lacks
     **_each("return_token_ids return_tokens_as_token_ids", Ignored(_NOT_REPORTED)),
     **_each("return_prompt_text logprob_token_ids post_sampling_probs", Ignored(_NOT_REPORTED)),
     "reasoning_format": Ignored("reasoning always has its own field", off=("auto", "deepseek")),
     "reasoning_budget_message": Ignored("the wrap-up's wording is fixed"),
+    "cache_prompt": Ignored(_ONE_CACHE, off=(True,)),
     "cache_salt": Ignored(_ONE_CACHE),
     "priority": Ignored("requests are answered in order"),
-    "t_max_prompt_ms": Ignored("a prompt is always read whole", off=(-1,)),
+    "t_max_prompt_ms": Ignored("a prompt is always read whole", off=(0, -1)),
     **_each("mm_processor_kwargs media_io_kwargs", Ignored("use --max-vision-tokens")),
     **_each("options extra_body", Ignored("put its fields at the top of the request")),
     **_each("chat_template", Refused("start the server with --chat-template")),
@@ -109,7 +111,7 @@ FIELDS: dict[str, Rule] = {
     # Tuning for the samplers above, hints to other schedulers, and labels
     **_each("mirostat_tau mirostat_eta dynatemp_exponent xtc_threshold adaptive_decay", Harmless()),
     **_each("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers", Harmless()),
-    **_each("cache_prompt id_slot n_keep n_discard n_cache_reuse backend_sampling", Harmless()),
+    **_each("id_slot n_keep n_discard n_cache_reuse backend_sampling", Harmless()),
     **_each("grammar_triggers preserved_tokens parse_tool_calls sse_ping_interval", Harmless()),
     **_each("guided_decoding_backend guided_whitespace_pattern", Harmless()),
     **_each("spaces_between_special_tokens request_id session_id user vllm_xargs", Harmless()),
@@ -139,7 +141,7 @@ def normalise(body: Any) -> Normalised:
             case Alias(target) if target not in settled and _place(result.body, target, value):
                 settled.add(target)
                 result.spelling[target] = name
-            case Ignored(reason, off) if value and value not in off:
+            case Ignored(reason, off) if value not in off:
                 result.notices.append(f"The request field {name} has no effect here: {reason}")
             case Refused(cure) if value and value not in ("none", "auto"):
                 raise invalid(name, f"is not supported; {cure}", "unsupported_parameter")

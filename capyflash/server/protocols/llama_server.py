@@ -11,10 +11,10 @@ from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.server.failures import Failure
 from capyflash.server.protocols.base import (
     KEEP_ALIVE,
-    Ask,
     Context,
     Frames,
     Json,
+    ParsedRequest,
     Protocol,
     Writer,
     score_json,
@@ -48,12 +48,12 @@ class _InfillRequest(_Request, kw_only=True):
     prompt: str = ""
 
 
-def read_completion(body: Any, frontend: Frontend, context: Context) -> Ask:
+def read_completion(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
     request = validate(body, _Request)
-    return _ask(request, read_prompts(request.prompt, request.n), [], frontend, context)
+    return _parsed(request, read_prompts(request.prompt, request.n), [], frontend, context)
 
 
-def read_infill(body: Any, frontend: Frontend, context: Context) -> Ask:
+def read_infill(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
     request, filler = validate(body, _InfillRequest), FillInTheMiddle(frontend, "input_suffix")
     prefix, suffix = (
         [side] if isinstance(side, str) else side
@@ -61,16 +61,16 @@ def read_infill(body: Any, frontend: Frontend, context: Context) -> Ask:
     )
     files = [(file.filename, file.text) for file in request.input_extra]
     prompt = [*filler.prompt(prefix, suffix, files), *filler.as_text([request.prompt])]
-    return _ask(request, [prompt], filler.stop_tokens, frontend, context)
+    return _parsed(request, [prompt], filler.stop_tokens, frontend, context)
 
 
-def _ask(
+def _parsed(
     request: _Request,
     prompts: list[RawPrompt],
     stop_tokens: list[int],
     frontend: Frontend,
     context: Context,
-) -> Ask:
+) -> ParsedRequest:
     options = request.options(
         frontend,
         context,
@@ -87,7 +87,7 @@ def _ask(
     settings |= {"n_predict": limit, "max_tokens": limit, "n_ctx": context.max_context}
     writer = LlamaServerWriter(request, context.model_id, settings)
     encoded = encode_prompts(frontend, prompts, start=True)
-    return Ask(encoded, options, writer, request.kept_tokens(context))
+    return ParsedRequest(encoded, options, writer, request.kept_tokens(context))
 
 
 class LlamaServerWriter(Writer):
@@ -105,8 +105,8 @@ class LlamaServerWriter(Writer):
         self._tokens_sent: list[int] = []
         self._scores_sent: list[int] = []
 
-    def know_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
-        super().know_prompts(prompts, tokenizer)
+    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+        super().set_prompts(prompts, tokenizer)
         self._prompt_texts = [tokenizer.decode(prompt) for prompt in prompts]
         self._tokens_sent, self._scores_sent = [0] * len(self.replies), [0] * len(self.replies)
 
@@ -122,7 +122,7 @@ class LlamaServerWriter(Writer):
             case Text(text):
                 yield self._chunk(choice, text)
             case Finished():
-                yield self._selected(self._chunk(choice, "") | self._ending(choice))
+                yield self._selected(self._chunk(choice, "") | self._stop_fields(choice))
 
     def keep_alive(self) -> Frames:
         yield KEEP_ALIVE
@@ -136,7 +136,7 @@ class LlamaServerWriter(Writer):
     def body(self) -> Json | list[Json]:
         results = []
         for choice, reply in enumerate(self.replies):
-            result = self._chunk(choice, reply.text) | self._ending(choice)
+            result = self._chunk(choice, reply.text) | self._stop_fields(choice)
             results.append(
                 self._selected(result | ({} if self._returns_tokens else {"tokens": []}))
             )
@@ -162,7 +162,7 @@ class LlamaServerWriter(Writer):
         self._tokens_sent[choice], self._scores_sent[choice] = reply.tokens, len(reply.scores)
         return chunk
 
-    def _ending(self, choice: int) -> Json:
+    def _stop_fields(self, choice: int) -> Json:
         reply = self.replies[choice]
         assert reply.finished is not None
         outcome, word = reply.finished.outcome, reply.finished.stop_string

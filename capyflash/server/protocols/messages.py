@@ -7,22 +7,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from capyflash.frontend.chat import (
-    Block,
     Chat,
     Message,
-    Part,
     Tool,
     ToolCall,
     function_tool,
     in_call_order,
     read_arguments,
-    read_part,
-    separated,
     tool_name,
 )
+from capyflash.frontend.content import Block, Part, read_part, separated
 from capyflash.frontend.fields import JsonObject, quoted, validate
 from capyflash.frontend.prepare import Frontend
-from capyflash.server.protocols.base import Ask, Context, Protocol, unsealed
+from capyflash.server.protocols.base import Context, ParsedRequest, Protocol, from_signature
 from capyflash.server.protocols.generation import Generation
 from capyflash.server.protocols.messages_writer import MessagesWriter
 from capyflash.server.protocols.output_format import Format
@@ -114,7 +111,7 @@ class _ContentSource(JsonObject):
     content: Blocks
 
 
-def read(body: Any, frontend: Frontend, context: Context) -> Ask:
+def read(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
     request = validate(body, _Request)
     history = _History(request)
     chat = Chat(history.messages, _read_tools(request.tools, history.referenced_tools))
@@ -138,7 +135,7 @@ def read(body: Any, frontend: Frontend, context: Context) -> Ask:
     writer = MessagesWriter(
         request.model or context.model_id, request.stream, request.shows_reasoning
     )
-    return Ask([chat], options, writer, request.kept_tokens(context))
+    return ParsedRequest([chat], options, writer, request.kept_tokens(context))
 
 
 def _read_budget(thinking: JsonObject, limit: int | None) -> int:
@@ -154,7 +151,7 @@ def _read_budget(thinking: JsonObject, limit: int | None) -> int:
 def _read_tools(declared: list[_Tool], referenced: set[str]) -> list[Tool]:
     tools = []
     for tool in declared:
-        if tool.type not in ("custom", ""):
+        if tool.type != "custom":
             problem = f"{quoted(tool.type)} is a tool of Anthropic's own; remove it"
             raise tool.invalid("type", problem, "tool_type_not_supported")
         name = tool_name(tool)
@@ -196,7 +193,7 @@ class _History:
                 raise block.invalid("type", f"{block.type} belongs only in a turn of the {owner}")
             if block.type == "thinking":
                 thought = block.read_as(_ThinkingBlock)
-                message.reasoning += thought.thinking or unsealed(thought.signature)
+                message.reasoning += thought.thinking or from_signature(thought.signature)
             elif block.type == "tool_use":
                 call = block.read_as(_ToolUse)
                 message.tool_calls.append(ToolCall(call.name, read_arguments(call.input), call.id))

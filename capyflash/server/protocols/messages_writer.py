@@ -14,7 +14,7 @@ from capyflash.frontend.events import (
     Text,
 )
 from capyflash.server.failures import Failure
-from capyflash.server.protocols.base import KEEP_ALIVE, Frames, Json, Writer, new_id, sealed
+from capyflash.server.protocols.base import KEEP_ALIVE, Frames, Json, Writer, as_signature, new_id
 
 
 class MessagesWriter(Writer):
@@ -60,14 +60,14 @@ class MessagesWriter(Writer):
 
     def end(self) -> Frames:
         totals = {"usage": self._usage(), "timings": self.final_timings()}
-        yield {"type": "message_delta", "delta": self._ending(), **totals}
+        yield {"type": "message_delta", "delta": self._stop_fields(), **totals}
         yield {"type": "message_stop"}
 
     def fail(self, failure: Failure, request_id: str) -> Frames:
         yield failure.for_anthropic(request_id)
 
     def body(self) -> Json:
-        return self._message() | self._ending() | {"timings": self.final_timings()}
+        return self._message() | self._stop_fields() | {"timings": self.final_timings()}
 
     def _continue(self, block: Json) -> Frames:
         """Starts `block`, unless one of its type is open."""
@@ -82,14 +82,16 @@ class MessagesWriter(Writer):
         if block is None:
             return
         if block["type"] == "thinking":
-            block.update(thinking=text if self._shows_thinking else "", signature=sealed(text))
+            block.update(
+                thinking=text if self._shows_thinking else "", signature=as_signature(text)
+            )
             yield self._delta("signature_delta", signature=block["signature"])
         elif block["type"] == "text":
             block["text"] = text
         elif not cut:
             block["input"] = json.loads(text)
         yield {"type": "content_block_stop", "index": len(self._content)}
-        if not cut:  # `input` must be an object, and any object could be run.
+        if not cut:  # A cut call is left out, since a client would run any `input` object.
             self._content.append(block)
         self._block, self._pieces = None, []
 
@@ -117,7 +119,7 @@ class MessagesWriter(Writer):
             "output_tokens": self.output_tokens,
         }
 
-    def _ending(self) -> Json:
+    def _stop_fields(self) -> Json:
         finished = self.replies[0].finished
         assert finished is not None
         if finished.outcome.finish_reason == FinishReason.CONTEXT_CAPACITY:

@@ -9,26 +9,31 @@ from msgspec.json import encode
 from capyflash.errors import RequestError
 from capyflash.frontend.chat import (
     Chat,
-    Content,
     Message,
     Tool,
     ToolCall,
     function_tool,
     in_call_order,
     read_arguments,
-    read_content,
-    separated,
     tool_name,
 )
+from capyflash.frontend.content import Content, read_content, separated
 from capyflash.frontend.fields import JsonObject, invalid, quoted, validate
 from capyflash.frontend.prepare import Frontend
-from capyflash.server.protocols.base import Ask, Context, Json, Protocol, new_id, unsealed
+from capyflash.server.protocols.base import (
+    Context,
+    Json,
+    ParsedRequest,
+    Protocol,
+    from_signature,
+    new_id,
+)
 from capyflash.server.protocols.generation import Generation
 from capyflash.server.protocols.output_format import Format
 from capyflash.server.protocols.responses_writer import Callee, ResponsesWriter
 from capyflash.server.protocols.tool_choice import ToolChoice, qualified_name, tool_options
 
-# Clients declare these unasked, for the provider to run. There is none here.
+# Clients declare these tools by default, for the provider to run. They are dropped.
 _HOSTED = ("web_search", "image_generation", "tool_search")
 _CUSTOM_SCHEMA = {
     "type": "object",
@@ -142,7 +147,7 @@ class _Request(Generation):
     parallel_tool_calls: bool = True
 
 
-def read(body: Any, frontend: Frontend, context: Context) -> Ask:
+def read(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
     request = validate(body, _Request)
     request.check_model(context)
     for key in ("background", "conversation", "prompt"):
@@ -169,11 +174,11 @@ def read(body: Any, frontend: Frontend, context: Context) -> Ask:
         request.stream,
         echo={k: encode(usual if body.get(k) is None else body[k]) for k, usual in _ECHOED.items()},
         callees=callees,
-        seals_reasoning="reasoning.encrypted_content" in request.include,
+        signs_reasoning="reasoning.encrypted_content" in request.include,
         items=encode(listed) if request.store else None,
         item_ids=[item["id"] for item in listed if isinstance(item["id"], str)],
     )
-    return Ask([chat], options, writer, request.kept_tokens(context))
+    return ParsedRequest([chat], options, writer, request.kept_tokens(context))
 
 
 def _all_items(request: _Request, context: Context) -> list[_Item]:
@@ -271,7 +276,7 @@ def _read_history(items: list[_Item]) -> list[Message]:
 def _read_reasoning(item: _ReasoningItem) -> str:
     raw = "".join(part.text for part in item.content)
     summary = "\n\n".join(part.text for part in item.summary)
-    return raw or unsealed(item.encrypted_content) or summary
+    return raw or from_signature(item.encrypted_content) or summary
 
 
 def _read_tools(declared: list[_Tool], namespace: str, callees: dict[str, Callee]) -> list[Tool]:

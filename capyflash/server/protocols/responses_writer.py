@@ -22,9 +22,9 @@ from capyflash.server.protocols.base import (
     Frames,
     Json,
     Writer,
+    as_signature,
     new_id,
     score_json,
-    sealed,
 )
 from capyflash.server.store import ResponseStore, StoredResponse
 
@@ -53,16 +53,16 @@ class ResponsesWriter(Writer):
         *,
         echo: dict[str, bytes],
         callees: dict[str, Callee],
-        seals_reasoning: bool,
+        signs_reasoning: bool,
         items: bytes | None,
         item_ids: list[str],
     ) -> None:
-        """`echo` and `items` come encoded, being large. Without `items` nothing is stored."""
+        """`echo` and `items` are large, so the worker encodes them. No `items` means no storing."""
         super().__init__(model, stream)
         self._id = new_id("resp_")
         self._echo = echo
         self._callees = callees
-        self._seals_reasoning = seals_reasoning
+        self._signs_reasoning = signs_reasoning
         self._input_items, self._input_ids = items, item_ids
         self._sequence_number = -1
         self._output: list[Json] = []
@@ -138,8 +138,8 @@ class ResponsesWriter(Writer):
         scored = {"logprobs": self._new_logprobs()} if kind == "message" else {}
         yield self._item_event(f"{_PART_TYPES[kind]}.delta", content_index=0, delta=text, **scored)
 
-    def _call_item(self, shown_name: str) -> Json:
-        callee = self._callees.get(shown_name, Callee(shown_name))
+    def _call_item(self, qualified_name: str) -> Json:
+        callee = self._callees.get(qualified_name, Callee(qualified_name))
         kind, prefix = ("custom_tool_call", "ctc_") if callee.custom else ("function_call", "fc_")
         item = {"type": kind, "id": new_id(prefix), "call_id": new_id("call_"), "name": callee.name}
         if callee.namespace:
@@ -173,8 +173,8 @@ class ResponsesWriter(Writer):
     def _close_text(self, text: str) -> Frames:
         item, part = self._item, self._part(text)
         item["content"] = [part]
-        if item["type"] == "reasoning" and self._seals_reasoning:
-            item["encrypted_content"] = sealed(text)
+        if item["type"] == "reasoning" and self._signs_reasoning:
+            item["encrypted_content"] = as_signature(text)
         scored = {"logprobs": self._logprobs} if item["type"] == "message" else {}
         yield self._item_event(f"{part['type']}.done", content_index=0, text=text, **scored)
         yield self._item_event("content_part.done", content_index=0, part=part)
