@@ -139,7 +139,7 @@ async def list_models(request: Request) -> Response:
 @router.get("/v1/models/{model_id:path}")
 async def get_model(request: Request, model_id: str) -> Response:
     service = service_of(request)
-    if model_id != service.model_id:
+    if service.settings.model_id is not None and model_id != service.model_id:
         problem = f"{quoted(model_id)} is not served here; use {service.model_id!r}"
         raise invalid("model", problem, "model_not_found")
     return JSONResponse(_model(service))

@@ -178,6 +178,10 @@ WHOLE = call("write", path="notes.txt", text="hello")
             [("write", {"path": "", "text": "hello"})],
         ),
         (
+            call("set", count=1, new=2).replace("</parameter>\n", "", 1),
+            [("set", {"count": 1, "new": 2})],
+        ),
+        (
             call("set", count=1, on="True", note=2).replace("</parameter>\n", "", 2),
             [("set", {"count": 1, "on": True, "note": "2"})],
         ),

@@ -74,6 +74,7 @@ def check_survives(frontend, parameters, arguments):
         (holding({"enum": ["1", 2]}), "1", 3),
         (holding({"type": "string", "allOf": [{"minLength": 2}, {"minLength": 1}]}), "12", "1"),
         ({"type": "object", "additionalProperties": STRING}, "12", None),
+        (holding({"type": "object", "properties": []}), {}, []),
         # What zod writes.
         (holding({"propertyNames": STRING, "additionalProperties": STRING}), {"k": "v"}, {"k": 1}),
         (holding({"type": "object", "propertyNames": {"enum": ["a"]}}), {"a": 1}, {"b": 1}),

@@ -160,6 +160,12 @@ def test_any_model_name_is_answered_unless_the_operator_chose_one(coder, scripte
     for path in ("/v1/chat/completions", "/v1/responses", "/v1/completions"):
         assert coder.post(path, model="gpt-4o", **ROUTES[path]).json()["model"] == MODEL
         assert scripted.post(path, model="gpt-4o", **ROUTES[path]).status_code == 404
+    assert [s.http.get("/v1/models/gpt-4o").status_code for s in (coder, scripted)] == [200, 404]
+
+
+def test_instructions_alone_are_answered(scripted):
+    submitted(scripted, "/v1/responses", input=[], instructions="Greet.")
+    assert scripted.core.prompt.startswith(f"<|im_start|>system\nGreet.{END}")
 
 
 def test_only_listed_origins_are_let_in(coder):

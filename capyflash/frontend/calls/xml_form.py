@@ -91,8 +91,9 @@ class XmlArguments:
         for opener in () if signature.enforced else _OPENER.finditer(self._buffer, 0, stop):
             [key] = names_in(opener)
             declared = key in signature.parameters or not signature.parameters
+            could_quote = signature.type_of(self._writer.keys[-1]).admits("")
             in_place = opener[0].startswith("\n") or not self._on_own_lines
-            if declared and in_place and key not in self._writer.keys:
+            if (declared or not could_quote) and in_place and key not in self._writer.keys:
                 return opener
         return None
 

@@ -38,6 +38,8 @@ def modernised(schema: Any) -> Schema | None:
     if schema.get("nullable") is True:
         return {"anyOf": [schema | {"nullable": False}, {"type": "null"}]}
     modern = {key: value for key, value in schema.items() if value is not None}
+    if modern.get("properties") == []:  # PHP and Lua write an empty object so.
+        modern["properties"] = {}
     if "const" in schema:
         modern["enum"] = [schema["const"]]
     if "type" in modern:

@@ -154,7 +154,7 @@ def read(body: Any, frontend: Frontend, context: Context) -> ParsedRequest:
         if body.get(key):
             raise request.invalid(key, "is not supported", "unsupported_parameter")
     items = _all_items(request, context)
-    if not items:
+    if not (items or request.instructions):
         raise request.invalid("input", "must be a string or a non-empty array")
     system = [Message("system", [request.instructions])] if request.instructions else []
     callees: dict[str, Callee] = {}
