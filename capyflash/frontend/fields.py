@@ -26,15 +26,6 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def decode_json_text(data: bytes, errors: str = "strict") -> str:
-    return data.decode(json.detect_encoding(data), errors)
-
-
-class Fields(dict[str, Any]):
-    def __new__(cls, value: Any) -> Any:
-        return value
-
-
 def parse_json(text: str) -> Any:
     """Raises `ValueError`. Every string in the result can be encoded as UTF-8."""
     value = json.loads(well_formed(text), strict=False)

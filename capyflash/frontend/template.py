@@ -99,7 +99,7 @@ class Template:
         try:
             return self._run(turns, variables, opens_turn)
         except RequestError:
-            if self._renders(["system"]) and turns:
+            if any(map(_is_query, turns)):
                 raise
         start = int(bool(turns) and turns[0]["role"] == "system")
         query = {"role": "user", "content": ""}
@@ -168,6 +168,13 @@ class Template:
         except RequestError:
             return False
         return all(turn["content"] in output for turn in turns)
+
+
+def _is_query(turn: Turn) -> bool:
+    """Qwen's templates take a user turn that is wrapped in these tags for a tool's result."""
+    text = str(turn["content"]).strip()
+    is_result = text.startswith("<tool_response>") and text.endswith("</tool_response>")
+    return turn["role"] == "user" and not is_result
 
 
 def _alternating(messages: list[Message]) -> list[Message]:
