@@ -62,6 +62,8 @@ struct WarpProduct {
     constexpr int kSlabs = Decoder::kSlabs, kBytes = Decoder::kStageBytes;
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
                   kTurns = ceil_div(kAhead, kSlabs);
+    // So many of a stage's loads are needed too soon to wait for the stage's refill.
+    constexpr int kEager = kTurns > 1 ? 0 : kSlabs - 1;
     const auto fetch = [&](int stage, int buffer) {
       if (stage >= stop) return copies.skip();
       copies.fill(buffer, lane, kTiles * kBytes, [&](auto copy) {
@@ -71,12 +73,6 @@ struct WarpProduct {
                kBytes);
       });
     };
-    copies.init(lane);
-    for (int buffer = 0; buffer < kDepth; ++buffer) fetch(first + buffer * kStep, buffer);
-    __syncwarp();
-    await_previous_kernel();
-    if (releases) release_next_kernel();
-
     Inputs inputs[kAhead];
     // The warp's slab number `later`, counted from the start of `stage`.
     const auto load = [&](int stage, int later, Inputs& b) {
@@ -86,8 +82,18 @@ struct WarpProduct {
                                            lane, b);
       }
     };
+    copy_and_load(
+        [&] {
+          copies.init(lane);
+          for (int buffer = 0; buffer < kDepth; ++buffer) fetch(first + buffer * kStep, buffer);
+          __syncwarp();
+        },
+        [&] {
+          await_previous_kernel();
+          if (releases) release_next_kernel();
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) load(first, i, inputs[i]);
+          for (int i = 0; i < kAhead; ++i) load(first, i, inputs[i]);
+        });
     decoder.await_tables();
     for (int stage = first; stage < stop;) {
 #pragma unroll
@@ -102,12 +108,15 @@ struct WarpProduct {
           for (int t = 0; t < kTiles; ++t) {
             accumulate(decoder.slab(ring + (buffer * kTiles + t) * kBytes, s, lane), b, sums[t]);
           }
-          if (s + 1 < kSlabs) load(stage, s + kAhead, b);
+          if (s < kEager) load(stage, s + kAhead, b);
         }
         __syncwarp();
-        fetch(stage + kDepth * kStep, buffer);
-        // After the refill, whose fence would wait for this load.
-        load(stage, kSlabs - 1 + kAhead, inputs[(turn * kSlabs + kSlabs - 1) % kAhead]);
+        copy_and_load([&] { fetch(stage + kDepth * kStep, buffer); },
+                      [&] {
+#pragma unroll
+                        for (int s = kEager; s < kSlabs; ++s)
+                          load(stage, s + kAhead, inputs[(turn * kSlabs + s) % kAhead]);
+                      });
       }
     }
   }

@@ -74,7 +74,7 @@ def test_pinning_is_tried(monkeypatch):
 
     monkeypatch.setattr(kernels(), "allocate_pinned", refuse)
     status, detail, _ = locked_memory(GPU)
-    assert status == "failed" and "cannot pin 1024 MiB" in detail and "limit" in detail
+    assert status == "warning" and "cannot pin 1024 MiB" in detail and "limit" in detail
 
 
 @pytest.mark.gpu
