@@ -24,6 +24,7 @@ from capyflash.ranks.nccl_trial import NCCL_START_SECONDS, nccl_works
 from capyflash.ranks.peer import Peer
 from capyflash.ranks.selection import choose_devices
 from capyflash.runtime import messages as m
+from capyflash.runtime.load_progress import load_reporter
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
 from capyflash.weights.checkpoint import Checkpoint
@@ -31,7 +32,6 @@ from capyflash.weights.vocabulary import read_vocabulary
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 # A broken link shows a moment before the death that broke it.
 _CAUSE_SECONDS = 1.0
@@ -222,13 +222,10 @@ class Ranks:
             self._on_death()
 
     def _progress_logger(self) -> Callable[[float], None]:
-        due = time.monotonic() + _PROGRESS_SECONDS
+        report = load_reporter()
 
         def progress(done: float) -> None:
-            nonlocal due
             self.check()
-            if time.monotonic() > due:
-                log.info("read %.0f%% of the weights", 100 * done)
-                due = time.monotonic() + _PROGRESS_SECONDS
+            report(done)
 
         return progress

@@ -121,11 +121,6 @@ struct WarpProduct {
     }
   }
 
-  template <Format F, int kStep, class... Args>
-  __device__ __forceinline__ static void multiply(Args&&... args) {
-    stream<kStep>(PlainDecoder<F>{}, args...);
-  }
-
  private:
   // Absent columns repeat present ones, and meet zero weights. `columns` is a multiple of 8, or of
   // 32 where lanes hold fours.

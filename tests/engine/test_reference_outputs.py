@@ -35,6 +35,7 @@ def test_capy_tiny(capy_tiny, setup):
 )
 def test_ninfer_files(third_party, name, setup):
     expected = json.loads((third_party / f"ninfer/{name}.expected.json").read_text())
+    assert expected["cases"]
     logits = load_file(third_party / f"ninfer/{name}.expected.safetensors")
     count, worst = expected["token_count"], 0.0
     with start(third_party / f"ninfer/{name}.ninfer", max_concurrency=4, **setup) as core:

@@ -82,6 +82,7 @@ def test_drafts_are_those_of_the_reference(capy_tiny, spec, setup):
 @pytest.mark.parametrize("name", ["dense-groupwise", "dense-nvfp4"])
 def test_mtp_rounds_of_ninfer_files(third_party, name, setup):
     expected = json.loads((third_party / f"ninfer/{name}.expected.json").read_text())
+    assert expected["cases"]
     with start(third_party / f"ninfer/{name}.ninfer", spec="mtp", **setup) as core:
         recorded = record_rounds(core)
         for case in expected["cases"]:
