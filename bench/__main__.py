@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import engine, experts, kernels, memory, pair, whole_model
+from bench import agent, engine, experts, kernels, memory, pair, whole_model
 from bench.context import Context
 from bench.shapes import write_config
 from capyflash.device.bandwidth import read_ceiling
@@ -23,6 +23,7 @@ SECTIONS = {
     "prefill": engine.prefill,
     "speculation": engine.speculation,
     "concurrency": engine.concurrency,
+    "agent": agent.turns,
     "long-context": engine.long_context,
     "pair": pair.rounds,
     "links": pair.links,

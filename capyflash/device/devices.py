@@ -16,8 +16,6 @@ from capyflash.device.graphs import Graphs
 from capyflash.device.host_memory import free_host_bytes
 from capyflash.device.targets import built_targets, code_for
 
-__all__ = ["Device", "Replay", "free_host_bytes", "release_caches"]
-
 log = logging.getLogger(__name__)
 
 # oneDNN and torch each keep 1,024 compiled products, one per shape at half a MiB apiece, so a
@@ -52,7 +50,7 @@ class Device:
     """The ways to join two ranks, best first."""
     fast_precisions: tuple[str, ...] = ()
     """The formats narrower than BF16 in which it multiplies faster."""
-    needs_warm_up = False
+    needs_warm_up = has_graphs = False
     arithmetic = "cpu"
     """Equal for two devices only if they compute the same bits from the same inputs."""
 
@@ -98,7 +96,7 @@ class Device:
 
 
 class _Gpu(Device):
-    is_cuda = needs_warm_up = True
+    is_cuda = needs_warm_up = has_graphs = True
     transports = ("mailbox", "nccl")
 
     def __init__(self, device: torch.device, ranks: int, sync: str):

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from capyflash.engine.allocator import Allocator
 from capyflash.engine.draft_policy import DraftPolicy
+from capyflash.engine.prompt_turns import PromptTurns
 from capyflash.engine.request import FinishReason
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, RequestError
@@ -39,9 +40,10 @@ class Scheduler:
         self.allocator = allocator
         self._ranks, self._settings, self._speculation = ranks, settings, speculation
         self._policy = DraftPolicy(speculation.depths)
+        self._turns = PromptTurns(settings.prefill_chunk)
         self._ended: list[Sequence] = []
         self._decode_owed: float | None = None
-        """Seconds of rounds due before the next prefill chunk; even 0 is worth one round."""
+        """Decode time owed to running replies before the next chunk. They always get a round."""
 
     @property
     def idle(self) -> bool:
@@ -52,10 +54,11 @@ class Scheduler:
         self._retire()
         self._admit()
         resident = [s for s in self.running if not s.swapped_pages]
-        prefilling = next((s for s in resident if s.prefilling), None)
+        readers = [s for s in resident if s.prefilling]
         decoding = [s for s in resident if not s.prefilling]
-        if prefilling and not (decoding and self._decode_owed is not None):
-            self._prefill(prefilling)
+        if readers and not (decoding and self._decode_owed is not None):
+            reader = self._turns.next_reader(readers)
+            self._turns.charge(reader, readers[0], self._prefill(reader))
         elif decoding:
             self._round(decoding)
         self._retire()
@@ -91,11 +94,14 @@ class Scheduler:
             # A spare page for each older sequence keeps it from going straight out again.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
-        # Prompts are read one at a time anyway, and the next may reuse what this one leaves.
-        reading = any(sequence.prefilling for sequence in self.running)
-        if self.waiting and not reading and self.allocator.admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-            self.running[-1].note_prefill()
+        if not self.allocator.free_seq_ids:
+            return
+        readers = [sequence for sequence in self.running if sequence.prefilling]
+        first = next((s for s in self.waiting if not self._turns.should_wait(s, readers)), None)
+        if first and self.allocator.admit(first):
+            self.waiting.remove(first)
+            self.running.append(first)
+            first.note_prefill()
 
     def _deliver(self) -> None:
         ended, self._ended = self._ended, []
@@ -105,7 +111,8 @@ class Scheduler:
     def _whole_row(self, index: int) -> WholeRow:
         return WholeRow(self._ranks.logits(m.GatherLogits(index)))
 
-    def _prefill(self, sequence: Sequence) -> None:
+    def _prefill(self, sequence: Sequence) -> float:
+        """Reads one chunk of a prompt, and returns the seconds that took."""
         started = time.perf_counter()
         chunk = self._settings.prefill_chunk
         boundary = (sequence.consumed // chunk + 1) * chunk
@@ -129,12 +136,13 @@ class Scheduler:
         sequence.consumed = stop
         self.allocator.note_prefill(sequence)
         if sequence.done:
-            return
+            return seconds
         sequence.note_prefill()
         if sample:
             sequence.take(inputs, samples, self._whole_row)
         elif last:
             sequence.finish(FinishReason.OUTPUT_LIMIT)
+        return seconds
 
     def _round(self, decoding: list[Sequence]) -> None:
         started = time.perf_counter()

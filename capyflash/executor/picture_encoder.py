@@ -8,7 +8,7 @@ from capyflash.runtime.messages import Prefill
 
 
 class PictureEncoder:
-    """One prompt is read at a time, so only one picture ever outlasts its chunk."""
+    """Prompts with pictures are read one at a time, so only one picture outlasts its chunk."""
 
     def __init__(self, tower: VisionTower):
         self._tower = tower

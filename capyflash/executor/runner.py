@@ -15,6 +15,7 @@ from capyflash.errors import EngineError
 from capyflash.executor.assembly import Assembly
 from capyflash.executor.host_sampler import rule_of
 from capyflash.executor.picture_encoder import PictureEncoder
+from capyflash.executor.short_prefill import ShortPrefill
 from capyflash.model.drafter import RoundInputs
 from capyflash.model.text import Tokens
 from capyflash.model.vision import position_offsets
@@ -58,6 +59,7 @@ class Runner:
         self._group = group
         self._prefill_group = Int8Sums(group) if settings.tp_ar_payload == "int8" else group
         self._replay: Replay | None = device.replayer(settings.cuda_graph)
+        self._short = ShortPrefill(self._model, self._tap_layers, group, device)
         self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
 
         max_sequences, width = len(self._pools.table), self._pools.round_width
@@ -142,13 +144,11 @@ class Runner:
         )
         for picture in step.pictures:
             tokens.ids[:, max(picture.start - span.start, 0) : picture.stop - span.start] = _UNKNOWN
-        half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
-        overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
-        lanes = [
-            (tokens[a:b], self._prefill_batch(Span(span.seq_id, span.start + a, b - a)))
-            for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
-        ]
-        features = self._model(lanes, self._prefill_group, self._tap_layers)
+        if span.count <= self._short.most_tokens and not step.pictures:
+            assert self._replay
+            features = self._short(span, step.tokens, self.upload, self._replay)
+        else:
+            features = self._model(self._lanes(span, tokens), self._prefill_group, self._tap_layers)
         if self._drafter:
             self._drafter.observe_prefill(span, tokens, features, self._group, self._prefill_batch)
         self._chunk_hidden = features.hidden
@@ -159,6 +159,15 @@ class Runner:
             draws = Draws(self._sampler, last, result[None, :1], range(1))
             self._sample(features.hidden[-1:], draws, result[None, 1:])
             self._results[:2].copy_(result, non_blocking=True)
+
+    def _lanes(self, span: Span, tokens: Tokens) -> list[tuple[Tokens, Batch]]:
+        """A chunk in two halves, if one can compute while the other's sums travel."""
+        half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
+        overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
+        return [
+            (tokens[a:b], self._prefill_batch(Span(span.seq_id, span.start + a, b - a)))
+            for a, b in (((0, half), (half, span.count)) if overlap else ((0, span.count),))
+        ]
 
     def _commit(self, step: m.Commit) -> None:
         batch = Batch(

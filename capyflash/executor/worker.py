@@ -14,6 +14,7 @@ from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.device.devices import Device
 from capyflash.errors import EngineError, SettingsError
+from capyflash.executor import short_prefill
 from capyflash.executor.assembly import Assembly
 from capyflash.executor.prefill_precision import set_prefill_precision
 from capyflash.executor.runner import Runner
@@ -124,7 +125,8 @@ def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> l
         m.Admit(seq_id, Sampling()) for seq_id in range(settings.max_concurrency)
     ]
     steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
-    steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in (chunk, 1)]
+    lengths = dict.fromkeys((chunk, min(chunk, short_prefill.WIDTHS[-1])))
+    steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in lengths]
     if settings.vision:
         size = min(chunk, 64)
         picture = Picture(0, size, 1, bytes(3 * size * TOKEN_PIXELS**2))

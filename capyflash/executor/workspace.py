@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from capyflash.device.extension import activation_dtype
+from capyflash.executor.short_prefill import WIDTHS
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower
 
@@ -22,12 +23,12 @@ _UNFUSED_FLOAT32 = 4
 class Workspace:
     prefill: int
     """One block that serves both a prefill chunk and the vision tower, which never run at once."""
-    rounds: int
-    """Held by the graphs of rounds."""
+    graphs: int
+    """Shared by the graphs of rounds and of short prefills."""
 
     @property
     def total(self) -> int:
-        return LIBRARY_BYTES + self.prefill + self.rounds
+        return LIBRARY_BYTES + self.prefill + self.graphs
 
 
 def estimate_workspace(
@@ -53,7 +54,11 @@ def estimate_workspace(
     if tower:
         embeddings = scale * 2 * hidden * (picture_tokens + chunk)
         prefill = max(prefill + embeddings, tower.workspace_bytes(picture_tokens))
-    # A round's sums come in float32 parts, and each of its tokens has two rows of logits.
-    per_token = stream + (64 + 6 * taps) * hidden + 8 * len(model.vocabulary)
-    in_a_layer = max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
-    return Workspace(prefill, round_tokens * per_token + in_a_layer)
+    # In a graph, sums come in up to eight float32 parts. A round's tokens have two rows of logits.
+    per_token = stream + (32 + 6 * taps) * hidden
+    short = WIDTHS[-1] * per_token + max(
+        layer.prefill_bytes(WIDTHS[-1]) for layer in model.sublayers
+    )
+    a_round = round_tokens * (per_token + 8 * len(model.vocabulary))
+    a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
+    return Workspace(prefill, max(short, a_round))

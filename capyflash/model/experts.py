@@ -5,7 +5,6 @@ from torch import Tensor
 from capyflash.comm.group import Group, Reduction
 from capyflash.formats.gguf_layouts import STAGE_COLUMNS
 from capyflash.formats.packing import SLAB_COLUMNS
-from capyflash.model.config import TextConfig
 from capyflash.model.layers import Forward, Mlp, Sublayer, load_norm
 from capyflash.model.loader import Loader, Rows, swiglu_rows
 from capyflash.model.merged_rows import merge_runs
@@ -14,6 +13,7 @@ from capyflash.ops.experts import mix_experts
 from capyflash.ops.linear import linear_logits, linear_parts
 from capyflash.ops.norm import sum_parts
 from capyflash.ops.weight import Weight
+from capyflash.weights.architecture import TextConfig
 
 
 class Experts(Sublayer):

@@ -8,11 +8,11 @@ from torch import Tensor
 from capyflash.comm.group import Group
 from capyflash.errors import ModelError
 from capyflash.formats.packing import TILE_ROWS
-from capyflash.model.config import TextConfig
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import Draws, pick, top_candidates
 from capyflash.ops.weight import Weight
+from capyflash.weights.architecture import TextConfig
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.device.extension import activation_dtype
-from capyflash.model.config import StackConfig, TextConfig
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.rotary import rotary_frequencies, rotary_scale
@@ -32,8 +31,9 @@ from capyflash.ops.delta_net import (
 )
 from capyflash.ops.linear import Projection, linear, linear_parts, linear_swiglu
 from capyflash.ops.norm import Norm
-from capyflash.ops.vendor import expanded
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight
+from capyflash.weights.architecture import StackConfig, TextConfig
 
 Forward = Callable[[Tensor, Batch, Group], Reduction]
 
@@ -66,7 +66,8 @@ class Sublayer:
         return 6 * self.input.outputs
 
     def prefill_bytes(self, tokens: int) -> int:
-        return sum(w.expanded_bytes for w in self.expandable) + tokens * self.bytes_per_token
+        copies = sum(w.expanded_bytes for w in self.expandable) * (tokens > EXPAND_ABOVE_TOKENS)
+        return copies + tokens * self.bytes_per_token
 
     def round_bytes(self, tokens: int) -> int:
         return tokens * self.bytes_per_token

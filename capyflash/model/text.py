@@ -8,7 +8,6 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.formats.packing import TILE_ROWS
-from capyflash.model.config import TextConfig
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
 from capyflash.model.layers import Attention, DeltaNet, Sublayer, load_norm
@@ -18,6 +17,7 @@ from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.norm import Norm
 from capyflash.ops.weight import Weight
+from capyflash.weights.architecture import TextConfig
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from capyflash.device.extension import activation_dtype
 from capyflash.errors import ModelError, SettingsError
-from capyflash.model.config import TextConfig
 from capyflash.model.loader import Loader
 from capyflash.model.merged_rows import merge_runs
 from capyflash.ops.linear import linear
 from capyflash.ops.vendor import expanded
-from capyflash.weights.architecture import Architecture, Vision
+from capyflash.weights.architecture import Architecture, TextConfig, Vision
 from capyflash.weights.checkpoint import Checkpoint
 
 _PATCH, _FRAMES, _MERGE = 16, 2, 2

@@ -30,7 +30,8 @@ class Batch:
     """int32 `[sequences, 4]`."""
     width: int
     prefill_start: int | None = None
-    """Set for a prefill chunk, which is one unpadded sequence whose state is kept at once."""
+    """Set for a prefill chunk: one sequence, whose state is kept at once. Kernels take the start
+    from the span; this one only decides how attention's work is split."""
 
     @property
     def sequences(self) -> int:

@@ -32,9 +32,9 @@ struct Prefill {
   DeltaRule rule;
   DeltaState state;
   const Span* span;
-  int tokens, chunks;
-  Vectors* vectors;  // [convolved head][chunk]
-  Solved* solved;    // [value head][chunk]
+  int tokens, chunks;  // with the padding after the span's own tokens
+  Vectors* vectors;    // [convolved head][chunk]
+  Solved* solved;      // [value head][chunk]
   bf16* out;
 
   __device__ const Vectors& vectors_of(int value_head, int kind, int chunk) const {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
                                     channel);
   };
   const auto input = [&](int t) {
-    return reinterpret_cast<const uint4*>(op.projected[min(t, op.tokens - 1)] + channel);
+    return reinterpret_cast<const uint4*>(op.projected[min(t, span.count - 1)] + channel);
   };
 
   uint4 inputs[kConvolveTokens + kTaps - 1];
@@ -75,11 +75,11 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
     for (int j = 0; j < kTaps; ++j) sum = sum + Eight::unpack(inputs[i + j]) * taps[j];
     const uint4 vector = activate(sum, head < 2 * op.rule.key_heads).pack();
     *reinterpret_cast<uint4*>(out + swizzled(first % kChunk + i, lane, kRowBytes)) =
-        first + i < op.tokens ? vector : uint4{};
+        first + i < span.count ? vector : uint4{};
   }
   // The threads that read the old history are the ones to replace it.
   if (first) return;
-  for (int t = max(0, op.tokens - (kTaps - 1)); t < op.tokens; ++t) *history(t) = *input(t);
+  for (int t = max(0, span.count - (kTaps - 1)); t < span.count; ++t) *history(t) = *input(t);
 }
 
 // A warp to each chunk of each value head.
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(32 * kSolveWarps)
   Solved& out = op.solved[head * op.chunks + chunk];
 
   float total = 0, beta = 0;
-  if (const int token = chunk * kChunk + lane; token < op.tokens) {
+  if (const int token = chunk * kChunk + lane; token < op.span->count) {
     const float* gates = op.gates + size_t(token) * 2 * op.rule.value_heads + head;
     total = log_decay(gates[0], op.rule.decay_rate[head], op.rule.dt_bias[head]);
     beta = sigmoid(gates[op.rule.value_heads]);

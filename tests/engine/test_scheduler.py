@@ -76,6 +76,38 @@ def test_replies_that_outgrow_the_pool_take_turns():
     assert all(r.listener.wait().tokens == reply_to(r.prompt, 462) for r in requests)
 
 
+def test_a_short_prompt_passes_a_long_one_but_cannot_starve_it(monkeypatch):
+    rng = random.Random(0)
+    simulation = Simulation(m.Plan(400, 16384, 8), False, max_concurrency=3, prefill_chunk=256)
+    monkeypatch.setattr("time.perf_counter", lambda: simulation.ranks.prefilled)  # a token a second
+    long = simulation.submit(Request(turn(rng, 8000), Recorder(), max_new=1))
+    simulation.scheduler.step()
+    short = simulation.submit(
+        Request([*turn(rng, 20), *turn(rng, 20), TURN], Recorder(), max_new=1)
+    )
+    while not short.done:
+        simulation.scheduler.step()
+    assert long.consumed == 256
+    while not long.done:
+        if not simulation.scheduler.waiting:
+            simulation.submit(Request(turn(rng, 100), Recorder(), max_new=1))
+        simulation.scheduler.step()
+    assert simulation.ranks.prefilled < 2 * 8000 + 500
+
+
+@pytest.mark.parametrize("boundary", [[TURN], []], ids=["at a turn", "inside one"])
+def test_prompts_that_arrive_together_compute_their_common_head_once(boundary):
+    rng = random.Random(0)
+    simulation = Simulation(m.Plan(200, 4096, 16), max_concurrency=4, prefill_chunk=256)
+    head = turn(rng, 1030)
+    prompts = [[*head, *boundary, 2 + n, *turn(rng, 40)[1:]] for n in range(4)]
+    sequences = [simulation.submit(Request(prompt, Recorder(), max_new=3)) for prompt in prompts]
+    simulation.drain()
+    shared = len(head) if boundary else 1024
+    assert [s.outcome.cached_tokens for s in sequences] == [0, shared, shared, shared]
+    assert [s.outcome.token_ids for s in sequences] == [reply_to(p, 3) for p in prompts]
+
+
 def test_chats_reuse_the_system_text_and_survive_a_rewritten_reply():
     rng, simulation = random.Random(0), Simulation(m.Plan(100, 4096, 2, 4, 50))
     system, opening = turn(rng, 700), [TURN, 5, 6]

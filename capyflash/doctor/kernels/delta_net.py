@@ -47,9 +47,11 @@ class Layer:
 
 def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]:
     ours, torchs = (Layer(device, shape, dtype) for device in (GPU, CPU))
-    chunks = ((1, 0, 2), (1, 2, 256), (1, 258, 45), (0, 0, 1))
-    steps: list[tuple[Spans, int, bool]] = [([span], span[2], True) for span in chunks]
-    steps += [
+    steps: list[tuple[Spans, int, bool]] = [
+        ([(1, 0, 2)], 2, True),
+        ([(1, 2, 256)], 256, True),
+        ([(1, 258, 45)], 96, True),
+        ([(0, 0, 1)], 8, True),
         ([(1, 303, 1, 0)], 1, False),
         ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, False),
         ([(1, 307, WIDTH, 3), (0, 9, 2, 8)], WIDTH, False),

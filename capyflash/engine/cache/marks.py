@@ -9,6 +9,12 @@ _HISTORY_STRIDE = 8192
 _MIN_COMMON_PREFIX = 256
 
 
+def fork_mark(done: int, common: int, chunk: int) -> int | None:
+    """The last chunk boundary before two prompts part ways, if that is far enough past `done`."""
+    fork = common // chunk * chunk
+    return fork if fork >= done + _MIN_COMMON_PREFIX else None
+
+
 def choose_marks(
     prompt: list[int], turn_token: int | None, restored: int, common: int, chunk: int
 ) -> dict[int, Kind]:
@@ -19,7 +25,7 @@ def choose_marks(
     """
     stride = -(-_HISTORY_STRIDE // chunk) * chunk
     marks = dict.fromkeys(range(stride, len(prompt), stride), Kind.HISTORY)
-    if (fork := common // chunk * chunk) >= restored + _MIN_COMMON_PREFIX:
+    if fork := fork_mark(restored, common, chunk):
         marks[fork] = Kind.HEAD
     # A full hit must still compute one token, for its logits.
     head, reply = 0, len(prompt) - 1

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from capyflash.engine.cache.pages import Page, PagePool
-from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, shared_pages
+from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, common_prefix, shared_pages
 from capyflash.engine.jobs import Job
 from capyflash.runtime import messages as m
 
@@ -40,12 +38,10 @@ class PrefixCache:
 
     def longest_common_prefix(self, key: bytes) -> int:
         """The most leading tokens that `key` has in common with any snapshot."""
-        tokens, best = np.frombuffer(key, np.uint32), 0
+        best = 0
         for snapshot in self.snapshots:
-            length = min(len(tokens), snapshot.length)
-            if length > best and key.startswith(snapshot.key[: TOKEN_BYTES * (best + 1)]):
-                differ = tokens[:length] != np.frombuffer(snapshot.key, np.uint32, length)
-                best = int(differ.argmax()) if differ.any() else length
+            if snapshot.length > best and key.startswith(snapshot.key[: TOKEN_BYTES * (best + 1)]):
+                best = common_prefix(key, snapshot.key)
         return best
 
     def note_request(self, key: bytes) -> None:

@@ -41,6 +41,13 @@ def as_key(tokens: Sequence[int], pictures: Sequence[Picture] = ()) -> bytes:
     return words.tobytes()
 
 
+def common_prefix(first: bytes, second: bytes) -> int:
+    """How many leading tokens two keys have in common."""
+    length = min(len(first), len(second)) // TOKEN_BYTES
+    differ = np.frombuffer(first, np.uint32, length) != np.frombuffer(second, np.uint32, length)
+    return int(differ.argmax()) if differ.any() else length
+
+
 def shared_pages(length: int) -> int:
     """Pages that a continuation leaves as they are: MTP rewrites the last token's row."""
     return (length - 1) // PAGE_TOKENS
