@@ -62,13 +62,16 @@ class JsonObject(msgspec.Struct, kw_only=True):
         return validate(self.raw, kind, self.path)
 
 
-def validate(value: Any, kind: type[T], path: str = "") -> T:
-    """Null counts as absent, 5.0 is an integer, and unknown keys are ignored."""
+def validate(value: Any, kind: type[T], path: str = "", hint: str = "") -> T:
+    """Null counts as absent, 5.0 is an integer, and unknown keys are ignored.
+
+    An error names the field and says what belongs there, followed by `hint`.
+    """
     info = _type_info(kind)
     try:
         return msgspec.convert(_tidied(value, info, path), kind)
     except msgspec.ValidationError as error:
-        raise _explained(str(error), info, path) from None
+        raise _explained(str(error), info, path, hint) from None
 
 
 def _tidied(value: Any, info: types.Type, path: str) -> Any:
@@ -95,7 +98,7 @@ def _is_set(field: types.Field, value: Any) -> bool:
     return value is not None
 
 
-def _explained(message: str, info: types.Type, path: str) -> RequestError:
+def _explained(message: str, info: types.Type, path: str, hint: str) -> RequestError:
     """Follows msgspec's path through the declared type, and says what belongs there."""
     location = _ERROR_PATH.search(message)
     for name, index in re.findall(r"\.(\w+)|(\[[\d.]+\])", location[1] if location else ""):
@@ -107,7 +110,7 @@ def _explained(message: str, info: types.Type, path: str) -> RequestError:
                 info, path = option.item_type, path + index
     if missing := _MISSING_FIELD.match(message):
         return invalid(_member(path, missing[1]), "is required")
-    return invalid(path or "body", f"must be {_described(info)}")
+    return invalid(path or "body", f"must be {_described(info)}{hint}")
 
 
 def _described(info: types.Type) -> str:

@@ -23,6 +23,10 @@ Phrases = Annotated[
 ]
 LogitBias = Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)]
 
+_HINTS = {
+    "logit_bias": "; it must hold token ids as its keys",
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids"), "; it must hold token ids"),
+}
 _SEEDS = range(-(2**63), 2**64)  # msgspec's bounds stop at 2**63.
 
 
@@ -87,7 +91,8 @@ class Options:
             value = getattr(self, name)
             if kind is Phrases and isinstance(value, str):
                 value = [value]
-            object.__setattr__(self, name, validate(_builtin(value), kind, name))
+            hint = _HINTS.get(name, "")
+            object.__setattr__(self, name, validate(_builtin(value), kind, name, hint))
         if self.seed is not None and self.seed not in _SEEDS:
             raise invalid("seed", f"must be an integer from {_SEEDS[0]} to {_SEEDS[-1]}")
         if self.thinking and self.reasoning_effort == "none":
