@@ -100,6 +100,8 @@ class ReplyDisplay:
     def show_answer(self, text: str) -> None:
         self._bar.close()
         self._reasoning_writer.finish()
+        if self.reasoning and not self.answer and sys.stderr.isatty():
+            print(file=sys.stderr, flush=True)
         self.answer += text
         self._answer_writer.write(text)
 

@@ -162,6 +162,7 @@ def test_mistakes_with_a_server_are_one_line(server, command, monkeypatch):
     url = ["--url", server.url]
     assert "give it with --api-key" in error(*url, "--api-key", "wrong")
     assert "--tp is for a model that is loaded here" in error(*url, "--tp", "2")
+    assert "--image gone.png is not a file" in error("qwen", "--image", "gone.png")
     assert "MODEL is for" in error("qwen", *url)
     assert "--api-key is for a running server" in error("qwen", "--api-key", "sk-test")
     assert "--url takes an address" in error("--url", "somewhere")

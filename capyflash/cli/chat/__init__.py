@@ -1,5 +1,6 @@
 """`capyflash chat`: a conversation in the terminal, with a model loaded here or with a server."""
 
+import os
 import sys
 from contextlib import AbstractContextManager
 
@@ -16,14 +17,18 @@ def run(arguments: Arguments) -> None:
     piped_text = "" if interactive else read_standard_input()
     if not (interactive or piped_text.strip()):
         raise SettingsError("standard input is empty; pipe in a message, or use a terminal")
+    images = arguments.flags.get("images", [])
+    for path in images:  # A slip in a path should be reported before the model loads.
+        if not os.path.isfile(path):
+            raise SettingsError(f"--image {path} is not a file; check the path")
     with _open_model(arguments) as model:
         conversation = Conversation(model, arguments.flags.get("system", ""))
-        for path in arguments.flags.get("images", []):
+        for path in images:
             conversation.attach(path)
         if interactive:
             Repl(conversation).run()
-        else:
-            take_turn(conversation, piped_text)
+        elif not take_turn(conversation, piped_text):
+            raise KeyboardInterrupt
 
 
 def _open_model(arguments: Arguments) -> AbstractContextManager[Model]:

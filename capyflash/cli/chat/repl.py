@@ -121,19 +121,21 @@ class Repl:
         return [path + "/" if os.path.isdir(path) else path for path in paths]
 
 
-def take_turn(conversation: Conversation, text: str) -> None:
+def take_turn(conversation: Conversation, text: str) -> bool:
+    """False if Ctrl-C stopped the reply."""
     writer = MarkdownWriter() if sys.stdout.isatty() else PlainWriter(sys.stdout)
     with ReplyDisplay(writer) as display:
         usage = conversation.ask(text, display)
     if usage is None:
         note("\nStopped.")
-        return
+        return False
     context = conversation.model.context
     note(_describe(usage, context))
     if usage.cut:
         full = usage.prompt_tokens + usage.output_tokens >= context
         cure = "the context is full, so /clear the chat" if full else "raise --max-new for more"
         PlainWriter(sys.stderr).write(f"{display.describe_cut(usage.output_tokens)}; {cure}.\n")
+    return True
 
 
 def note(text: str) -> None:

@@ -9,6 +9,7 @@ import { server } from "./server.js";
 import { settings } from "./settings.js";
 
 const NEAR_THE_END_PIXELS = 32;
+const UPDATE_MILLISECONDS = 70;
 
 const views = new WeakMap();
 const scroller = $("scroller");
@@ -19,7 +20,7 @@ let following = true;
 export function startConversation() {
   on("chats", showChat);
   on("settings", showSystemPrompt);
-  updateOncePerFrame();
+  showGrowingReply();
   redrawWhenServerReturns();
   followTheEnd();
   showSystemPrompt();
@@ -48,14 +49,15 @@ function showSystemPrompt() {
   setText($("system-shown").lastElementChild, settings.system);
 }
 
-function updateOncePerFrame() {
-  let frame = null;
+/** Tokens arrive far more often than anyone can read, and each update costs a layout. */
+function showGrowingReply() {
+  let timer = null;
   on("reply", (message) => {
-    if (frame || message !== openChat.messages.at(-1)) return;
-    frame = requestAnimationFrame(() => {
-      frame = null;
+    if (timer || message !== openChat.messages.at(-1)) return;
+    timer = setTimeout(() => {
+      timer = null;
       views.get(message).update();
-    });
+    }, UPDATE_MILLISECONDS);
   });
 }
 

@@ -9,7 +9,7 @@ import { copy } from "./clipboard.js";
 import { element, hasSelection } from "./dom.js";
 import { patchChildren } from "./patch.js";
 
-const PAUSE_MILLISECONDS = 60;
+const PAUSE_MILLISECONDS = 30;
 const PATIENCE_MILLISECONDS = 300;
 const SHORT_BLOCK_CHARACTERS = 2000;
 const LONG_BLOCK_GROWTH = 1 / 16;

@@ -5,6 +5,7 @@ import { copy } from "./clipboard.js";
 import { button, element, formatCount, hasSelection, iconButton, setText } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { askInNewChat, regenerate } from "./replies.js";
+import { isBlank } from "./request.js";
 
 const FAILURES = new Map([
   ["unreachable", "The server cannot be reached. Your message is kept; retry when the server is back."],
@@ -30,14 +31,14 @@ export class ReplyView {
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
-    const copyButton = iconButton("copy", "Copy", () => copy(message.text || message.reasoning, copyButton));
+    this.copyButton = iconButton("copy", "Copy", () => copy(message.text || message.reasoning, this.copyButton));
     this.changingButtons = [
       iconButton("regenerate", "Regenerate", () => regenerate(chat, message)),
       iconButton("delete", "Delete", () => deleteMessage(chat, message)),
     ];
     this.#answer.node.classList.add("answer");
     this.#answer.node.ariaLive = "polite"; // Screen readers wait until the article is no longer busy.
-    const actions = element("div", { className: "actions" }, copyButton, ...this.changingButtons, this.#figures);
+    const actions = element("div", { className: "actions" }, this.copyButton, ...this.changingButtons, this.#figures);
     const parts = [this.#progress, this.#details, this.#answer.node, this.#problem, actions];
     this.node = element("article", { className: "assistant", ariaLabel: "Reply" }, ...parts);
   }
@@ -47,7 +48,8 @@ export class ReplyView {
     const underWay = replying.has(chat) && message === chat.messages.at(-1);
     this.node.ariaBusy = underWay;
     for (const each of this.changingButtons) each.disabled = replying.has(chat);
-    this.#showProgress(underWay && !message.text && !message.reasoning);
+    this.copyButton.hidden = isBlank(message);
+    this.#showProgress(underWay && isBlank(message));
     this.#showReasoning(underWay && !message.text && Boolean(message.reasoning));
     this.#answer.show(message.text, !underWay);
     this.#showProblem();
