@@ -47,6 +47,7 @@ def test_a_model_loaded_here_reuses_the_first_turn_and_stops_at_ctrl_c(qwen):
     flags = ["--device", "cpu", "--chat-template", qwen / "template.jinja", "--no-thinking"]
     flags += ["--max-context", "4096", "--prefill-chunk", "128", "--ignore-eos"]
     with on_terminal("chat", qwen, *flags, "--max-new", "12") as terminal:
+        terminal.expect("Loading the weights")
         terminal.enter("Tell me more. " * 30)
         terminal.expect("Reading the prompt")
         first = int(terminal.expect(r"12 tokens at .* prompt (\d+) \(0 cached\)")[1])

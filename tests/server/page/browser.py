@@ -20,7 +20,13 @@ _FLAGS = [
     "--disable-smooth-scrolling",
     "--disable-background-networking",
     "--disable-component-update",
-    "--disable-features=BackForwardCache",
+    # These save CPU time that Chromium spends on its own windows and processes.
+    "--no-startup-window",
+    "--disable-site-isolation-trials",
+    "--disable-software-rasterizer",
+    "--disable-features=BackForwardCache,RenderDocument,ProactivelySwapBrowsingInstance,"
+    "SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,"
+    "Translate,OptimizationHints,MediaRouter,PaintHolding",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 ]

@@ -33,7 +33,8 @@ def tab(shared_tab, server):
     yield shared_tab
     thrown = shared_tab.take_exceptions()
     shared_tab.call("Page.navigate", url=f"{server.url}/health")
-    shared_tab.call("Storage.clearDataForOrigin", origin=server.url, storageTypes="all")
+    kinds = "indexeddb,local_storage"
+    shared_tab.call("Storage.clearDataForOrigin", origin=server.url, storageTypes=kinds)
     assert not thrown
 
 

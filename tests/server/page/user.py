@@ -40,7 +40,7 @@ class User:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not (result := condition()):
             assert time.monotonic() < deadline, self.read("body", "innerText")
-            time.sleep(0.025)
+            time.sleep(0.04)
         return result
 
     def wait_for_text(self, selector, text):
