@@ -21,7 +21,7 @@ Hear = Callable[[Tensor, Tensor], None]
 
 
 def windows(length: int, window: int, stride: int) -> Iterator[tuple[range, range]]:
-    """The tokens of each window, and those that it scores. All but the first are scored once."""
+    """The tokens of each window, and those that it scores: each once, except the very first."""
     step, first, scored = min(stride, window - 1), 0, 1
     while scored < length:
         stop = min(first + window, length)
@@ -80,11 +80,12 @@ class Likelihood:
 class Comparison:
     """Takes all of a reference's logits, then another engine's for the same text.
 
-    The reference's wait on disk, so the two never share the GPU and host memory stays small.
+    The reference's logits are kept in a temporary file, so the two engines are never loaded
+    together and little host memory is used.
     """
 
     def __init__(self, rows: int, token_count: int):
-        # /tmp is often held in memory.
+        # /var/tmp is on disk, whereas /tmp is often held in memory.
         folder = os.environ.get("TMPDIR") or "/var/tmp"
         needed = rows * token_count * torch.float16.itemsize
         try:
@@ -105,7 +106,7 @@ class Comparison:
         self._spool.close()
 
     def keep(self, logits: Tensor) -> None:
-        # With the best at zero, float16 is finest where the probability lies.
+        # Shifting the largest logit to zero gives the likeliest tokens float16's finest steps.
         halves = (logits - logits.amax(1, keepdim=True)).clamp_(min=-1e4).half()
         try:
             self._spool.write(halves.contiguous().cpu().numpy().data)

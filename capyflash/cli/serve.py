@@ -24,7 +24,7 @@ def serve(arguments: Arguments) -> NoReturn:
     template = arguments.read_file("chat_template")
     settings = arguments.settings()
 
-    # Only now, so that a mistake above is reported without waiting for the imports.
+    # These imports are slow, and a mistake above should be reported without that wait.
     from capyflash.cli.progress import loading_bar
     from capyflash.server.lifecycle import run
 

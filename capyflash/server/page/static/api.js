@@ -50,7 +50,8 @@ export async function* streamCompletion(body, signal) {
 async function call(path, { body, signal, key = apiKey }) {
   const headers = { "Content-Type": "application/json" };
   // A header holds bytes, one for each character, and the server compares the key's UTF-8.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  if (key)
+    headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   const request = { method: body ? "POST" : "GET", body: JSON.stringify(body), headers, signal };
   const response = await fetch(path, request).catch(() => null);
   if (response?.ok) return response;

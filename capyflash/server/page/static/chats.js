@@ -23,7 +23,10 @@ export async function loadChats() {
   open(chats.get(location.hash.slice(1) || readValue("open")) ?? emptyChat());
   otherTabs.onmessage = ({ data }) => adopt(data.id, data.chat);
   addEventListener("pagehide", () => replying.forEach((_, chat) => writeChat(chat)));
-  addEventListener("beforeunload", (event) => [...chats.values()].some(isUnsaved) && event.preventDefault());
+  addEventListener(
+    "beforeunload",
+    (event) => [...chats.values()].some(isUnsaved) && event.preventDefault(),
+  );
 }
 
 /** The newest first. */
@@ -121,7 +124,8 @@ const isString = (value) => typeof value === "string";
 const isListOf = (list, isItem) => Array.isArray(list) && list.every(isItem);
 
 function isFile(file) {
-  const isPicture = isString(file?.url) && file.url.startsWith("data:image/") && file.width * file.height > 0;
+  const isPicture =
+    isString(file?.url) && file.url.startsWith("data:image/") && file.width * file.height > 0;
   return isString(file?.name) && (file.url === undefined ? isString(file.text) : isPicture);
 }
 

@@ -7,7 +7,9 @@ const CONFIRMATION_MILLISECONDS = 1200;
 
 export async function copy(text, button) {
   try {
-    await (navigator.clipboard ? navigator.clipboard.writeText(text) : copyBySelecting(text, button));
+    await (navigator.clipboard
+      ? navigator.clipboard.writeText(text)
+      : copyBySelecting(text, button));
   } catch {
     reportProblem("The browser did not allow copying. Select the text and copy it by hand.");
     return;

@@ -1,7 +1,15 @@
 // The box in which a message is written, with its attachments and its buttons.
 
 import { openChat, readDraft, replying, save, writeDraft } from "./chats.js";
-import { $, element, fitToText, formatCount, iconButton, setChildren, submitOnEnter } from "./dom.js";
+import {
+  $,
+  element,
+  fitToText,
+  formatCount,
+  iconButton,
+  setChildren,
+  submitOnEnter,
+} from "./dom.js";
 import { on } from "./events.js";
 import { Refusal, readFile } from "./files.js";
 import { fileTokens, showMeter } from "./meter.js";
@@ -88,7 +96,8 @@ async function attach(files) {
     try {
       chat.attachments.push(await readFile(file));
     } catch (error) {
-      const reason = error instanceof Refusal ? error.message : `could not be read (${error.message})`;
+      const reason =
+        error instanceof Refusal ? error.message : `could not be read (${error.message})`;
       dismissRefusals.push(reportProblem(`“${file.name}” ${reason}, so it was not attached.`));
     }
   }

@@ -29,7 +29,10 @@ export function startConversation() {
 
 function showChat() {
   const shown = openChat.messages.map(viewOf);
-  setChildren($("messages"), shown.map((view) => view.node));
+  setChildren(
+    $("messages"),
+    shown.map((view) => view.node),
+  );
   for (const view of shown.toReversed()) view.update(); // The end is in view, so it is drawn first.
   $("welcome").hidden = shown.length > 0;
   document.title = openChat.title ? `${openChat.title} · capyflash` : "capyflash";
@@ -91,10 +94,12 @@ function followTheEnd() {
   observer.observe($("conversation"));
   // Text must hold still under a pointer that is selecting it or pressing a button in it.
   scroller.addEventListener("pointerdown", () => (dragging = true));
-  for (const name of ["pointerup", "pointercancel"]) addEventListener(name, () => (dragging = false));
+  for (const name of ["pointerup", "pointercancel"])
+    addEventListener(name, () => (dragging = false));
   // What the reader unfolds should open downwards, not be pushed off the top.
   scroller.addEventListener("click", ({ target }) => {
-    if (target.matches("details:not([open]) > summary") && !replying.has(openChat)) following = false;
+    if (target.matches("details:not([open]) > summary") && !replying.has(openChat))
+      following = false;
   });
   $("to-end").addEventListener("click", goToEnd);
 }

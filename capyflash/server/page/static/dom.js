@@ -15,7 +15,9 @@ export function button(label, onclick, properties = {}) {
 
 /** `icon` names a symbol in index.html. */
 export function iconButton(icon, label, onclick) {
-  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS($("icons").namespaceURI, tag));
+  const [svg, use] = ["svg", "use"].map((tag) =>
+    document.createElementNS($("icons").namespaceURI, tag),
+  );
   use.setAttribute("href", `#icon-${icon}`);
   svg.append(use);
   return button(svg, onclick, { className: "icon", title: label, ariaLabel: label });
@@ -31,7 +33,8 @@ export function setChildren(parent, children) {
   const kept = new Set(children);
   for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
   children.forEach((child, index) => {
-    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+    if (parent.children[index] !== child)
+      parent.insertBefore(child, parent.children[index] ?? null);
   });
 }
 

@@ -8,7 +8,11 @@ const DOWNLOAD_MILLISECONDS = 60_000;
 
 /** The shape that `capyflash --messages` and the terminal's `/load` read. */
 export function exportJson(chat) {
-  download(`${chat.title}.json`, "application/json", JSON.stringify({ messages: requestMessages(chat) }, null, 2));
+  download(
+    `${chat.title}.json`,
+    "application/json",
+    JSON.stringify({ messages: requestMessages(chat) }, null, 2),
+  );
 }
 
 export function exportMarkdown(chat) {
@@ -18,8 +22,11 @@ export function exportMarkdown(chat) {
 }
 
 function section({ role, text, reasoning, files }) {
-  if (role === "assistant") return `## Assistant\n\n${reasoning && `${reasoning.replace(/^/gm, "> ")}\n\n`}${text}`;
-  const attached = files.map((file) => (file.url ? `![${file.name}](${file.url})\n\n` : quoteFile(file)));
+  if (role === "assistant")
+    return `## Assistant\n\n${reasoning && `${reasoning.replace(/^/gm, "> ")}\n\n`}${text}`;
+  const attached = files.map((file) =>
+    file.url ? `![${file.name}](${file.url})\n\n` : quoteFile(file),
+  );
   return `## You\n\n${attached.join("")}${text}`;
 }
 

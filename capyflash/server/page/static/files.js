@@ -33,17 +33,28 @@ async function readText(file) {
 
 /** Drawing it anew turns it upright, drops its metadata, and leaves a format that the server reads. */
 async function readPicture(file) {
-  if (!server.context) throw new Refusal("is a picture, which has to wait until the server is ready");
-  if (!server.max_picture_tokens) throw new Refusal("is a picture, and this server was started without --vision");
-  const bitmap = await createImageBitmap(file).catch(refuse("is damaged, or in a format that this browser cannot read"));
+  if (!server.context)
+    throw new Refusal("is a picture, which has to wait until the server is ready");
+  if (!server.max_picture_tokens)
+    throw new Refusal("is a picture, and this server was started without --vision");
+  const bitmap = await createImageBitmap(file).catch(
+    refuse("is damaged, or in a format that this browser cannot read"),
+  );
   if (Math.max(bitmap.width / bitmap.height, bitmap.height / bitmap.width) > LONGEST_ASPECT) {
     throw new Refusal("is too thin for the model to read");
   }
-  const tokens = Math.min(server.max_picture_tokens, MAX_PICTURE_TOKENS, server.context * PICTURE_SHARE_OF_CONTEXT);
+  const tokens = Math.min(
+    server.max_picture_tokens,
+    MAX_PICTURE_TOKENS,
+    server.context * PICTURE_SHARE_OF_CONTEXT,
+  );
   const scale = Math.min(1, Math.sqrt(tokens / pictureTokens(bitmap)));
   const [width, height] = [bitmap.width, bitmap.height].map((side) => Math.ceil(side * scale));
   const canvas = element("canvas", { width, height });
-  const context = Object.assign(canvas.getContext("2d"), { fillStyle: "white", imageSmoothingQuality: "high" });
+  const context = Object.assign(canvas.getContext("2d"), {
+    fillStyle: "white",
+    imageSmoothingQuality: "high",
+  });
   context.fillRect(0, 0, width, height);
   context.drawImage(bitmap, 0, 0, width, height);
   bitmap.close();

@@ -66,7 +66,9 @@ export class MarkdownView {
   async #render(length) {
     const impatience = setInterval(() => this.#showPlain(this.#text), PATIENCE_MILLISECONDS);
     // If the server cannot be reached, the text stays plain until the next call of `show`.
-    const html = await renderMarkdown(this.#text.slice(this.#finishedLength, length)).catch(() => null);
+    const html = await renderMarkdown(this.#text.slice(this.#finishedLength, length)).catch(
+      () => null,
+    );
     clearInterval(impatience);
     if (!html) return;
     const finished = parse(html.finished);
@@ -93,5 +95,6 @@ function parse(html) {
 }
 
 function copyCode({ target }) {
-  if (target.matches(".copy-code")) copy(target.closest(".code").querySelector("code").textContent, target);
+  if (target.matches(".copy-code"))
+    copy(target.closest(".code").querySelector("code").textContent, target);
 }

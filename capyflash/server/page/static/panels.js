@@ -7,11 +7,18 @@ const narrow = matchMedia("(width < 60rem)");
 
 export function startPanels() {
   for (const name of PANELS) {
-    $(`toggle-${name}`).addEventListener("click", () => ($(name).hidden ? openPanel(name) : closePanel(name)));
-    $(name).querySelector(".close").addEventListener("click", () => closePanel(name));
+    $(`toggle-${name}`).addEventListener("click", () =>
+      $(name).hidden ? openPanel(name) : closePanel(name),
+    );
+    $(name)
+      .querySelector(".close")
+      .addEventListener("click", () => closePanel(name));
   }
   // A click on the covered conversation lands on the body, because the conversation is inert.
-  document.body.addEventListener("click", ({ target }) => target === document.body && closeCoveringPanel());
+  document.body.addEventListener(
+    "click",
+    ({ target }) => target === document.body && closeCoveringPanel(),
+  );
   const arrange = () => show(narrow.matches ? [] : ["sidebar"]);
   narrow.addEventListener("change", arrange);
   arrange();

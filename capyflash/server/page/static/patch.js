@@ -20,7 +20,8 @@ export function patchChildren(parent, nodes, start = 0) {
 function patchNode(current, node) {
   if (current.isEqualNode(node)) return;
   if (current instanceof Text && node instanceof Text) patchText(current, node.data);
-  else if (current.cloneNode().isEqualNode(node.cloneNode())) patchChildren(current, [...node.childNodes]);
+  else if (current.cloneNode().isEqualNode(node.cloneNode()))
+    patchChildren(current, [...node.childNodes]);
   else current.replaceWith(node);
 }
 

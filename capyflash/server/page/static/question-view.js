@@ -9,13 +9,29 @@ export class QuestionView {
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
-    this.bubble = element("div", { className: "bubble", dir: "auto", hidden: !message.text }, message.text);
+    this.bubble = element(
+      "div",
+      { className: "bubble", dir: "auto", hidden: !message.text },
+      message.text,
+    );
     this.editButton = iconButton("edit", "Edit", () => this.edit());
     this.deleteButton = iconButton("delete", "Delete", () => deleteMessage(chat, message));
     const copyButton = iconButton("copy", "Copy", () => copy(message.text, copyButton));
-    this.actions = element("div", { className: "actions" }, copyButton, this.editButton, this.deleteButton);
+    this.actions = element(
+      "div",
+      { className: "actions" },
+      copyButton,
+      this.editButton,
+      this.deleteButton,
+    );
     const files = message.files.map(showFile);
-    this.node = element("article", { className: "user", ariaLabel: "You" }, ...files, this.bubble, this.actions);
+    this.node = element(
+      "article",
+      { className: "user", ariaLabel: "You" },
+      ...files,
+      this.bubble,
+      this.actions,
+    );
   }
 
   update() {
@@ -24,7 +40,11 @@ export class QuestionView {
 
   edit() {
     const { chat, message } = this;
-    const field = element("textarea", { value: message.text, rows: 1, ariaLabel: "Edit the message" });
+    const field = element("textarea", {
+      value: message.text,
+      rows: 1,
+      ariaLabel: "Edit the message",
+    });
     const cancel = () => {
       form.replaceWith(this.bubble, this.actions);
       this.editButton.focus();
@@ -36,7 +56,12 @@ export class QuestionView {
       button("Cancel", cancel),
       element("button", { className: "primary" }, "Send"),
     );
-    const form = element("form", { className: "editor" }, element("div", { className: "growing" }, field), tools);
+    const form = element(
+      "form",
+      { className: "editor" },
+      element("div", { className: "growing" }, field),
+      tools,
+    );
     form.onsubmit = (event) => {
       event.preventDefault();
       if (replying.has(chat) || !(field.value.trim() || message.files.length)) return;
@@ -60,5 +85,10 @@ export class QuestionView {
 
 function showFile({ name, url, text }) {
   if (url) return element("img", { src: url, alt: name, title: name });
-  return element("details", { className: "file card" }, element("summary", {}, name), element("pre", {}, text));
+  return element(
+    "details",
+    { className: "file card" },
+    element("summary", {}, name),
+    element("pre", {}, text),
+  );
 }

@@ -19,7 +19,9 @@ const TITLE_LENGTH = 60;
 const STREAMING = { stream: true, timings_per_token: true, return_progress: true };
 
 export function ask(chat, text, files) {
-  chat.title ||= [...(text.trim() || files[0].name).replace(/\s+/g, " ")].slice(0, TITLE_LENGTH).join("");
+  chat.title ||= [...(text.trim() || files[0].name).replace(/\s+/g, " ")]
+    .slice(0, TITLE_LENGTH)
+    .join("");
   chat.messages.push({ role: "user", text, files });
   reply(chat);
 }
@@ -76,7 +78,8 @@ async function reply(chat) {
     message.ending = controller.signal.aborted ? "stopped" : "failed";
     if (message.ending === "failed") message.error = { code: error.code, message: error.message };
   }
-  if (message.ending === "length" && message.contextTokens >= server.context) message.ending = "context";
+  if (message.ending === "length" && message.contextTokens >= server.context)
+    message.ending = "context";
   if (message.error || server.state !== "ready") pollServer();
   replying.delete(chat);
   save(chat);

@@ -8,13 +8,20 @@ import { askInNewChat, regenerate } from "./replies.js";
 import { isBlank } from "./request.js";
 
 const FAILURES = new Map([
-  ["unreachable", "The server cannot be reached. Your message is kept; retry when the server is back."],
+  [
+    "unreachable",
+    "The server cannot be reached. Your message is kept; retry when the server is back.",
+  ],
   ["interrupted", "The connection to the server was lost before the reply ended."],
-  ["model_loading", "The model is still loading. Your message is kept; retry when the server is ready."],
+  [
+    "model_loading",
+    "The model is still loading. Your message is kept; retry when the server is ready.",
+  ],
   ["invalid_api_key", "The server needs its API key. Enter it below, then retry."],
   ["server_overloaded", "The server has too many requests waiting. Retry in a moment."],
 ]);
-const MAKE_ROOM = "Delete earlier messages or shorten the last one, and retry; or ask in a new chat.";
+const MAKE_ROOM =
+  "Delete earlier messages or shorten the last one, and retry; or ask in a new chat.";
 
 export class ReplyView {
   #reasoning = new MarkdownView();
@@ -31,14 +38,22 @@ export class ReplyView {
   constructor(chat, message) {
     this.chat = chat;
     this.message = message;
-    this.copyButton = iconButton("copy", "Copy", () => copy(message.text || message.reasoning, this.copyButton));
+    this.copyButton = iconButton("copy", "Copy", () =>
+      copy(message.text || message.reasoning, this.copyButton),
+    );
     this.changingButtons = [
       iconButton("regenerate", "Regenerate", () => regenerate(chat, message)),
       iconButton("delete", "Delete", () => deleteMessage(chat, message)),
     ];
     this.#answer.node.classList.add("answer");
     this.#answer.node.ariaLive = "polite"; // Screen readers wait until the article is no longer busy.
-    const actions = element("div", { className: "actions" }, this.copyButton, ...this.changingButtons, this.#figures);
+    const actions = element(
+      "div",
+      { className: "actions" },
+      this.copyButton,
+      ...this.changingButtons,
+      this.#figures,
+    );
     const parts = [this.#progress, this.#details, this.#answer.node, this.#problem, actions];
     this.node = element("article", { className: "assistant", ariaLabel: "Reply" }, ...parts);
   }
@@ -90,14 +105,18 @@ export class ReplyView {
 }
 
 function describeProblem({ ending, error }) {
-  if (ending === "context") return `The reply was cut, because the chat has filled the model's context. ${MAKE_ROOM}`;
-  if (ending === "length") return "The reply was cut at its length limit. Raise “Longest reply” in the settings.";
-  if (error?.code === "context_length_exceeded") return `This chat no longer fits in the model's context. ${MAKE_ROOM}`;
+  if (ending === "context")
+    return `The reply was cut, because the chat has filled the model's context. ${MAKE_ROOM}`;
+  if (ending === "length")
+    return "The reply was cut at its length limit. Raise “Longest reply” in the settings.";
+  if (error?.code === "context_length_exceeded")
+    return `This chat no longer fits in the model's context. ${MAKE_ROOM}`;
   return error && (FAILURES.get(error.code) ?? `The server could not answer: ${error.message}.`);
 }
 
 function figures({ timings, ending }, underWay) {
-  const { predicted_n, predicted_per_second, cache_n, prompt_n, draft_n, draft_n_accepted } = timings ?? {};
+  const { predicted_n, predicted_per_second, cache_n, prompt_n, draft_n, draft_n_accepted } =
+    timings ?? {};
   return [
     predicted_n && `${formatCount(predicted_n)} tokens`,
     predicted_per_second && `${Number(predicted_per_second).toFixed(1)} tok/s`,

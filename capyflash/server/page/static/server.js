@@ -37,7 +37,8 @@ export async function pollServer() {
   showServer();
   emit("server");
   // Each refused key is a warning in the server's log, so a locked page waits for a new one.
-  if (server.state !== "locked" && !document.hidden) timer = setTimeout(pollServer, POLL_MILLISECONDS);
+  if (server.state !== "locked" && !document.hidden)
+    timer = setTimeout(pollServer, POLL_MILLISECONDS);
 }
 
 function showServer() {
@@ -56,7 +57,11 @@ async function submitKey(event) {
     await fetchStatus(key);
   } catch ({ code }) {
     const wrong = code === "invalid_api_key";
-    showKeyProblem(wrong ? "The server did not accept this key." : "The server cannot be reached to check this key.");
+    showKeyProblem(
+      wrong
+        ? "The server did not accept this key."
+        : "The server cannot be reached to check this key.",
+    );
     $("key").select();
     return;
   }

@@ -45,7 +45,12 @@ function showStatus() {
   plot($("speed-plot"), "speed", Math.ceil(fastest / step) * step, " tok/s");
   plot($("acceptance-plot"), "acceptance", 100, "%");
   const { capacity, running, kept } = engine.cache;
-  const cache = usage("Tokens", { "Running requests": running, "Kept for reuse": kept }, capacity, formatCount);
+  const cache = usage(
+    "Tokens",
+    { "Running requests": running, "Kept for reuse": kept },
+    capacity,
+    formatCount,
+  );
   replaceIfChanged($("cache"), [cache]);
   replaceIfChanged($("cards"), engine.cards.map(cardUsage));
 }
@@ -56,7 +61,8 @@ function plot(figure, name, top, unit) {
   const runs = [[]];
   for (const { seconds, [name]: value } of samples) {
     if (value === null) runs.push([]);
-    else runs.at(-1).push([100 - (100 * (now - seconds)) / PLOT_SECONDS, 100 - (100 * value) / top]);
+    else
+      runs.at(-1).push([100 - (100 * (now - seconds)) / PLOT_SECONDS, 100 - (100 * value) / top]);
   }
   const drawn = runs.filter((points) => points.length);
   const line = drawn.map((points) => `M${points[0]}L${points.join(" ")}`);
@@ -82,7 +88,9 @@ function usage(title, parts, total, format) {
     segment.style.width = `${(100 * size) / total}%`;
     return segment;
   });
-  const legend = Object.entries(parts).map(([label, size]) => element("li", {}, label, element("span", {}, format(size))));
+  const legend = Object.entries(parts).map(([label, size]) =>
+    element("li", {}, label, element("span", {}, format(size))),
+  );
   return element(
     "div",
     { className: "usage" },
@@ -93,9 +101,12 @@ function usage(title, parts, total, format) {
 }
 
 function replaceIfChanged(parent, children) {
-  if (parent.textContent !== children.map((child) => child.textContent).join("")) parent.replaceChildren(...children);
+  if (parent.textContent !== children.map((child) => child.textContent).join(""))
+    parent.replaceChildren(...children);
 }
 
 function formatBytes(bytes) {
-  return bytes < 2 ** 30 ? `${formatCount(bytes / 2 ** 20)} MiB` : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  return bytes < 2 ** 30
+    ? `${formatCount(bytes / 2 ** 20)} MiB`
+    : `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 }

@@ -38,7 +38,8 @@ export async function readChats(isValid) {
     const records = await transact("readonly", (store) => store.getAll());
     const chats = records.filter(isValid);
     const damaged = records.length - chats.length;
-    if (damaged) reportProblem(`${damaged} of the saved chats could not be read. The others are unharmed.`);
+    if (damaged)
+      reportProblem(`${damaged} of the saved chats could not be read. The others are unharmed.`);
     return chats;
   } catch (error) {
     reportProblem(`${cause(error)}, so saved chats could not be read.`);
@@ -54,7 +55,8 @@ export async function writeChat(chat) {
     return true;
   } catch (error) {
     const cure = "It stays here until you close the page; export it, or delete other chats.";
-    if (chat.title) noteFailure(chat.id, `${cause(error)}, so “${chat.title}” is not saved. ${cure}`);
+    if (chat.title)
+      noteFailure(chat.id, `${cause(error)}, so “${chat.title}” is not saved. ${cure}`);
     else noteFailure(chat.id, `${cause(error)}, so the attached files will not survive a reload.`);
     return false;
   }
