@@ -14,6 +14,7 @@ class Graphs:
 
     def run(self, shape: Hashable, enqueue: Callable[[], None]) -> None:
         if shape not in self._graphs:
+            torch.cuda.current_blas_handle()  # Each thread has its own, which no capture may make.
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -30,21 +30,6 @@ __device__ __forceinline__ void copy_and_load(Copies copies, Loads loads) {
   if constexpr (!kHasBulkCopies) copies();
 }
 
-// Without dependent launch, DRAM idles from one kernel's end until the next has started. To fill
-// that gap, a kernel's last blocks ask L2 for `bytes` that a later kernel will read.
-__device__ inline void prefetch_across_launches(const void* start, u32 bytes) {
-  if constexpr (!kHasDependentLaunch) {
-    constexpr u32 kBlocks = 128, kLineBytes = 64;
-    const u32 blocks = gridDim.x * gridDim.y * gridDim.z, threads = blockDim.x * blockDim.y;
-    const u32 from_last =
-        blocks - 1 - (blockIdx.x + gridDim.x * (blockIdx.y + gridDim.y * blockIdx.z));
-    if (from_last >= kBlocks) return;
-    const u32 own = from_last * threads + threadIdx.y * blockDim.x + threadIdx.x;
-    for (u32 at = own * kLineBytes; at < bytes; at += min(blocks, kBlocks) * threads * kLineBytes)
-      prefetch_line(static_cast<const u8*>(start) + at);
-  }
-}
-
 // One warp fills a buffer, and any thread of the block may wait for it. Each fill is one phase.
 class CopyBarrier {
  public:

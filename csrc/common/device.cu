@@ -59,13 +59,6 @@ void set_device_flags(unsigned flags) { check(cudaSetDeviceFlags(flags)); }
 
 void set_stack_bytes(size_t bytes) { check(cudaDeviceSetLimit(cudaLimitStackSize, bytes)); }
 
-u32 spare_l2_bytes() {
-  constexpr int kUsefulBytes = 8 << 20;
-  int size;
-  check(cudaDeviceGetAttribute(&size, cudaDevAttrL2CacheSize, current_device()));
-  return std::min(size / 3, kUsefulBytes);
-}
-
 Event::Event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
 Event::~Event() { cudaEventDestroy(handle_); }
 void Event::record(Stream stream) { check(cudaEventRecord(handle_, stream.handle)); }

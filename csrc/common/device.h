@@ -14,9 +14,6 @@ void bind_device(int index);
 void set_device_flags(unsigned flags);
 void set_stack_bytes(size_t bytes);
 
-// How much of the bound device's L2 a prefetch may fill without evicting what is in use.
-u32 spare_l2_bytes();
-
 // Has the driver choose the code for the bound device, and compile it if that is PTX. Returns the
 // target of that code, such as 86.
 int load_kernels();

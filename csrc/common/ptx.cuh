@@ -171,11 +171,6 @@ __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {
   }
 }
 
-// A hint for the 64 bytes at `p`. It never faults, wherever `p` points.
-__device__ inline void prefetch_line(const void* p) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
-}
-
 // The two E4M3 values in the low half of `bytes`, neither of which may be NaN.
 __device__ inline __half2 e4m3_pair(u32 bytes) {
   if constexpr (kTarget >= 89) return __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);

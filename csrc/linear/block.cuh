@@ -3,7 +3,6 @@
 // A token's sum is taken in an order that depends on the weight's shape alone.
 #pragma once
 
-#include "common/device.h"
 #include "linear/gemm.cuh"
 
 namespace capy::gemm_block {
@@ -19,7 +18,6 @@ struct Gemm {
   Rows<void> out;
   Epilogue epilogue;
   int ring_bytes;  // of one warp
-  u32 prefetch_bytes = spare_l2_bytes();
 };
 
 template <int kTiles, int kOctets, int kSlabsAhead>
@@ -72,9 +70,6 @@ struct Block {
         partials(warp)[token * kPartialStride + row] = sums[half / 2][half % 2][i / 4][i % 4];
       }
     }
-    // Weights lie in the order of their use, and each ends with its factors.
-    prefetch_across_launches(gemm.weight.factors + gemm.weight.tiles() * kTileRows,
-                             gemm.prefetch_bytes);
     await_word_copies();
     __syncthreads();
     const int own = threadIdx.x % kRows, row = first_tile * kTileRows + own;

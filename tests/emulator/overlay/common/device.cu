@@ -8,7 +8,6 @@ namespace capy {
 
 void bind_device(int) {}
 void set_device_flags(unsigned) {}
-u32 spare_l2_bytes() { return 0; }
 void set_stack_bytes(size_t) {}
 int load_kernels() { return emulator::kTarget; }
 Event::Event() {}

@@ -13,7 +13,7 @@ namespace capy {
 
 #define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_90
 
-constexpr bool kHasBulkCopies = emulator::kTarget >= 90, kHasDependentLaunch = kHasBulkCopies;
+constexpr bool kHasBulkCopies = emulator::kTarget >= 90;
 
 constexpr u32 kAllLanes = 0xffffffff;
 
@@ -69,7 +69,6 @@ inline void start_chunk_copy(void *to, const void *from) {
   memcpy(to, from, 16);
 }
 
-inline void prefetch_line(const void*) {}
 inline void close_copy_group() {}
 template <int> void await_copy_groups() {}
 inline __half2 e4m3_pair(u32 bytes) {
