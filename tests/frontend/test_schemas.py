@@ -64,6 +64,10 @@ def check_survives(frontend, parameters, arguments):
         (holding({"type": "STRING", "description": None}), "[1]", None),
         (holding({"type": "str", "required": True}), "1e5", None),
         (holding("string"), "1", None),
+        (holding({"type": "number", "enum": [0.5, 1.0]}), 1, 2),
+        (holding({"type": "Optional[str]"}), "123", None),
+        (holding({"type": "Union[List[int], None]"}), [1], "a"),
+        *((holding({}), text, None) for text in ("1,000", "0x1F", "2024_01", "12 # apples")),
         (holding({"type": "int64", "format": "int64"}), 1, "a"),
         (holding({"type": "List[str]"}), ["1"], "a"),
         (holding({"type": "string", "nullable": True}), None, None),
@@ -98,6 +102,12 @@ def test_schemas_from_the_wild_type_and_bind_their_values(byte_frontend, paramet
         assert not grammar_allows(
             byte_frontend, as_written({"x": bad}), tools(parameters), **FORCED
         )
+
+
+@pytest.mark.parametrize("declared", ["Optional[Address]", ["Address", "null"]])
+def test_an_unknown_type_beside_null_allows_any_value(byte_frontend, declared):
+    received = calls_in(byte_frontend, call("f", x='{"a": 1}'), tools(holding({"type": declared})))
+    assert received == [("f", {"x": {"a": 1}})]
 
 
 def test_no_option_of_a_long_list_is_dropped(byte_frontend):

@@ -145,10 +145,11 @@ def _write_member(writer: CallWriter, key: str, value: Any, text: str) -> None:
     if isinstance(value, str):
         _begin_string(writer, key)
         text = value
-    elif value is None or declared.admits(value):
+    elif value is None or declared.admits(value) or not declared.names & {"string", "integer"}:
         writer.begin(key, UNTYPED)
+        text = json.dumps(value)
     else:
-        writer.begin(key, declared if declared.names & {"string", "integer"} else UNTYPED)
+        writer.begin(key, declared)
     writer.end(text)
 
 

@@ -59,6 +59,9 @@ class ValueType:
             text in self.lookalikes or not any(re.fullmatch(other, text) for other in others)
         ):
             return as_string
+        # Python would read 1,000 as a tuple, and 0x1F or 12 # apples as a number.
+        if not (self.names or _ANY_SPELLING.fullmatch(text.strip())):
+            return as_string
         try:
             value = parse_value(text.strip())
         except ValueError:
@@ -132,12 +135,15 @@ class _TypeFinder:
         if (schema := modernised(raw)) is None:
             return ValueType()
         limits = []
-        if declared := _ALL_TYPES.intersection(schema.get("type", ())):
-            limits.append(ValueType(declared | {"integer"} if "number" in declared else declared))
+        declared = _ALL_TYPES.intersection(written := schema.get("type", ()))
+        # Beside a name that we do not know, as in `Address | None`, null is not the only type.
+        if declared - {"null"} or set(written) == {"null"}:
+            limits.append(ValueType(_with_integer(declared)))
         if values := _items(schema.get("enum")):
             names = frozenset(TYPE_NAMES.get(type(value), "array") for value in values)
             strings = (value for value in values if isinstance(value, str))
-            limits.append(ValueType(names, frozenset(filter(_ANY_SPELLING.fullmatch, strings))))
+            lookalikes = frozenset(filter(_ANY_SPELLING.fullmatch, strings))
+            limits.append(ValueType(_with_integer(names), lookalikes))
         if "$ref" in schema:
             limits.append(self._follow(self._references.target(schema["$ref"])))
         limits += map(self._find, _items(schema.get("allOf")))
@@ -151,6 +157,11 @@ class _TypeFinder:
             self._of_target[id(target)] = ValueType()  # A loop of references adds no type.
             self._of_target[id(target)] = self._find(target)
         return self._of_target[id(target)]
+
+
+def _with_integer(names: frozenset[str]) -> frozenset[str]:
+    """A number such as 2.0 may be written as 2."""
+    return names | {"integer"} if "number" in names else names
 
 
 def _either(types: list[ValueType]) -> ValueType:

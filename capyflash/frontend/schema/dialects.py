@@ -55,10 +55,13 @@ def modernised(schema: Any) -> Schema | None:
 
 
 def _type_names(declared: Any) -> list[str]:
-    """Also from such as `STRING`, `int64`, `List[str]`, `string[]` and `str | None`."""
+    """Also from such as `STRING`, `int64`, `List[str]`, `string[]` and `Optional[str]`."""
     names = []
     for entry in declared if isinstance(declared, list) else [declared]:
-        for word in re.split("[|,]", re.sub(r"\[.+\]", "", str(entry)[:100].lower())):
+        spelled = str(entry)[:100].lower()
+        if union := re.fullmatch(r"(optional|union)\[(.+)\]", spelled):
+            spelled = union[2] + ("|none" if union[1] == "optional" else "")
+        for word in re.split("[|,]", re.sub(r"\[.+\]", "", spelled)):
             name = "array" if word.strip().endswith("[]") else word.strip().rstrip("0123456789")
             names.append(_SYNONYMS.get(name, name))
     return names
