@@ -172,6 +172,9 @@ WHOLE = call("write", path="notes.txt", text="hello")
         (WHOLE.replace("</parameter>\n</function>\n", ""), [BOTH]),
         (WHOLE.replace("</parameter>\n</function>\n", "") + "\n" + WHOLE, [BOTH, BOTH]),
         (WHOLE.replace("</function>\n</tool_call>", "") + WHOLE, [BOTH, BOTH]),
+        (WHOLE.replace("</parameter>", "</path>", 1).replace("</parameter>", "</text>"), [BOTH]),
+        (WHOLE.replace("</parameter>", "</parameter", 1), [BOTH]),
+        (WHOLE.replace("</parameter>", "</param>").removesuffix("\n</tool_call>"), [BOTH]),
         (WHOLE.replace("=", " name=").replace("=path", '="path"'), [BOTH]),
         (
             WHOLE.replace("notes.txt\n</parameter>\n", ""),
@@ -203,6 +206,13 @@ def test_a_damaged_call_is_repaired(read, output, calls):
 )
 def test_a_quoted_opening_tag_is_not_taken_for_damage(read, text):
     assert read(call("write", text=text) + END)[2] == [("write", {"text": text})]
+
+
+def test_a_value_keeps_a_last_line_that_only_looks_like_its_closer(read):
+    closed, element = "a\n</text>", "<text x='1'>\na\n</text>"
+    assert read(call("write", text=closed) + END)[2] == [("write", {"text": closed})]
+    unclosed = call("write", text=element).replace("</parameter>\n", "")
+    assert read(unclosed + END)[2] == [("write", {"text": element})]
 
 
 def test_a_parameter_that_comes_later_was_only_quoted_before(read):

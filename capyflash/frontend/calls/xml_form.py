@@ -43,6 +43,9 @@ class XmlArguments:
         self._at_start = True
         self._on_own_lines = True
         """False where the model writes a value on the line of its tags."""
+        self._value: list[str] = []
+        self._last_line = ""
+        """Held back while it may be a misspelt closer."""
         writer.begin(key)
 
     def feed(self, text: str, turn_ended: bool = False) -> str | None:
@@ -55,13 +58,13 @@ class XmlArguments:
             if opener := self._unclosed_opener(end.start() if end else len(self._buffer)):
                 later_keys = self._later_keys(opener.end(), turn_ended)
                 if later_keys is None:
-                    self._writer.extend(self._take(opener.start()))
+                    self._extend(self._take(opener.start()))
                     return None
                 if self._is_quoted(opener, later_keys):
-                    self._writer.extend(self._take(opener.end()))
+                    self._extend(self._take(opener.end()))
                     continue
             if boundary := opener or end:
-                self._writer.end(self._take(boundary.start()))
+                self._end(self._take(boundary.start()), boundary[0])
                 # The tag that opens the next call belongs to that call.
                 self._buffer = self._buffer[len(boundary[0].removesuffix(OPEN)) :]
                 if not (keys := names_in(boundary)):
@@ -69,14 +72,38 @@ class XmlArguments:
                 self._writer.begin(keys[0])
                 self._at_start = True
             elif turn_ended and (last := _LAST_VALUE_END.search(self._buffer)):
-                self._writer.end(self._take(last.start()))
+                self._end(self._take(last.start()), last[0])
                 return ""
             else:
                 undecided = _UNDECIDED.search(self._buffer)
                 assert undecided is not None  # The empty end of the buffer begins anything.
-                self._writer.extend(self._take(undecided.start()))
+                self._extend(self._take(undecided.start()))
                 return None
         return None
+
+    def _extend(self, text: str) -> None:
+        self._value.append(text)
+        text, self._last_line = self._last_line + text, ""
+        before, newline, line = text.rpartition("\n")
+        if newline and any(closer.startswith(line) for closer in self._misspelt_closers()):
+            text, self._last_line = before, newline + line
+        self._writer.extend(text)
+
+    def _end(self, text: str, markup: str) -> None:
+        self._extend(text)
+        # A value named html may well end in </html>, but then it has opened that tag too.
+        is_closer = (
+            self._last_line[1:] in self._misspelt_closers()
+            and "</parameter>" not in markup
+            and f"<{self._writer.keys[-1]}" not in "".join(self._value)
+        )
+        self._writer.end("" if is_closer else self._last_line)
+        self._value, self._last_line = [], ""
+
+    def _misspelt_closers(self) -> tuple[str, ...]:
+        key = self._writer.keys[-1]
+        closers = (f"</{key}>", f"</parameter={key}>", "</parameter", "</parameters>", "</param>")
+        return () if self._writer.signature.enforced else closers
 
     def _take(self, length: int) -> str:
         """The value's next text. The newline after the opening tag is markup."""
