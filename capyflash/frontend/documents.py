@@ -2,7 +2,9 @@
 
 import mimetypes
 import re
-from urllib.request import DataHandler, Request
+from base64 import b64decode
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from urllib.parse import unquote, unquote_to_bytes
 
 from capyflash.frontend.fields import JsonObject, invalid, validate, well_formed
 
@@ -13,13 +15,14 @@ _TEXT_SUFFIXES = (".md", ".log", ".yaml", ".yml", ".toml", ".jsonl", ".rs", ".go
 
 
 class _File(JsonObject):
-    """OpenAI's fields and Anthropic's, for a file that is in the request itself."""
+    """OpenAI's, Anthropic's and LangChain's fields, for a file that is in the request itself."""
 
     file_data: str = ""
     file_url: str = ""
     data: str = ""
     url: str = ""
     media_type: str = ""
+    mime_type: str = ""
     filename: str = ""
 
 
@@ -27,23 +30,33 @@ def document_text(part: JsonObject) -> str | None:
     """None unless the part holds a file of text."""
     key = next((key for key in ("file", "source") if isinstance(part.raw.get(key), dict)), None)
     file = validate(part.raw[key], _File, part.param(key)) if key else part.read_as(_File)
+    if file.raw.get("type") == "text":
+        return file.data
     content = file.file_data or file.data
     uri = content or file.file_url or file.url
     if uri.startswith("data:"):
-        declared, content = re.split("[;,]", uri[5:200])[0].lower(), uri
+        header, _, content = uri.removeprefix("data:").partition(",")
     elif content:
-        declared, content = file.media_type, f"data:{file.media_type or 'text/plain'};base64,{uri}"
+        header = f"{file.media_type or file.mime_type};base64"
     else:
         return None
-    if not _is_text(declared.partition(";")[0], file.filename):
+    media_type, *parameters = map(str.strip, header[:1000].lower().split(";"))
+    if not _is_text(media_type, file.filename):
         return None
+    charsets = (p.removeprefix("charset=") for p in parameters if p.startswith("charset="))
     try:
-        reply = DataHandler().data_open(Request(content))
-        charset = reply.headers.get_content_charset("utf-8") if declared else "utf-8"
-        return well_formed(reply.read().decode(charset, "replace")).removeprefix("\ufeff")
+        data = _from_base64(content) if "base64" in parameters else unquote_to_bytes(content)
+        usual = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"
+        return well_formed(data.decode(next(charsets, usual), "replace")).removeprefix("\ufeff")
     except (ValueError, LookupError) as error:
         problem = f"holds a file that cannot be decoded ({str(error)[:80]}); check its encoding"
         raise invalid(part.path, problem, "invalid_media") from None
+
+
+def _from_base64(text: str) -> bytes:
+    """In either alphabet, padded or not. Skipping other characters would turn prose into noise."""
+    digits = unquote(text).replace("\r", "").replace("\n", "").strip().rstrip("=")
+    return b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
 
 
 def _is_text(media_type: str, filename: str) -> bool:

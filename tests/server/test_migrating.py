@@ -100,6 +100,9 @@ def test_every_spelling_of_a_constraint_is_enforced(scripted, byte_frontend, pat
 def test_every_spelling_of_a_limit_or_a_penalty_is_honoured(scripted, byte_frontend, path):
     for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict"):
         assert submitted(scripted, path, **{name: 7}).max_new == 7
+    if path != "/v1/messages":  # Its limit is always positive.
+        rest = submitted(scripted, path, max_tokens=-1).max_new
+        assert submitted(scripted, path, n_predict=-2).max_new == rest
     request = submitted(scripted, path, repeat_penalty=1.5, repeat_last_n=64, min_tokens=3)
     assert (request.sampling.repetition_penalty, request.penalty_window) == (1.5, 64)
     assert request.min_new == 3
@@ -117,6 +120,8 @@ def test_every_spelling_of_a_limit_or_a_penalty_is_honoured(scripted, byte_front
 def test_every_spelling_of_a_thinking_switch_is_honoured(scripted, path):
     for fields in (
         {"think": False},
+        {"think": "off", "reasoning": "auto"},
+        {"thinking": "disabled"},
         {"thinking": {"type": "disabled"}},
         {"reasoning": {"enabled": False}},
         {"reasoning_effort": "none"},
@@ -130,6 +135,13 @@ def test_every_spelling_of_a_thinking_switch_is_honoured(scripted, path):
         {"thinking": {"type": "enabled", "budget_tokens": 2000}},
     ):
         assert submitted(scripted, path, **fields).thinking.budget == 2000, fields
+
+
+@pytest.mark.parametrize("reply", ["a1b2c", "a2b1c"])
+def test_stop_strings_count_under_both_spellings_at_once(scripted, reply):
+    scripted.core.say(reply + END)
+    response = scripted.post("/completion", prompt="Hi", stop="1", stop_sequences=["2"])
+    assert response.json()["content"] == "a"
 
 
 def test_what_is_ignored_is_logged_once(coder, caplog):
@@ -317,6 +329,24 @@ def test_an_attached_file_of_text_is_read(scripted, byte_frontend):
     pdf = {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{data}"}}
     submitted(scripted, "/v1/chat/completions", messages=[{"role": "user", "content": [pdf]}])
     assert "[document omitted" in scripted.core.prompt
+
+
+def test_an_attached_file_never_turns_into_noise(scripted):
+    text = "a??b>>c??d>>é"
+    url_safe = base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+    wide = base64.encodebytes(text.encode("utf-16")).decode()
+    for part in [
+        {"type": "file", "file": {"filename": "a.txt", "file_data": url_safe}},
+        {"type": "file", "file": {"file_data": f"data:text/plain;BASE64,{wide}"}},
+        {"type": "file", "file": {"file_data": "data:text/plain,a??b>>c??d>>%C3%A9"}},
+        {"type": "file", "mime_type": "text/plain", "data": wide},
+        {"type": "document", "source": {"type": "text", "media_type": "text/plain", "data": text}},
+    ]:
+        submitted(scripted, "/v1/chat/completions", messages=[{"role": "user", "content": [part]}])
+        assert f"user\n{text}{END}" in scripted.core.prompt, part
+    prose = {"type": "input_file", "filename": "a.txt", "file_data": "just some plain words"}
+    response = scripted.post("/v1/responses", input=[{"role": "user", "content": [prose]}])
+    assert response.json()["error"]["code"] == "invalid_media"
 
 
 def test_references_to_stored_items_stand_for_those_items(scripted):

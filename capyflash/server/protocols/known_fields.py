@@ -135,6 +135,8 @@ def normalise(body: Any) -> Normalised:
         value = body.get(name)
         if value is None or value in ("", []):
             continue
+        if name in ("n_predict", "num_predict") and value == -2:
+            value = -1  # -2 ends with the context, as every reply does here.
         match rule:
             case Honoured():
                 settled.add(name)
@@ -156,5 +158,11 @@ def _place(body: dict[str, Any], target: str, value: Any) -> bool:
         if not isinstance(holder, dict) or holder.get(member) is not None:
             return False
         value = holder | {member: value}
+    elif name == "stop" and body.get(name):
+        value = _listed(body[name]) + _listed(value)  # Either spelling's strings end the reply.
     body[name] = value
     return True
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

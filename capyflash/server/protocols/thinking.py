@@ -13,6 +13,8 @@ AnyEffort = Effort | Literal["adaptive"]
 Budget = Annotated[int, Meta(ge=-1)]
 """0 turns thinking off, and -1 leaves the budget to the server."""
 
+_Word = Literal["on", "off", "enabled", "disabled", "auto"]
+_SWITCHES = {"on": True, "off": False, "enabled": True, "disabled": False, "auto": None}
 _READ_HERE = ("enable_thinking", "preserve_thinking", "reasoning_effort")
 
 
@@ -43,9 +45,9 @@ class _TemplateVariables(JsonObject):
 
 class ThinkingFields(JsonObject, kw_only=True):
     enable_thinking: bool | None = None
-    think: bool | AnyEffort | None = None
-    thinking: bool | AnyEffort | ThinkingConfig | None = None
-    reasoning: bool | AnyEffort | _ReasoningConfig | None = None
+    think: bool | _Word | AnyEffort | None = None
+    thinking: bool | _Word | AnyEffort | ThinkingConfig | None = None
+    reasoning: bool | _Word | AnyEffort | _ReasoningConfig | None = None
     reasoning_effort: AnyEffort | None = None
     thinking_budget: Budget | None = None
     preserve_thinking: bool | None = None
@@ -65,7 +67,10 @@ class ThinkingFields(JsonObject, kw_only=True):
         """Keyword arguments for `Options`. Spellings that contradict each other are refused."""
         inner = self.chat_template_kwargs or _TemplateVariables()
         thinking, reasoning = self.thinking_config, self._reasoning_config
-        either = (self.think, self.thinking, self.reasoning)
+        either = [
+            _SWITCHES.get(value, value) if isinstance(value, str) else value
+            for value in (self.think, self.thinking, self.reasoning)
+        ]
         switches = [value for value in (*either, inner.thinking) if isinstance(value, bool)]
         switches += [thinking.type != "disabled"] if thinking.type not in (None, "auto") else []
         switch = _agreed(
