@@ -260,6 +260,7 @@ class Core:
         while jobs.pending and time.monotonic() < deadline:
             if not jobs.run_slices():
                 time.sleep(_JOB_POLL_SECONDS)
+        self._ranks.drain()
 
     def _step(self) -> None:
         scheduler, jobs, started = self._scheduler, self._allocator.jobs, time.perf_counter()

@@ -89,6 +89,15 @@ class Ranks:
         while self._peer and self._peer.dead.is_set():
             self._peer.receive()
 
+    def drain(self) -> None:
+        """Waits until no rank has work under way, as one may after a reply's snapshot.
+
+        Closing kills rank 1. On a shared card, killing it in a kernel faults the other processes.
+        """
+        if self._peer and self.worker.device.is_cuda:
+            self._in_step(self.worker.finish)
+            self._ask(m.MeasureMemory())  # Rank 1 answers only once its steps have finished.
+
     def interrupt(self) -> None:
         """Ends a step that waits for rank 1. Any thread may call it."""
         if self._peer and not self._closed:
