@@ -17,7 +17,7 @@ from capyflash.comm.group import Group, Reduction
 from capyflash.errors import EngineError
 from capyflash.ops.norm import add_norm
 
-# The heartbeat tells a stalled rank from a slow or paused one; a clock cannot.
+# In effect no timeout, which would also fire for a slow or paused rank. The heartbeat finds stalls.
 _TIMEOUT = timedelta(days=20)
 
 

@@ -27,7 +27,7 @@ class NgramIndex:
             suffix = tokens[-length:]
             end = ends.get(hash(tuple(suffix)))
             if end is not None and tokens[end - length : end] == suffix:
-                # A match that runs into the present is a loop, and continues as one.
+                # If the copy reaches the end of the tokens, it repeats what it has copied.
                 period = len(tokens) - end
                 return [tokens[end + i % period] for i in range(count)]
         return []

@@ -91,7 +91,7 @@ class Scheduler:
 
     def _admit(self) -> None:
         for older, sequence in enumerate(self.running):
-            # A spare page for each older sequence keeps it from going straight out again.
+            # Older sequences need room to grow, or this one would be swapped out again at once.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
         if not self.allocator.free_seq_ids:

@@ -37,7 +37,7 @@ def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
         drafter=settings.drafter,
         quantize=settings.quantize,
         mmproj=settings.mmproj,
-        # Stored chats fit only the exact weights that made them, and release 0.1 did not search.
+        # Stored chats fit only the weights that made them, which 0.1 quantised with no search.
         search_scales=not settings.stores_files,
     )
     return checkpoint, text_config(checkpoint.configs["text"], settings.rope_yarn_factor)

@@ -20,7 +20,7 @@ class PictureEncoder:
         for picture in step.pictures:
             whole, self._unfinished = self._unfinished, torch.empty(0)
             if picture.pixels:
-                del whole  # A cancelled prompt's, and the workspace has no room for two.
+                del whole  # A cancelled prompt may have left it, and the workspace holds only one.
                 grid = (picture.rows, picture.columns)
                 whole = self._tower(patches_of(picture.pixels, *grid, self._tower.device), *grid)
             if rows is None:

@@ -136,7 +136,7 @@ class Runner:
         return Batch(self.upload([span]), span.count, prefill_start=span.start)
 
     def _prefill(self, step: m.Prefill) -> None:
-        self._chunk_hidden = torch.empty(0)  # The last chunk's would split the workspace.
+        self._chunk_hidden = torch.empty(0)  # Kept any longer, it would fragment the workspace.
         span = Span(step.seq_id, step.start, len(step.tokens))
         tokens = Tokens(
             self.upload(step.tokens)[None],

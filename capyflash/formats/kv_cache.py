@@ -14,7 +14,7 @@ _LLOYD_LEVELS = (6.0, 18.0, 31.0, 44.0, 58.0, 75.0, 96.0, 127.0)
 
 
 class Codec(IntEnum):
-    """Numbered as in `csrc/attention/codecs.cuh`."""
+    """The kernels know these by name; see `csrc/attention/attention.h`."""
 
     BF16 = 0
     INT8 = 1

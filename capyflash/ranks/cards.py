@@ -41,7 +41,7 @@ def find_cards() -> list[Card]:
     if not gpu_count():
         return []
     boards = {}
-    with suppress(SettingsError):  # The cards then have no board, and their users say so.
+    with suppress(SettingsError):  # `Card.board` is then None, and free memory unknown.
         boards = {board.uuid: board for board in smi.boards()}
     return [_describe(index, boards) for index in range(gpu_count())]
 

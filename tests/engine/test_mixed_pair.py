@@ -87,8 +87,8 @@ def test_a_disagreement_is_an_error_and_not_text(tmp_path, in_rank_one, setup):
 
 
 def load_other_build(path):
-    # A larger share, since cuBLAS fails on a much smaller one.
-    os.environ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = "70"
+    # The whole card against a half, since cuBLAS gives wrong products on shares such as 30 or 70.
+    os.environ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = "100"
     spec = importlib.util.spec_from_file_location("capyflash._C", path)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
