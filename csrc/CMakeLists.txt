@@ -25,7 +25,7 @@ set_source_files_properties(binding/module.cpp PROPERTIES
 target_include_directories(_C PRIVATE .)
 target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-# Left to itself, ptxas hoists loads in this file until a decode kernel spills.
-set_source_files_properties(attention/attend.cu PROPERTIES
+# Left to itself, ptxas hoists loads in these files until a decode kernel spills.
+set_source_files_properties(attention/attend.cu comm/mailbox.cu PROPERTIES
   COMPILE_OPTIONS -Xptxas=--register-usage-level=0)
 install(TARGETS _C DESTINATION capyflash)

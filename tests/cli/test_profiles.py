@@ -121,7 +121,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         (b"version = 1\ntp = true", "tp takes a number or a quoted text"),
         (b"version = 1\ntp = 'two'", "--tp: takes an integer"),
         (b"version = 1\nprofile = 'a.toml'", "profile cannot be in a profile"),
-        (b"version = 1\nhost-cache-mib = 1", "use --host-kv-mib"),
+        (b"version = 1\nmax-model-len = 1", "--max-context"),
     ],
 )
 def test_a_bad_file_names_itself_and_the_cause(command, tmp_path, content, cause):
