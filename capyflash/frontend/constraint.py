@@ -1,5 +1,6 @@
 """A grammar as token masks for the engine."""
 
+import re
 from collections import deque
 
 from llguidance import LLMatcher, LLTokenizer
@@ -11,6 +12,9 @@ from capyflash.frontend.reply import ANSWER_GAP, END_THINK
 from capyflash.frontend.schema.lark import LIMITS
 from capyflash.frontend.tokenizer import Tokenizer
 
+_LEAD_IN = re.compile(r"([^{\[]*(:|```\w*))?\s*")
+"""A prefill such as "Answer:" or a code fence announces the answer, and is no part of it."""
+
 
 class GrammarCompiler:
     def __init__(self, definition: bytes, tokenizer: Tokenizer, end_tokens: frozenset[int]) -> None:
@@ -19,6 +23,15 @@ class GrammarCompiler:
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
         matcher = LLMatcher(self._trie, grammar.source, log_level=0, limits=LIMITS)
+        prefill = self._tokenizer.encode_text(grammar.prefill)
+        if prefill and not matcher.is_error():
+            if matcher.validate_tokens(prefill) == len(prefill):
+                matcher.consume_tokens(prefill)
+            elif not _LEAD_IN.fullmatch(grammar.prefill):
+                reason = (
+                    "the last assistant message does not begin such an answer; change or drop it"
+                )
+                raise refusal(grammar.param, reason, "unsupported_output_combination")
         matcher.compute_bitmask()  # Only this finds out that no text fits the grammar.
         constraint = GrammarConstraint(matcher, grammar, self._tokenizer)
         if error := constraint.failure():

@@ -1,6 +1,7 @@
 """Output formats and tool definitions as one llguidance grammar."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ MAX_GRAMMAR_BYTES = 256 * 1024
 _WHOLE_SCHEMA = "a tool's whole schema"
 # Otherwise each mask looks ahead through all the text that the grammar forces, however long.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+_JSON_PIECE = re.compile(
+    r'"(?:[^"\\]|\\.)*+"?|[ \t\r\n]*+([][{},:])[ \t\r\n]*|[ \t\r\n]+', re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Grammar:
     """The answer is free until a call opens."""
     unenforced: frozenset[str]
     """What the schemas ask for and the grammar does not ensure."""
+    prefill: str = ""
+    """The start of the answer, which the prompt already holds."""
 
 
 def build_grammar(
@@ -44,6 +50,7 @@ def build_grammar(
     controls: Mapping[str, int],
     after_reasoning: bool,
     json_calls: bool,
+    prefill: str,
 ) -> Grammar:
     """With `json_calls`, calls take the JSON form instead of the XML one."""
     forced = options.tool_choice == "required"
@@ -66,7 +73,24 @@ def build_grammar(
     top = {"lark_grammar": f"{_NO_FORCING}\nstart: " + " | ".join(f"@{name}" for name in parts)}
     source = json.dumps({"grammars": [top, *({"name": n} | part for n, part in parts.items())]})
     param = output.param if output else "tools"
-    return Grammar(source, param, after_reasoning, not (forced or output), frozenset(unenforced))
+    if output is None:
+        prefill = ""  # Any text may come before a call.
+    elif output.kind == "json":
+        prefill = _respaced(prefill)
+    only_calls = not (forced or output)
+    return Grammar(source, param, after_reasoning, only_calls, frozenset(unenforced), prefill)
+
+
+def _respaced(start: str) -> str:
+    """The start of a JSON text, with the only spacing that the grammar takes."""
+
+    def respace(piece: re.Match[str]) -> str:
+        if piece[1] is None:
+            return piece[0]
+        # A space that would follow the last character is left for the model to write.
+        return piece[1] + " " * (piece[1] in ",:" and piece.end(1) < len(piece.string))
+
+    return _JSON_PIECE.sub(respace, start.lstrip(" \t\r\n"))
 
 
 def refusal(param: str, reason: str, code: str = "invalid_grammar") -> RequestError:

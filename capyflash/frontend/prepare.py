@@ -160,7 +160,7 @@ class Frontend:
         markup, clips = self.render(chat, options)
         thinking = self._opens_reasoning(markup)
         tools = self._callable_tools(chat.tools, options)
-        grammar = self._grammar(tools, options, thinking)
+        grammar = self._grammar(tools, options, thinking, "" if thinking else _prefill(chat))
         rules = self._plain_rules(options)
         if not options.raw_output:
             rules = replace(rules, split_reasoning=True, starts_in_reasoning=thinking)
@@ -233,7 +233,9 @@ class Frontend:
             raise invalid("tool_choice", "requires a call, but this model has no tool-call tokens")
         return tools if self.can_call_tools and options.tool_choice != "none" else []
 
-    def _grammar(self, tools: list[Tool], options: Options, thinking: bool) -> "Grammar | None":
+    def _grammar(
+        self, tools: list[Tool], options: Options, thinking: bool, prefill: str = ""
+    ) -> "Grammar | None":
         limits_calls = options.tool_choice == "required" or options.allowed_tools is not None
         if not (options.output_format or (tools and limits_calls) or any(t.strict for t in tools)):
             return None
@@ -248,7 +250,9 @@ class Frontend:
 
         json_calls = bool(tools and self._template and self._template.writes_json_calls)
         with self._grammar_deadline():
-            return build_grammar(tools, options, self.tokenizer.controls, thinking, json_calls)
+            return build_grammar(
+                tools, options, self.tokenizer.controls, thinking, json_calls, prefill
+            )
 
     def _sampling(self, options: Options, thinking: bool, bans_calls: bool = False) -> Sampling:
         # Calls are forbidden by banning their tag. Dropping the tools would lose the cached prefix.
@@ -297,6 +301,15 @@ class Frontend:
             close_on_stop=tuple(encode(_CLOSE_THINKING)) if retries else (),
             call_close=controls[CLOSE_TAG] if rules.repair_calls else None,
         )
+
+
+def _prefill(chat: Chat) -> str:
+    """The start of the answer, where the chat ends in a turn that is to go on."""
+    if not chat.continues:
+        return ""
+    message = _split_thinking(chat.messages[-1])
+    text = well_formed("".join(part for part in message.parts if isinstance(part, str)))
+    return text.lstrip() if message.reasoning else text  # Templates trim it after reasoning.
 
 
 def _split_thinking(message: Message) -> Message:

@@ -40,9 +40,13 @@ def call(name, **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-def grammar_allows(frontend, output, tools=None, **options):
+def grammar_allows(frontend, output, tools=None, prefill=None, **options):
     """Whether the request's masks let the model write that markup, and then end its turn."""
-    task = frontend.prepare(chat("Hi", tools=tools), Options(**{"thinking": False} | options))
+    prompt = chat("Hi", tools=tools)
+    if prefill is not None:
+        prompt = chat("Hi", {"role": "assistant", "content": prefill}, tools=tools)
+        prompt.continues = True
+    task = frontend.prepare(prompt, Options(**{"thinking": False} | options))
     constraint = frontend.constraint(task)
     for token in frontend.encode(output + "<|im_end|>"):
         mask = constraint.allowed()

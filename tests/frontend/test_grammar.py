@@ -56,6 +56,34 @@ def test_formats_bind_the_answer_and_leave_the_reasoning_free(allows, kind, defi
         assert not allows(f"Hm.\n</think>\n\n{answer}", output_format=output, thinking=True)
 
 
+@pytest.mark.parametrize(
+    ("prefill", "rest"),
+    [
+        ("{", '"x": 3}'),
+        ('{"x":', " 3}"),
+        ('\n{\n  "x" :1', "2}"),
+        ('{"x": 3}', ""),
+        ('<think>\nHm.\n</think>\n\n{"x', '": 3}'),
+    ],
+)
+def test_a_format_goes_on_from_a_prefill(allows, prefill, rest):
+    options = {"prefill": prefill, "output_format": OutputFormat("json", POINT)}
+    assert allows(rest, **options)
+    assert not allows('{"x": 3}', **options)
+
+
+def test_a_prefill_fits_the_format_or_only_announces_the_answer(allows):
+    point = OutputFormat("json", POINT, "response_format")
+    for prefill in ("", "\n", "Here it is: ", "```json\n", "<think>Hm.</think>"):
+        assert allows('{"x": 3}', prefill=prefill, output_format=point)
+    for prefill in ('{"y":', "[", "Hello", '{"x": 1 2', 'So: {"x":'):
+        with pytest.raises(RequestError, match=r"response_format.*last assistant message"):
+            allows("", prefill=prefill, output_format=point)
+    assert allows("30", prefill="12:", output_format=OutputFormat("regex", r"\d\d:\d\d"))
+    assert allows('"', prefill='"a,  b', output_format=OutputFormat("json", {"const": "a,  b"}))
+    assert allows(call("shell", command="ls"), TOOLS, prefill="Well.", tool_choice="required")
+
+
 def test_strict_tools_follow_their_schema_and_text_stays_free(allows):
     def plan(**values):
         return allows("Well.\n\n" + call("plan", **values), TOOLS)
