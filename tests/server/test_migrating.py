@@ -106,6 +106,7 @@ def test_every_spelling_of_a_limit_or_a_penalty_is_honoured(scripted, byte_front
     request = submitted(scripted, path, repeat_penalty=1.5, repeat_last_n=64, min_tokens=3)
     assert (request.sampling.repetition_penalty, request.penalty_window) == (1.5, 64)
     assert request.min_new == 3
+    assert submitted(scripted, path, repeat_penalty=0).sampling.repetition_penalty == 1
     assert submitted(scripted, path, repeat_last_n=64).penalty_window is None
     a, b = byte_frontend.encode("ab")
     biases = submitted(scripted, path, logit_bias=[[1, False], ["ab", 2]]).sampling.logit_bias
@@ -405,3 +406,17 @@ def test_a_bug_in_reading_the_reply_is_a_500_that_health_shows(coder, monkeypatc
     response = coder.post("/completion", prompt="Hi")
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
     wait_for(lambda: coder.http.get("/health").json().get("internal_errors") == 1)
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prefill_that_breaks_the_format_is_refused(scripted, path, stream):
+    response = scripted.post(
+        path,
+        messages=[{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "[1"}],
+        continue_final_message=True,
+        response_format={"type": "json_object"},
+        stream=stream,
+    )
+    assert response.status_code == 400
+    assert "response_format" in response.json()["error"]["message"]

@@ -27,7 +27,6 @@ _PASSED_ON = (
     "min_p",
     "presence_penalty",
     "frequency_penalty",
-    "repetition_penalty",
     "min_tokens",
     "stop_token_ids",
     "ignore_eos",
@@ -92,6 +91,7 @@ class Generation(ThinkingFields, kw_only=True):
         formats = [own_format, self.response_format]
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         options: dict[str, Any] = {name: getattr(self, name) for name in _PASSED_ON} | {
+            "repetition_penalty": self.repetition_penalty or None,  # Clients send 0 for unset.
             "repeat_last_n": None if self.repeat_last_n == -1 else self.repeat_last_n,
             "logit_bias": self._logit_bias(frontend),
             "seed": None if self.seed == -1 else self.seed,  # llama.cpp's clients send -1 for any.
