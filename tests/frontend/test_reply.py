@@ -9,7 +9,7 @@ from capyflash.frontend.events import CallArguments, Transcript
 from capyflash.frontend.options import Options
 from capyflash.frontend.reply import ReplyParser
 from capyflash.frontend.tokenizer import Tokenizer
-from tests.frontend.loading import call, chat, tool
+from tests.frontend.loading import call, calls_in, chat, tool
 
 END = "<|im_end|>"
 TOOLS = [
@@ -94,6 +94,7 @@ def read(byte_frontend):
         ("ratio", "1e999", "1e999"),
         ("items", '["é", {"a": null}]', ["é", {"a": None}]),
         ("items", "['a', True, None]", ["a", True, None]),
+        ("items", '[{"a": true, "b": None}, "null"]', [{"a": True, "b": None}, "null"]),
         ("items", '["\\ud800"]', '["\\ud800"]'),
         ("items", "[" * 5000, "[" * 5000),
         ("note", "None", None),
@@ -149,6 +150,7 @@ WRITE, WRITTEN = call("write", path="a"), ("write", {"path": "a"})
         (f"{WRITE}\nThat is all.", "That is all.", [WRITTEN]),
         (f"First.\n\n{WRITE}\nThen.", "First.\n\nThen.", [WRITTEN]),
         (call("unknown"), "", [("unknown", {})]),
+        ('<tool_call>\n{"name": "set"}\n</tool_call>', "", [("set", {})]),
         ("<tool_call>\n{}\n</tool_call> ", "<tool_call>\n{}\n</tool_call> ", []),
         ("Write <tool_call>", "Write <tool_call>", []),
         ("<function=other>\n</function>\n<fun", "<function=other>\n</function>\n<fun", []),
@@ -174,6 +176,13 @@ WHOLE = call("write", path="notes.txt", text="hello")
         (WHOLE.replace("</function>\n</tool_call>", "") + WHOLE, [BOTH, BOTH]),
         (WHOLE.replace("</parameter>", "</path>", 1).replace("</parameter>", "</text>"), [BOTH]),
         (WHOLE.replace("</parameter>", "</parameter", 1), [BOTH]),
+        (WHOLE.replace("</parameter>\n", "</parameter>\n" * 2), [BOTH]),
+        (WHOLE.replace("</parameter>", "</parameter>" * 2).replace("\n", ""), [BOTH]),
+        *(
+            (WHOLE.partition("hello")[0] + f"hello\n{closer}{second[12:]}", [BOTH, expected])
+            for closer in ("</parameter>\n", "</function>\n", "")
+            for second, expected in [(WHOLE, BOTH), (call("set"), ("set", {}))]
+        ),
         (WHOLE.replace("</parameter>", "</param>").removesuffix("\n</tool_call>"), [BOTH]),
         (WHOLE.replace("=", " name=").replace("=path", '="path"'), [BOTH]),
         (
@@ -202,6 +211,11 @@ def test_a_damaged_call_is_repaired(read, output, calls):
         "like so: <parameter=path>\nvalue",
         "like so:\n<parameter=path> opens it",
         "like so:\n<parameter=path>\nvalue\n</parameter>\nand so on",
+        "like so:\n<parameter=path>\nvalue\n</parameter>",
+        "close it with </parameter>",
+        "a file's last line:\n</parameter>\n",
+        "like so:\n<function=write>\n<parameter=path>\nvalue\n</parameter>\nand so on",
+        "like so:\n<function=set>\n</function>",
     ],
 )
 def test_a_quoted_opening_tag_is_not_taken_for_damage(read, text):
@@ -238,6 +252,9 @@ def json_call(body):
         "{'name': 'write', 'arguments': {'path': 'notes.txt', 'text': 'hello'}}",
         '{"function": {"name": "write", "arguments": {"path": "notes.txt", "text": "hello"}}}',
         '{"name": "write", "path": "notes.txt", "text": "hello"}',
+        '{"name": "write", "args": {"path": "notes.txt", "text": "hello"}}',
+        '{"id": "1", "name": "write", "input": {"path": "notes.txt", "text": "hello"}}',
+        """{"name": "write", "arguments": {'path': 'notes.txt', "text": 'hello'}}""",
         '<function=write>\n{"path": "notes.txt", "text": "hello"}\n</function>',
     ],
 )
@@ -245,6 +262,20 @@ def test_a_call_in_json_is_a_call(read, body):
     output = json_call(body)
     assert read(f"So.\n{output}\n{output}\nDone.{END}") == ("", "So.\nDone.", [BOTH, BOTH])
     assert read(f"Hm.\n{output}{END}", thinking=True, splits=3) == ("Hm.", "", [BOTH])
+    if body.count("{") == body.count("}") and body.startswith("{"):
+        assert read(json_call(f"{body},\n{body}{body}") + END, splits=3) == ("", "", [BOTH] * 3)
+
+
+def test_a_json_call_that_can_be_read_in_two_ways_is_not_run(byte_frontend):
+    def calls(body):
+        tools = [tool("run", input="object", path="string")]
+        return calls_in(byte_frontend, json_call(body), tools)
+
+    assert calls('{"name": "run", "input": {"a": 1}}') == [("run", {"input": {"a": 1}})]
+    assert calls('{"name": "run", "input": {"path": "a"}}') == []
+    assert calls('{"name": "run", "args": {"path": "a"}, "path": "b"}') == []
+    assert calls('{"name": "run"}\n{"path": "a"}') == []
+    assert calls('{"name": "run"}') == [("run", {})]
 
 
 def test_json_calls_keep_any_value_and_the_schema_settles_doubt(read):
@@ -346,6 +377,7 @@ def test_any_split_of_any_markup_gives_the_same_result(read):
     ]
     atoms += ["<parameter=text>", "<parameter=note>", "<parameter=count>", "</parameter>", "<para"]
     atoms += ["<tool_call>\n<function=set>\n<parameter=note>\n", "</think>", "<think>", " " * 70]
+    atoms += ["\n</parameter>", "\n<function=write>\n<parameter=text>\n"]
     atoms += ["\n", "\n", "\n\n", " ", "<", ">", "a", "7", "null", "é🦫", "STOP", "ST"]
     atoms += [
         '<tool_call>{"name": "set", "arguments": {',

@@ -7,21 +7,27 @@
 
 import json
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from capyflash.frontend.calls.markup import CLOSE, OPEN, spelled_out
 from capyflash.frontend.calls.writer import CallWriter
 from capyflash.frontend.fields import well_formed
-from capyflash.frontend.schema.arguments import STRING, UNTYPED, parse_value
+from capyflash.frontend.schema.arguments import STRING, UNTYPED, Signature, parse_value
 
 HEAD = re.compile(
     r'\{\s*"name"\s*:\s*"([^"\\\n\ud800\ud801]{1,256})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 """The usual start, after which the arguments stream. Any other is held until the object ends."""
-TAIL = re.compile(r'\s*(,\s*".*\}|[}\s]*\}|</function>)?', re.DOTALL)
+TAIL = re.compile(
+    r'\s*(,\s*".*?\}(?=[\s,]*\{\s*"name")|,\s*".*\}|[}\s]*\}|</function>)?', re.DOTALL
+)
 """What may be left of a call after its arguments."""
 
-_MEMBER = re.compile(rf'[\s,]*(?:"((?:[^"\\]|\\.)*)"\s*:\s*(?=\S)|\}}|(?={CLOSE}))', re.DOTALL)
+_OTHER_ARGUMENT_KEYS = ("args", "input", "params", "kwargs", "tool_input")
+_KEY = r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
+_MEMBER = re.compile(rf"[\s,]*(?:{_KEY}\s*:\s*(?=\S)|\}}|(?={CLOSE}))", re.DOTALL)
 _STRING_UNIT = re.compile(r'\\u[0-9a-fA-F]{4}|\\(?:u[0-9a-fA-F]{0,3})?\Z|\\.|[^\\"]+|"', re.DOTALL)
 _UNFINISHED_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{0,3})?")
 _HIGH_SURROGATE = re.compile(r"\\u[dD][89abAB]..")
@@ -48,9 +54,9 @@ class ValueScanner:
             elif char in "[{":
                 self._depth += 1
             elif char in "]}":
-                self._depth -= 1
-                if self._depth <= 0:
+                if self._depth <= 1:
                     return self._position + 1
+                self._depth -= 1
             self._position += 1
         return None
 
@@ -73,7 +79,7 @@ class JsonArguments:
             self._buffer = self._buffer[member.end() :]
             if member[1] is None:
                 return self._buffer
-            self._key = _unescaped(member[1])
+            self._key = _unescaped(member[1][1:-1])
             if self._buffer.startswith('"'):
                 _begin_string(self._writer, self._key)
                 self._buffer, self._in_string = self._buffer[1:], True
@@ -115,7 +121,7 @@ class JsonArguments:
         return True
 
 
-def parse_call(text: str) -> tuple[str, dict[str, Any]] | None:
+def parse_call(text: str, tools: Mapping[str, Signature]) -> tuple[str, dict[str, Any]] | None:
     """The name and arguments of a whole object, which may lack its last brace."""
     for candidate in (text, text + "}"):
         try:
@@ -125,13 +131,33 @@ def parse_call(text: str) -> tuple[str, dict[str, Any]] | None:
                     call = inner
             match call:
                 case {"name": str(name), **others} if name:
-                    # Without a key for them, the arguments stand beside the name.
-                    arguments = others.get("arguments", others.get("parameters", others)) or {}
+                    arguments = _find_arguments(others, tools.get(name) or Signature()) or {}
                     arguments = parse_value(arguments) if isinstance(arguments, str) else arguments
                     return (name, arguments) if isinstance(arguments, dict) else None
         except ValueError:
             continue
     return None
+
+
+def _find_arguments(members: dict[Any, Any], signature: Signature) -> Any:
+    """Without a key for them, the arguments stand beside the name. Raises `ValueError` in doubt."""
+    if members.keys() & {"arguments", "parameters"}:
+        return members.get("arguments", members.get("parameters"))
+    declared = signature.parameters.keys()
+    for key in filter(members.__contains__, _OTHER_ARGUMENT_KEYS):
+        value = members[key]
+        is_argument = key in declared and signature.type_of(key).admits(value)
+        if isinstance(value, str) and not is_argument:
+            with suppress(ValueError):
+                value = parse_value(value)
+        if not isinstance(value, dict):
+            continue
+        if is_argument and not (value and value.keys() <= declared):
+            continue
+        if is_argument or declared & members.keys() - {key}:
+            raise ValueError(f"{key} may be one argument or all of them")
+        return value
+    return members
 
 
 def write_arguments(writer: CallWriter, arguments: dict[str, Any]) -> None:

@@ -109,12 +109,20 @@ class CallParser:
             return True
         if (end := self._scanner.end(self._buffer)) is None:
             return False
-        if (call := json_form.parse_call(self._buffer[:end])) is None:
+        if (call := json_form.parse_call(self._buffer[:end], self._tools)) is None:
             return self._give_up_call()
+        if "{" not in self._buffer[1:end] and not call[1]:
+            # An object after a bare name may be that call's arguments, or another call.
+            rest = self._buffer[end:].lstrip(", \n")
+            if not (rest or self._finished):
+                return False
+            if rest.startswith("{"):
+                return self._give_up_call()
         self._consume(end)
         writer = self._begin_call(call[0])
         json_form.write_arguments(writer, call[1])
         self._end_call(writer)
+        self._state = self._after_object
         return True
 
     def _in_arguments(self, turn_ended: bool = False) -> bool:
@@ -135,7 +143,18 @@ class CallParser:
         tail = json_form.TAIL.match(self._buffer, 0, tag.start() if tag else len(self._buffer))
         assert tail is not None
         self._consume(tail.end())
+        self._state = self._after_object
+        return True
+
+    def _after_object(self) -> bool:
+        """Another object inside the same tags is another call."""
+        rest = self._buffer.lstrip(", \n")
+        if not (rest or self._finished):
+            return False
         self._state = self._after_call
+        if rest.startswith("{"):
+            self._buffer, self._opening = rest, "\n"
+            self._state, self._scanner = self._in_head, ValueScanner()
         return True
 
     def _after_call(self) -> bool:

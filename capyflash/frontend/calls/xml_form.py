@@ -30,7 +30,14 @@ _ENDINGS = (
 _OPENERS = [(NEWLINE, *parameter) for parameter in _PARAMETERS]
 _VALUE_END = Markup(*_ENDINGS).whole
 _OPENER = Markup(*_OPENERS).whole
-_UNDECIDED = Markup(*_ENDINGS, *_OPENERS).begun
+_NEXT_FUNCTIONS = [
+    (*before, *function[:-1])
+    for before in (_CLOSER, (NEWLINE, "</function>", GAP), ["\n"])
+    for function in _FUNCTIONS
+]
+_NEXT_FUNCTION = Markup(*_NEXT_FUNCTIONS).whole
+_DOUBLED = [(NEWLINE, "</parameter>", *ending) for ending in _ENDINGS if "</parameter>" in ending]
+_UNDECIDED = Markup(*_ENDINGS, *_OPENERS, *_NEXT_FUNCTIONS, *_DOUBLED).begun
 _LAST_VALUE_END = re.compile(rf"\n?(</parameter>|</function>|{CLOSE})\s*\Z")
 
 
@@ -55,7 +62,20 @@ class XmlArguments:
             if self._at_start:
                 self._on_own_lines = self._buffer.startswith("\n")
             end = _VALUE_END.search(self._buffer)
-            if opener := self._unclosed_opener(end.start() if end else len(self._buffer)):
+            stop = end.start() if end else len(self._buffer)
+            enforced = self._writer.signature.enforced
+            function = None if enforced else _NEXT_FUNCTION.search(self._buffer, 0, stop)
+            opener = self._unclosed_opener(function.start() if function else stop)
+            if function and not opener:
+                if self._later_keys(function.end(), turn_ended) is None:
+                    self._extend(self._take(function.start()))
+                    return None
+                if _is_function_body(self._buffer[function.end() :]):
+                    self._end(self._take(function.start()), function[0])
+                    return self._buffer[function[0].rindex("<function") :]
+                self._extend(self._take(function.end()))
+                continue
+            if opener:
                 later_keys = self._later_keys(opener.end(), turn_ended)
                 if later_keys is None:
                     self._extend(self._take(opener.start()))
@@ -90,6 +110,11 @@ class XmlArguments:
         self._writer.extend(text)
 
     def _end(self, text: str, markup: str) -> None:
+        if "</parameter>" in markup and not self._writer.signature.enforced:
+            # A closer is doubled, unless the value shows that it is about such tags.
+            single = text.removesuffix("\n" * self._on_own_lines + "</parameter>")
+            if not re.search("</?parameter", "".join(self._value) + single):
+                text = single
         self._extend(text)
         # A value named html may well end in </html>, but then it has opened that tag too.
         is_closer = (
@@ -141,3 +166,12 @@ class XmlArguments:
         has_own_closer = "</parameter>" in rest[: end.start() if end else None]
         mid_line = self._on_own_lines and not rest.startswith("\n")
         return has_own_closer or mid_line or names_in(opener)[0] in later_keys
+
+
+def _is_function_body(text: str) -> bool:
+    """Whether a function's tag before this text is real. A quoted one has a closer to spare."""
+    if re.match(rf"\s*</function>\s*([{OPEN}{CLOSE}]|\Z)", text):
+        return True
+    ends = (pattern.search(text) for pattern in (_VALUE_END, _NEXT_FUNCTION, _LAST_VALUE_END))
+    first_value = text[: min((end.start() for end in ends if end), default=len(text))]
+    return first_value.lstrip().startswith("<parameter") and "</parameter>" not in first_value

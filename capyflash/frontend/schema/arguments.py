@@ -184,6 +184,14 @@ def _items(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 
+class _JsonWords(ast.NodeTransformer):
+    """Models mix JSON's true, false and null into Python literals."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        words = {"true": True, "false": False, "null": None}
+        return ast.Constant(words[node.id]) if node.id in words else node
+
+
 def parse_value(text: str) -> Any:
     """JSON, or the Python spelling that Qwen3.5's template teaches. Raises `ValueError`."""
     try:
@@ -193,7 +201,7 @@ def parse_value(text: str) -> Any:
             if len(text) > _MAX_PYTHON_LITERAL_LENGTH:
                 raise
             with warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(text)
+                value = ast.literal_eval(_JsonWords().visit(ast.parse(text.strip(), mode="eval")))
         # The round trip refuses what JSON cannot carry: sets, infinities and lone surrogates.
         return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
     except (TypeError, SyntaxError, RecursionError, MemoryError):
