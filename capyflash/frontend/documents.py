@@ -11,6 +11,8 @@ from capyflash.frontend.fields import JsonObject, invalid, validate, well_formed
 _TEXT_TYPE = re.compile(
     r"text/.+|application/(.+\+)?(x-)?(json|ndjson|xml|yaml|toml|javascript|typescript|sh|sql)"
 )
+_UNKNOWN_TYPES = ("", "application/octet-stream")
+_NOT_TEXT = re.compile(r"\A%PDF-|[\x00-\x06\x0e-\x19]")
 _TEXT_SUFFIXES = (".md", ".log", ".yaml", ".yml", ".toml", ".jsonl", ".rs", ".go", ".ts", ".java")
 
 
@@ -41,16 +43,22 @@ def document_text(part: JsonObject) -> str | None:
     else:
         return None
     media_type, *parameters = map(str.strip, header[:1000].lower().split(";"))
-    if not _is_text(media_type, file.filename):
+    if media_type in _UNKNOWN_TYPES:
+        media_type = _type_by_name(file.filename)
+    unknown = media_type in _UNKNOWN_TYPES
+    if not (unknown or _TEXT_TYPE.fullmatch(media_type)):
         return None
     charsets = (p.removeprefix("charset=") for p in parameters if p.startswith("charset="))
     try:
         data = _from_base64(content) if "base64" in parameters else unquote_to_bytes(content)
         usual = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8"
-        return well_formed(data.decode(next(charsets, usual), "replace")).removeprefix("\ufeff")
+        text = data.decode(next(charsets, usual), "strict" if unknown else "replace")
     except (ValueError, LookupError) as error:
+        if unknown:
+            return None
         problem = f"holds a file that cannot be decoded ({str(error)[:80]}); check its encoding"
         raise invalid(part.path, problem, "invalid_media") from None
+    return None if unknown and _NOT_TEXT.search(text) else well_formed(text).removeprefix("\ufeff")
 
 
 def _from_base64(text: str) -> bytes:
@@ -59,8 +67,7 @@ def _from_base64(text: str) -> bytes:
     return b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
 
 
-def _is_text(media_type: str, filename: str) -> bool:
-    if media_type in ("", "application/octet-stream"):
-        guessed = "text/plain" if filename.lower().endswith(_TEXT_SUFFIXES) else None
-        media_type = guessed or mimetypes.guess_type(f"file/{filename}")[0] or ""
-    return bool(_TEXT_TYPE.fullmatch(media_type))
+def _type_by_name(filename: str) -> str:
+    if filename.lower().endswith(_TEXT_SUFFIXES):
+        return "text/plain"
+    return mimetypes.guess_type(f"file/{filename}")[0] or ""

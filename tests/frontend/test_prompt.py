@@ -209,3 +209,18 @@ def test_a_default_budget_gives_way_to_the_limit_and_a_request_keeps_its_own(byt
     assert cut.budget + len(cut.wrap_up) + 1 == 510
     assert [thinking(max_new=limit).budget for limit in (500, 5000, None)] == [500] * 3
     assert thinking(max_new=510, thinking_budget=505).budget == 505
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [
+        ("all:%0A%09cc%20%C3%A9", "all:\n\tcc é"),
+        ("a%00b", None),
+        ("%FFa", None),
+        ("%25PDF-1", None),
+    ],
+)
+def test_a_file_of_unknown_type_is_read_if_it_is_text(data, text):
+    file = {"filename": "Makefile", "file_data": f"data:application/octet-stream,{data}"}
+    [message] = chat({"role": "user", "content": [{"type": "file", "file": file}]}).messages
+    assert message.parts[0].text == text
