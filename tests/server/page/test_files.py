@@ -15,7 +15,7 @@ def folder(tmp_path_factory):
     Image.new("RGB", (3000, 10)).save(folder / "thin.png")
     Image.new("RGB", (64, 64)).save(whole := io.BytesIO(), "PNG")
     (folder / "cut.png").write_bytes(whole.getvalue()[:20])
-    (folder / "notes.md").write_text("```\ncafé\n```\n")
+    (folder / "notes.md").write_text("```\ncafé \ufffd\n```\n")
     (folder / "other.txt").write_text("Not this one")
     (folder / "program.bin").write_bytes(bytes(range(256)))
     (folder / "latin.txt").write_text("café", "latin-1")
@@ -38,7 +38,7 @@ def test_a_photo_is_scaled_to_fit_and_text_files_are_quoted(anyone, server, fold
     (picture,) = reply.request.pictures
     assert (picture.columns, picture.rows) == (26, 20)
     assert reply.turns[0].endswith(
-        "<|vision_end|>notes.md:\n````\n```\ncafé\n```\n````\n\nSee these"
+        "<|vision_end|>notes.md:\n````\n```\ncafé \ufffd\n```\n````\n\nSee these"
     )
     assert anyone.texts(".file summary") == ["notes.md"] and anyone.sees(".user img")
 

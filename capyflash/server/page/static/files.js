@@ -25,10 +25,19 @@ async function readText(file) {
     throw new Refusal(`is too large for the model's context (${formatCount(file.size)} bytes)`);
   }
   const bytes = await file.arrayBuffer().catch(refuse("could not be read"));
-  const text = new TextDecoder().decode(bytes);
-  if (/[\0\ufffd]/.test(text)) throw new Refusal("is neither a picture nor UTF-8 text");
+  const text = decodeUtf8(bytes);
+  if (text === null || text.includes("\0"))
+    throw new Refusal("is neither a picture nor UTF-8 text");
   if (!text.trim()) throw new Refusal("is empty");
   return { name: file.name, text };
+}
+
+function decodeUtf8(bytes) {
+  try {
+    return new TextDecoder("utf-8", { fatal: true }).decode(bytes);
+  } catch {
+    return null;
+  }
 }
 
 /** Drawing it anew turns it upright, drops its metadata, and leaves a format that the server reads. */
