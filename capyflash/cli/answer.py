@@ -6,7 +6,13 @@ from dataclasses import replace
 
 import msgspec
 
-from capyflash.cli.arguments import STANDARD_INPUT, Arguments, read_bytes, read_standard_input
+from capyflash.cli.arguments import (
+    STANDARD_INPUT,
+    Arguments,
+    has_unread_input,
+    read_bytes,
+    read_standard_input,
+)
 from capyflash.cli.display import PlainWriter, ReplyDisplay
 from capyflash.cli.progress import loading_bar
 from capyflash.cli.report import Report, check_writable
@@ -38,6 +44,8 @@ def answer(arguments: Arguments) -> None:
     policy = arguments.policy(Options(max_new=max_new, seed=0)).for_own_requests()
     prompt = _read_prompt(arguments, policy.vision)
     template = arguments.read_file("chat_template")
+    if flags.get("messages") != "/dev/stdin" and has_unread_input():
+        log.warning("Piped input is not used; to make it the prompt, give --prompt - instead.")
     settings = arguments.settings()
     if "report_json" in flags:
         check_writable(flags["report_json"])

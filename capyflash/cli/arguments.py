@@ -1,12 +1,14 @@
 """A command line, with the environment, into the settings of each layer."""
 
 import dataclasses
+import fcntl
 import json
 import logging
 import os
 import select
 import stat
 import sys
+import termios
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
@@ -123,6 +125,14 @@ def read_standard_input() -> str:
         return sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n") if sys.stdin else ""
     except UnicodeError:
         raise SettingsError("standard input is not UTF-8 text; convert it") from None
+
+
+def has_unread_input() -> bool:
+    """Whether a pipe or a file on standard input holds bytes now. It neither reads nor waits."""
+    try:
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
 
 
 def _is_piped_a_prompt(flags: FlagValues) -> bool:

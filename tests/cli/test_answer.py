@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from capyflash.cli.arguments import has_unread_input
 from capyflash.frontend.options import Options
 from tests.capy_tiny import text_cases
 from tests.frontend.loading import chat, load_frontend
@@ -42,9 +43,9 @@ def test_the_answer_goes_to_stdout_and_the_rest_to_stderr(capy_tiny, tmp_path):
     case, report = text_cases()["arith_budget"], tmp_path / "report.json"
     flags = ["--greedy", "--thinking-budget", "8", "--print-token-ids", "--report-json", report]
     model = str(capy_tiny / "model")
-    out, err = run(
-        "--prompt", "What is 17*23?", "--tp", "2", "--spec", "mtp", *flags, CAPYFLASH_MODEL=model
-    )
+    flags += ["--tp", "2", "--spec", "mtp"]
+    out, err = run("--prompt", "What is 17*23?", *flags, stdin=b"Unused", CAPYFLASH_MODEL=model)
+    assert "Piped input is not used" in err
     assert out == "17*23 = 391.\n"
     assert f"\n{case['greedy_text'].partition('</think>')[0]}" in err
     assert f"$CAPYFLASH_MODEL: {model}" in err
@@ -134,3 +135,16 @@ def test_help_loads_nothing_heavy():
     imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.M))
     assert "--thinking-budget" in result.stdout and "argparse" in imported
     assert not imported & {"torch", "numpy", "fastapi", "llguidance", "tokenizers", "jinja2"}
+
+
+def test_unread_input_is_noticed_without_waiting_or_taking_it():
+    saved, (reader, writer) = os.dup(0), os.pipe()
+    try:
+        os.dup2(reader, 0)
+        assert not has_unread_input()
+        os.write(writer, b"text")
+        assert has_unread_input() and os.read(0, 9) == b"text"
+    finally:
+        os.dup2(saved, 0)
+        for descriptor in (saved, reader, writer):
+            os.close(descriptor)
