@@ -45,7 +45,8 @@ class Device:
     """A CPU, or if `device` is a GPU the subclass for that. Threads use it only inside `bound`."""
 
     name = "CPU"
-    is_cuda = False
+    is_asynchronous = False
+    """Whether a step may still be running when its call has returned."""
     transports: tuple[str, ...] = ("gloo",)
     """The ways to join two ranks, best first."""
     fast_precisions: tuple[str, ...] = ()
@@ -96,7 +97,7 @@ class Device:
 
 
 class _Gpu(Device):
-    is_cuda = needs_warm_up = has_graphs = True
+    is_asynchronous = needs_warm_up = has_graphs = True
     transports = ("mailbox", "nccl")
 
     def __init__(self, device: torch.device, ranks: int, sync: str):

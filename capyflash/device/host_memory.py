@@ -73,6 +73,12 @@ def host_bytes(size: int, device: torch.device) -> Tensor:
     return torch.frombuffer(array, dtype=torch.uint8)
 
 
+def read_buffer(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Host bytes to read a file into, on their way to `device`."""
+    # Torch recycles pinned buffers, which spares a page fault for every page read.
+    return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda")
+
+
 def zero_bytes(rows: int, width: int, device: torch.device) -> Tensor:
     if device.type == "cpu":
         # NumPy's zeros take no memory until they are written.

@@ -94,7 +94,7 @@ class Ranks:
 
         Closing kills rank 1. On a shared card, killing it in a kernel faults the other processes.
         """
-        if self._peer and self.worker.device.is_cuda:
+        if self._peer and self.worker.device.is_asynchronous:
             self._in_step(self.worker.finish)
             self._ask(m.MeasureMemory())  # Rank 1 answers only once its steps have finished.
 

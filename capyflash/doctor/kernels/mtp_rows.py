@@ -17,9 +17,11 @@ def moves(size: int) -> Iterator[Deviation]:
         batch = batch_of([(2, 0, 3), (0, 0, 1), (3, 0, 2)], 3, device)
         x, beside, whole = (activations(t.clone(), device) for t in (rows, left, memory))
         norm, states = Norm(gain.to(device), 1e-6), whole[:, 1]
-        joined = torch.cat((join_normed(beside, x, norm), join_normed(beside, states, norm, batch)))
+        side_by_side = torch.cat(
+            (join_normed(beside, x, norm), join_normed(beside, states, norm, batch))
+        )
         save_rows(x, batch, states)
-        results.append((joined, last_rows(x, batch).float(), whole.float()))
+        results.append((side_by_side, last_rows(x, batch).float(), whole.float()))
     want, got = results
     yield near("joined", got[0], want[0], 4e-3)
     yield same("last rows", got[1], want[1])

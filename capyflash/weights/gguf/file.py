@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from capyflash.device.host_memory import read_buffer
 from capyflash.errors import ModelError
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.weights.checkpoint import CPU
@@ -93,10 +94,7 @@ class GgufFile:
 def read_rows(tensor: StoredTensor, rows: range | Tensor, device: torch.device = CPU) -> Matrix:
     """Whole rows, counted over all of the tensor's axes but the last."""
     span = rows if isinstance(rows, range) else range(int(rows.min()), int(rows.max()) + 1)
-    pinned = device.type == "cuda"
-    data = torch.empty(
-        len(span), tensor.row_bytes, dtype=torch.uint8, device=CPU, pin_memory=pinned
-    )
+    data = read_buffer((len(span), tensor.row_bytes), device)
     with naming_the_file(tensor.path):
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset + span.start * tensor.row_bytes)

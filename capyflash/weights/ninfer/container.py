@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from capyflash.device.host_memory import read_buffer
 from capyflash.errors import ModelError
 from capyflash.weights.checkpoint import CPU
 from capyflash.weights.ninfer.directory import DamagedError, parse_directory, require
@@ -80,8 +81,7 @@ class Container:
 
     def read(self, offset: int, size: int, device: torch.device = CPU) -> Tensor:
         """Payload bytes as uint8."""
-        # torch recycles pinned buffers, which spares a page fault for every page read.
-        data = torch.empty(size, dtype=torch.uint8, device=CPU, pin_memory=device.type == "cuda")
+        data = read_buffer((size,), device)
         buffer = data.numpy().data
         for segment in self._segments:
             if overlap := segment.overlap(offset, size):
