@@ -49,6 +49,9 @@ class User:
     def wait_for_reply(self, text=""):
         self.wait(lambda: not self.sees("#stop"))
         self.wait(lambda: text in self.read(".answer") and not self.sees(".plain"))
+        # Folded reasoning is out of sight, and is rendered by a request of its own.
+        unrendered = ".reasoning:not([hidden]) :is(.markdown:empty, .plain)"
+        self.wait(lambda: not self.texts(unrendered))
 
     def press(self, selector, times=1):
         self.wait(lambda: self.sees(selector))
