@@ -19,7 +19,7 @@ from capyflash.executor.short_prefill import ShortPrefill
 from capyflash.model.drafter import RoundInputs
 from capyflash.model.text import Tokens
 from capyflash.model.vision import position_offsets
-from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span
+from capyflash.ops.batch import MAX_ROUND_TOKENS, SPAN_INTS, Batch, Kind, Span
 from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import CANDIDATES, Draws, count_outputs
 from capyflash.runtime import messages as m
@@ -43,7 +43,7 @@ class _Shape(NamedTuple):
 
     def sections(self) -> list[int]:
         """The integers of a round: tokens, sampled, new tokens, spans, the drafter's spans."""
-        widths = (self.width, self.width, self.new_token_width, 4, 4 * self.passes)
+        widths = (self.width, self.width, self.new_token_width, SPAN_INTS, SPAN_INTS * self.passes)
         return [self.sequences * width for width in widths]
 
 
@@ -133,7 +133,7 @@ class Runner:
         self.gathered_logits = whole[..., : self._model.head.token_count]
 
     def _prefill_batch(self, span: Span) -> Batch:
-        return Batch(self.upload([span]), span.count, prefill_start=span.start)
+        return Batch(self.upload([span]), span.count, Kind.LONG_PREFILL, span.start)
 
     def _prefill(self, step: m.Prefill) -> None:
         self._chunk_hidden = torch.empty(0)  # Kept any longer, it would fragment the workspace.
@@ -215,7 +215,7 @@ class Runner:
         *tables, passes = staged.split(sections)
         tokens, sampled, new_tokens, spans = (table.view(shape.sequences, -1) for table in tables)
         batch = Batch(spans, shape.width)
-        passes = passes.view(shape.passes, shape.sequences, 4)
+        passes = passes.view(shape.passes, shape.sequences, SPAN_INTS)
         inputs = RoundInputs(batch, tokens, new_tokens, shape.depth, passes, self._sampler)
 
         count_outputs(self._sampler, batch, new_tokens)

@@ -12,7 +12,7 @@ from capyflash.device.devices import Device, Replay
 from capyflash.device.extension import activation_dtype
 from capyflash.device.uploads import Uploads
 from capyflash.model.text import Features, TextModel, Tokens
-from capyflash.ops.batch import Batch, Span
+from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 
 WIDTHS = (8, 16, 32, 64, 96, EXPAND_ABOVE_TOKENS)
@@ -46,6 +46,6 @@ class ShortPrefill:
         return Features(hidden, taps)
 
     def _enqueue(self, span: Tensor, tokens: Tensor) -> None:
-        batch = Batch(span[None], len(tokens), prefill_start=_ASSUMED_START)
+        batch = Batch(span[None], len(tokens), Kind.SHORT_PREFILL, _ASSUMED_START)
         features = self._model([(Tokens(tokens[None]), batch)], self._group, self._tap_layers)
         self._features[:, : len(tokens)] = torch.stack((features.hidden, *features.taps))

@@ -165,11 +165,11 @@ def attend(
     """
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
-        if batch.prefill_start is None:
+        if not batch.is_prefill:
             splits = decode_splits(cache, queries.device)
         else:
             sms = sm_count(queries.device)
-            splits = _prefill_splits(tokens, batch.prefill_start, heads, cache.heads, sms)
+            splits = _prefill_splits(tokens, batch.start, heads, cache.heads, sms)
         partials = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
         out = queries.new_empty(tokens, heads * head_dim)
         native.attend(
@@ -180,7 +180,7 @@ def attend(
             cache=cache.handle,
             window=window or 0,
             causal=causal,
-            prefill=batch.prefill_start is not None,
+            prefill=batch.is_prefill,
             partials=partials,
             log_sums=partials.new_empty(tokens, heads, splits),
             out=out,

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import NamedTuple
 
 from torch import Tensor
 
 MAX_ROUND_TOKENS = 256
+"""The most tokens in a round, and in a short prefill."""
+MAX_TREE_COLUMNS = 16
+"""A sequence with more columns than this in a round must be a chain."""
 
 
 class Span(NamedTuple):
@@ -16,34 +20,73 @@ class Span(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]
     commit: int = 0
-    """Tokens of the previous round to fold into the recurrent state first."""
+    """Tokens of the previous round that were kept, and are to be folded in first."""
+    skipped: int = 0
+    """That round's entry of `Batch.skipped` for the last kept column."""
+
+
+SPAN_INTS = len(Span._fields)
+
+
+class Kind(Enum):
+    ROUND = auto()
+    """Each sequence has `width` rows, its columns. Those past its count are padding."""
+    SHORT_PREFILL = auto()
+    """The spans' rows follow each other, and padding fills up to `width`. Weights stay packed. A
+    token's bits depend on its own span alone, and the launches on nothing but the shape."""
+    LONG_PREFILL = auto()
+    """One span of `width` tokens, for which the weights are expanded."""
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Activations have `width` rows per sequence; rows past a span's count are padding.
-
-    Kernels read the spans from device memory, so one CUDA graph serves every length.
-    """
+    """Kernels read the spans from device memory, so one CUDA graph serves every length."""
 
     spans: Tensor
-    """int32 `[sequences, 4]`."""
+    """int32 `[sequences, SPAN_INTS]`. One with no tokens is padding, unless it commits."""
     width: int
-    prefill_start: int | None = None
-    """Set for a prefill chunk: one sequence, whose state is kept at once. Kernels take the start
-    from the span; this one only decides how attention's work is split."""
+    kind: Kind = Kind.ROUND
+    start: int = 0
+    """A long prefill's first position, by which the host may divide the work."""
+    skipped: Tensor | None = None
+    """A round's trees, int32 `[sequences, width]`. Bit `j` of column `c` is set if `j < c` is not
+    among its ancestors, so a chain is all zeros, as None is. A column's position is the span's
+    start plus its number of ancestors."""
 
     @property
     def sequences(self) -> int:
         return self.spans.shape[0]
 
     @property
+    def is_prefill(self) -> bool:
+        return self.kind is not Kind.ROUND
+
+    @property
     def prefill_tokens(self) -> int:
-        return 0 if self.prefill_start is None else self.width
+        """The tokens for which weights are expanded."""
+        return self.width if self.kind is Kind.LONG_PREFILL else 0
 
     def __iter__(self) -> Iterator[tuple[Span, slice]]:
         """Each span that has tokens, with its rows. For the torch ops; this reads the device."""
-        for index, values in enumerate(self.spans.tolist()):
+        first = 0
+        for values in self.spans.tolist():
             span = Span(*values)
             if span.count:
-                yield span, slice(index * self.width, index * self.width + span.count)
+                yield span, slice(first, first + span.count)
+            first += span.count if self.is_prefill else self.width
+
+    def paths(self, rows: slice) -> list[list[int]]:
+        """For the torch ops: `path_to` each column of the span that has these rows."""
+        count = rows.stop - rows.start
+        masks = [0] * count if self.skipped is None else self.skipped.flatten()[rows].tolist()
+        return [path_to(column, mask) for column, mask in enumerate(masks)]
+
+
+def path_to(column: int, skipped: int) -> list[int]:
+    """A column's ancestors from the anchor on, and then itself."""
+    return [other for other in range(column + 1) if not skipped >> other & 1]
+
+
+def kept_columns(span: Span) -> list[int]:
+    """The path that the span's previous round kept."""
+    return path_to(span.commit + span.skipped.bit_count() - 1, span.skipped)

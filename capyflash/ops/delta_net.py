@@ -92,7 +92,7 @@ def delta_net(
     shape = (len(x), rule.value_heads * HEAD_DIM)
     if x.is_cuda:
         out = x.new_empty(shape)
-        if batch.prefill_start is None:
+        if not batch.is_prefill:
             native.delta_round(
                 x=x,
                 projected=projected,
@@ -117,7 +117,7 @@ def delta_net(
             )
         return out
     out = x.new_zeros(shape)
-    for seq_id, _, _, commit in batch.spans.tolist():
+    for seq_id, _, _, commit, _ in batch.spans.tolist():
         for record in state.records[seq_id, :commit]:
             state.matrix[seq_id] = _update(state.matrix[seq_id], record)
     for span, rows in batch:
@@ -126,7 +126,7 @@ def delta_net(
         a, b = F.linear(x[rows], rule.gates).chunk(2, dim=1)
         g, beta = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
         matrix, records = state.matrix[span.seq_id], state.records[span.seq_id]
-        if batch.prefill_start is None:
+        if not batch.is_prefill:
             mixed = _recurrent(q, k, v, g, beta, matrix, records)
         else:
             chunks = zip(*(t.split(_TORCH_CHUNK) for t in (q, k, v, g, beta)), strict=True)

@@ -3,8 +3,10 @@
 // Each binding checks its tensors, takes the sizes from them, and calls one launcher.
 #include <pybind11/stl.h>
 
-#include "binding/layers.h"
+#include "binding/attention.h"
+#include "binding/delta_net.h"
 #include "binding/link.h"
+#include "binding/norms.h"
 #include "binding/sampling.h"
 #include "binding/weights.h"
 #include "common/device.h"

@@ -1,7 +1,7 @@
 // The ops that turn logits into tokens.
 #pragma once
 
-#include "binding/layers.h"
+#include "binding/tensor.h"
 #include "sampling/sampling.h"
 
 namespace capy::binding {

@@ -154,6 +154,10 @@ struct OptionalTensor : Tensor {
   using Tensor::Tensor;
 };
 
+inline Ptr<const Span> spans_of(const Tensor& spans, i64 sequences = kAny) {
+  return spans.ptr<const Span>({sequences, sizeof(Span) / sizeof(int)});
+}
+
 // Wraps `function` so that its tensors know their names.
 template <class Result, class... Args, class... Names>
 auto with_names(const char* owner, Result (*function)(Args...), Names... names) {

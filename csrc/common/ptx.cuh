@@ -62,6 +62,11 @@ __device__ inline int thread_index() {
 // A block-wide barrier that warps may reach at different places in the code.
 __device__ inline void meet_block() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// A barrier of `threads` threads, in whole warps, that all name the same `id`, from 1 to 15.
+__device__ inline void meet_warps(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // Has a value computed by here, where the compiler would keep its operands alive to do it later.
 __device__ inline void settle(float& value) { asm volatile("" : "+f"(value)); }
 
@@ -204,6 +209,24 @@ __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     CAPY_MMA("bf16");
   } else {
     CAPY_MMA("f16");
+  }
+#undef CAPY_MMA
+}
+
+// The same for bytes, with 32 columns of a: each register holds four values where `mma`'s holds two.
+// b is signed, and a is of type `Byte`.
+template <class Byte = int8_t>
+__device__ inline void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define CAPY_MMA(type)                                        \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." type           \
+      ".s8.s32 "                                              \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])        \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_signed_v<Byte>) {
+    CAPY_MMA("s8");
+  } else {
+    CAPY_MMA("u8");
   }
 #undef CAPY_MMA
 }

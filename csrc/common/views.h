@@ -55,6 +55,7 @@ struct Parts {
 // One sequence's part in a pass; see `ops/batch.py`.
 struct Span {
   int seq_id, start, count, commit;
+  u32 skipped;
 };
 
 struct Stream {

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from capyflash.device.extension import activation_dtype
 from capyflash.formats.matrix import Format, Matrix
-from capyflash.ops.batch import Batch
+from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.weight import Weight
 from capyflash.sizes import ceil_div
 
@@ -27,8 +27,8 @@ def activations(x: Tensor, device: torch.device) -> Tensor:
 
 
 def batch_of(spans: Spans, width: int, device: torch.device, prefill: bool = False) -> Batch:
-    table = torch.tensor([(*span, 0)[:4] for span in spans], dtype=torch.int32, device=device)
-    return Batch(table, width, spans[0][1] if prefill else None)
+    table = torch.tensor([Span(*span) for span in spans], dtype=torch.int32, device=device)
+    return Batch(table, width, Kind.LONG_PREFILL, spans[0][1]) if prefill else Batch(table, width)
 
 
 def random_matrix(format: Format, rows: int, columns: int, device: torch.device) -> Matrix:

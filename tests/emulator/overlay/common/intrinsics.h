@@ -66,6 +66,16 @@ T atomicAdd(T* total, U value) {
   return before;
 }
 
+template <class T, class U>
+T atomicMax(T* most, U value) {
+  const T before = *most;
+  *most = std::max<T>(before, value);
+  return before;
+}
+
+inline int __clz(unsigned x) { return std::countl_zero(x); }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline void __threadfence() {}
 inline void __threadfence_system() { __sync_synchronize(); }
 inline __nv_bfloat162 __hfma2(__nv_bfloat162 a, __nv_bfloat162 b, __nv_bfloat162 c) {
   return {fma(double(float(a.x)), double(float(b.x)), double(float(c.x))),

@@ -23,6 +23,9 @@ inline void release_and_await() {}
 inline void fence_global_for_copies() {}
 inline void fence_shared_for_copies() {}
 inline void meet_block() { __syncthreads(); }
+inline void meet_warps(int id, int threads) {
+  emulator::named_barrier(id, threads);
+}
 inline void settle(float &) {}
 inline int thread_index() { return threadIdx.x; }
 
@@ -118,6 +121,38 @@ __attribute__((noinline)) void mma(float (&c)[4], const u32 (&a)[4], u32 b0,
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 4; ++i) {
         slots[lane]->c[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+      }
+    }
+  });
+}
+
+template <class Byte = int8_t>
+__attribute__((noinline)) void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0,
+                                         u32 b1) {
+  struct {
+    int *c;
+    const u32 *a;
+    u32 b[2];
+  } slot{c, a, {b0, b1}};
+  emulator::meet(kAllLanes, slot, [](auto slots, u32 lanes) {
+    if (lanes != kAllLanes)
+      emulator::fault("an MMA lacks lanes");
+    Byte left[16][32];
+    int8_t right[8][32];
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int g = lane / 4, k = lane % 4 * 4 + i / 2 * 16;
+        memcpy(&left[g + i % 2 * 8][k], &slots[lane]->a[i], 4);
+        memcpy(&right[g][k], &slots[lane]->b[i / 2], 4);
+      }
+    }
+    for (int lane = 0; lane < 32; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const int row = lane / 4 + i / 2 * 8, n = lane % 4 * 2 + i % 2;
+        int sum = 0;
+        for (int k = 0; k < 32; ++k)
+          sum += left[row][k] * right[n][k];
+        slots[lane]->c[i] += sum;
       }
     }
   });

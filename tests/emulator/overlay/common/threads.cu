@@ -26,6 +26,9 @@ uint3 indices[kMostThreads];
 Warp warps[kMostThreads / 32];
 const std::function<void()>* body;
 const char* failure;
+struct NamedBarrier {
+  int arrived, passed;
+} named_barriers[16];
 int running, living, at_barrier, barriers_passed;
 
 void run_thread() {
@@ -52,6 +55,7 @@ bool run_warp(int index) {
 void run_block(unsigned threads, size_t shared_bytes) {
   memset(shared, 0xff, shared_bytes);
   memset(warps, 0, sizeof(Warp) * ((threads + 31) / 32));
+  memset(named_barriers, 0, sizeof named_barriers);
   living = threads, at_barrier = 0;
   for (unsigned i = 0; i < threads; ++i) {
     indices[i] = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
@@ -85,6 +89,15 @@ void block_barrier() {
       at_barrier = 0, ++barriers_passed;
     }
   }
+  progressed = true;
+}
+
+void named_barrier(int id, int threads) {
+  if (id < 1 || id > 15 || threads % 32) fault("a GPU has no such barrier");
+  NamedBarrier& barrier = named_barriers[id];
+  const int mine = barrier.passed;
+  if (++barrier.arrived == threads) barrier = {0, mine + 1};
+  for (progressed = true; barrier.passed == mine;) yield();
   progressed = true;
 }
 

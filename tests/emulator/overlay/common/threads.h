@@ -31,6 +31,7 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes,
               const std::function<void()> &thread);
 void yield();
 void block_barrier();
+void named_barrier(int id, int threads);
 uint8_t *dynamic_shared();
 [[noreturn]] void fault(const char *what);
 

@@ -1,0 +1,76 @@
+// Attention and its cache.
+#pragma once
+
+#include "attention/attention.h"
+#include "binding/tensor.h"
+
+namespace capy::binding {
+
+inline void bind_attention(py::module_& m) {
+  py::enum_<Codec>(m, "Codec", py::module_local())
+      .value("BF16", Codec::kBf16)
+      .value("INT8", Codec::kInt8)
+      .value("FP8", Codec::kFp8)
+      .value("INT4", Codec::kInt4)
+      .value("FP4", Codec::kFp4)
+      .value("LLOYD4", Codec::kLloyd4);
+
+  bind_class(
+      m, "KvCache",
+      [](Tensor memory, OptionalTensor table, int heads, int head_dim, Codec key, Codec value,
+         bool rotate_values) {
+        const int key_bytes = plane_bytes(key, head_dim),
+                  tile_bytes = key_bytes + plane_bytes(value, head_dim);
+        const int page_bytes = 2 * heads * tile_bytes;
+        const auto pages = memory.rows<u8>({kAny, table ? page_bytes : kAny});
+        memory.check(memory.size(1) % page_bytes == 0, "must have rows of whole pages");
+        return KvCache{pages,
+                       table.rows<const int>({kAny, kAny}),
+                       int(memory.size(1) / page_bytes),
+                       heads,
+                       head_dim,
+                       key,
+                       value,
+                       rotate_values,
+                       key_bytes,
+                       tile_bytes};
+      },
+      "memory", "table", "heads", "head_dim", "key", "value", "rotate_values");
+
+  bind(
+      m, "store_kv",
+      [](Tensor qkv, OptionalTensor query_gain, OptionalTensor key_gain, float eps,
+         Tensor frequencies, float rope_scale, OptionalTensor offsets, Tensor spans, int width,
+         const KvCache& cache, Tensor queries, Stream stream) {
+        const i64 sequences = spans.size(0), heads = queries.size(1), size = cache.head_dim;
+        qkv.check(qkv.size(1) >= (heads + 2 * cache.heads) * size, "has too few columns");
+        frequencies.check(2 * frequencies.size(0) <= size, "has more pairs than a head");
+        store_kv(qkv.rows<const bf16>({sequences * width, kAny}), heads,
+                 query_gain.ptr<const float>({size}), key_gain.ptr<const float>({size}), eps,
+                 frequencies.ptr<const float>({kAny}), frequencies.size(0), rope_scale,
+                 offsets.rows<const int>({kAny, kAny, 3}), spans_of(spans), sequences, width, cache,
+                 queries.ptr<bf16>({sequences * width, heads, size}), stream);
+      },
+      "qkv", "query_gain", "key_gain", "eps", "frequencies", "rope_scale", "offsets", "spans",
+      "width", "cache", "queries", "stream");
+
+  bind(
+      m, "attend",
+      [](Tensor queries, OptionalTensor gate, Tensor spans, int width, const KvCache& cache,
+         int window, bool causal, bool prefill, Tensor partials, Tensor log_sums, Tensor out,
+         Stream stream) {
+        const i64 sequences = spans.size(0), tokens = sequences * width, heads = queries.size(1);
+        const i64 size = cache.head_dim, splits = partials.size(2);
+        queries.check(heads % cache.heads == 0, "must have whole groups of heads");
+        attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
+               gate.rows<const bf16>({tokens, heads * size}), spans_of(spans), sequences, width,
+               cache, window, causal, prefill, splits,
+               partials.ptr<float>({tokens, heads, splits, size}),
+               log_sums.ptr<float>({tokens, heads, splits}), out.ptr<bf16>({tokens, heads * size}),
+               stream);
+      },
+      "queries", "gate", "spans", "width", "cache", "window", "causal", "prefill", "partials",
+      "log_sums", "out", "stream");
+}
+
+}  // namespace capy::binding
