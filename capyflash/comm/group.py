@@ -27,7 +27,11 @@ class Group:
         return functools.partial(add_norm, parts)
 
     def gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, stacked in rank order."""
+        """Every rank's `x`, stacked in rank order.
+
+        Only int64 may be gathered in a graph. It must be contiguous, a multiple of 64 words long,
+        and have bit 31 of every word clear.
+        """
         return x[None]
 
     def agree(self, x: Tensor) -> Tensor:

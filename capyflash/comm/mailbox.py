@@ -102,9 +102,8 @@ class MailboxGroup(Group):
             return super()._broadcast(x)
         # The copy engines cannot serve a graph, so each value travels as a candidate's logit would.
         words = x.view(torch.int32).flatten().long() << 32
-        rows = F.pad(words, (0, -len(words) % CANDIDATES)).view(-1, CANDIDATES)
-        first = torch.cat([self.gather(piece)[0] for piece in rows.split(MAX_ROUND_TOKENS)])
-        return (first.flatten()[: len(words)] >> 32).int().view(x.dtype).view(x.shape)
+        first = self.gather(F.pad(words, (0, -len(words) % CANDIDATES)))[0]
+        return (first[: len(words)] >> 32).int().view(x.dtype).view(x.shape)
 
     def check(self) -> None:
         if self._gave_up.any():

@@ -34,9 +34,9 @@ inline void bind_mailbox(py::module_& m) {
   bind(
       m, "gather_candidates",
       [](const Mailbox& mailbox, Tensor candidates, Tensor out, Stream stream) {
-        const i64 rows = candidates.size(0);
-        gather_candidates(mailbox, candidates.ptr<const i64>({rows, kCandidates}), rows,
-                          out.ptr<i64>({2, rows, kCandidates}), stream);
+        const i64 rows = candidates.elements() / kCandidates;
+        gather_candidates(mailbox, candidates.flat<const i64>(rows * kCandidates), rows,
+                          out.flat<i64>(2 * rows * kCandidates), stream);
       },
       "mailbox", "candidates", "out", "stream");
 

@@ -22,7 +22,7 @@ constexpr int kCandidateWords = kCandidates / 2;
 struct Area {
   volatile u32 gave_up;
   alignas(128) volatile u32 bulk_number;
-  alignas(128) Words candidates[2][kMailboxRows][kCandidateWords];
+  alignas(128) Words candidates[2][kGatherRows][kCandidateWords];
   // Then the sums: [2][kMailboxRows][width / 8].
 };
 
@@ -106,23 +106,27 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
   }
 }
 
-// A warp to a row. Candidates keep bit 31 clear.
+// Each warp takes whole rows, and sends them all before it waits. Candidates keep bit 31 clear.
 __global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidates, int rows,
-                                         Words* out) {
+                                         Words* own_out, Words* peer_out) {
   static_assert(kCandidateWords == 32);
   release_and_await();
-  const int row = blockIdx.x * blockDim.y + threadIdx.y, lane = threadIdx.x;
-  if (row >= rows) return;
-  u32& uses = mailbox.uses.data[kMailboxRows + row];
-  const u32 use = uses;
-  const Words own = candidates[row * kCandidateWords + lane];
-  Channel<31>::send(&area(mailbox.own)->candidates[use % 2][row][lane], use, own);
-  const Words peer =
-      Channel<31>::receive(mailbox, &area(mailbox.peer)->candidates[use % 2][row][lane], use);
-  out[(mailbox.rank * rows + row) * kCandidateWords + lane] = own;
-  out[((1 - mailbox.rank) * rows + row) * kCandidateWords + lane] = peer;
-  __syncwarp();
-  if (lane == 0) uses = use + 1;
+  const int first = blockIdx.x * blockDim.y + threadIdx.y, warps = gridDim.x * blockDim.y;
+  const int lane = threadIdx.x;
+  u32* uses = mailbox.uses.data + kMailboxRows;
+  for (int row = first; row < rows; row += warps) {
+    const u32 use = uses[row];
+    const Words own = candidates[row * kCandidateWords + lane];
+    Channel<31>::send(&area(mailbox.own)->candidates[use % 2][row][lane], use, own);
+    own_out[row * kCandidateWords + lane] = own;
+  }
+  for (int row = first; row < rows; row += warps) {
+    const u32 use = uses[row];
+    peer_out[row * kCandidateWords + lane] =
+        Channel<31>::receive(mailbox, &area(mailbox.peer)->candidates[use % 2][row][lane], use);
+    __syncwarp();
+    if (lane == 0) uses[row] = use + 1;
+  }
 }
 
 __global__ void announce_bulk_kernel(Mailbox mailbox, u32 number) {
@@ -153,11 +157,17 @@ void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> res
 
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
                        Stream stream) {
-  require(rows <= kMailboxRows, "the candidates do not fit the mailbox");
-  constexpr int kRowsPerBlock = kMailboxRows / kMostBlocks;
-  launch(gather_candidates_kernel, ceil_div(rows, kRowsPerBlock), dim3(32, kRowsPerBlock), 0,
-         stream, mailbox, reinterpret_cast<const Words*>(candidates.data), rows,
-         reinterpret_cast<Words*>(out.data));
+  constexpr int kWarps = 8;
+  for (int first = 0; first < rows; first += kGatherRows) {
+    const int count = std::min(rows - first, kGatherRows);
+    const auto share = [&](int rank) {
+      return reinterpret_cast<Words*>(out.data + (size_t(rank) * rows + first) * kCandidates);
+    };
+    launch(gather_candidates_kernel, std::min(ceil_div(count, kWarps), kMostBlocks),
+           dim3(32, kWarps), 0, stream, mailbox,
+           reinterpret_cast<const Words*>(candidates.data + size_t(first) * kCandidates), count,
+           share(mailbox.rank), share(1 - mailbox.rank));
+  }
 }
 
 void BulkExchange::start(const Mailbox& mailbox, u32 number, Ptr<const void> own, Ptr<void> other,

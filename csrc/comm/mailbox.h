@@ -6,7 +6,8 @@
 namespace capy {
 
 constexpr int kMailboxRows = 256;
-constexpr int kMailboxCounters = 2 * kMailboxRows;
+constexpr int kGatherRows = 1152;  // A longer gather takes several launches.
+constexpr int kMailboxCounters = kMailboxRows + kGatherRows;
 
 // Each rank writes only its own area, of `mailbox_bytes(width)` zeros to begin with. An area's
 // first word turns nonzero when its rank gives up waiting; the host may set it to end a wait.

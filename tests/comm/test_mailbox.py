@@ -1,5 +1,7 @@
 """Both ranks as two streams of one process, where they really run at the same time."""
 
+from contextlib import closing
+
 import pytest
 import torch
 
@@ -43,7 +45,7 @@ def test_sums_are_right_and_the_same_on_both_ranks(groups):
             torch.randn(2, 1, tokens, WIDTH, device="cuda") * 10.0 ** (turn % 9 - 4)
         ).bfloat16()
         residual = torch.randn(tokens, WIDTH, device="cuda")
-        keys = torch.randint(-(2**62), 2**62, (2, min(tokens, 256), 64), device="cuda") & ~(1 << 31)
+        keys = torch.randint(-(2**62), 2**62, (2, 5 * tokens, 64), device="cuda") & ~(1 << 31)
         want = add_norm((shares[0] + shares[1]), residual, norm)
         torch.cuda.synchronize()
         results = []
@@ -66,3 +68,14 @@ def test_a_silent_rank_is_reported_not_waited_for(groups):
     torch.cuda.synchronize()
     with pytest.raises(EngineError, match="stopped answering"):
         groups[0].check()
+
+
+@pytest.mark.emulated
+def test_a_gather_may_have_any_shape_and_length():
+    with shared_file() as path:
+        memory = HostMemory(path, 64, 4096)
+    with closing(MailboxGroup(0, memory, looped_back=True)) as group:
+        for shape in [(64,), (3, 2, 32), (300, 64), (64 * 1200,), (2, 64)]:
+            words = torch.randint(-(2**62), 2**62, shape) & ~(1 << 31)
+            assert torch.equal(group.gather(words.cuda()).cpu(), torch.stack((words, words)))
+        group.check()
