@@ -51,6 +51,8 @@ class Device:
     """The ways to join two ranks, best first."""
     fast_precisions: tuple[str, ...] = ()
     """The formats narrower than BF16 in which it multiplies faster."""
+    short_prefill_tokens = 128
+    """Up to so many tokens, a prefill is faster from packed weights."""
     needs_warm_up = has_graphs = False
     arithmetic = "cpu"
     """Equal for two devices only if they compute the same bits from the same inputs."""
@@ -119,6 +121,8 @@ class _Gpu(Device):
         self.fast_precisions = tuple(
             name for name, first in _FIRST_CAPABILITY_WITH.items() if capability >= first
         )
+        if capability == (8, 0) or capability[0] in (9, 10):  # These multiply BF16 at full rate.
+            self.short_prefill_tokens = 256
         self.arithmetic = f"{self.name}, {sm_count(device)} SMs, code for sm_{target}"
 
     def step_limit(self, stall_seconds: float) -> float:

@@ -1,20 +1,25 @@
 // MTP's shuffling of hidden states. Torch's kernels for it would break the dependent launches.
 #include "common/launch.cuh"
+#include "common/tree.cuh"
 #include "norm/add_norm.cuh"
 #include "norm/norm.h"
 
 namespace capy {
 namespace {
 
-// Grid: a sequence's tokens, sequences. With spans, `hidden` has a row for each seq_id.
+// Grid: a sequence's tokens, sequences. With spans, `hidden` has each seq_id's last round, of which
+// the kept path is read.
 __global__ void __launch_bounds__(1024)
     join_kernel(AddNorm op, const bf16* left, Rows<const bf16> hidden, const Span* spans) {
   const Eight gains = op.load_gain();
   const int row = spans ? spans[blockIdx.y].seq_id : blockIdx.y, width = op.parts.width;
+  int column = blockIdx.x;
+  if (spans && column < spans[blockIdx.y].count)
+    column = column_at(column, spans[blockIdx.y].skipped);
   await_previous_kernel();
   release_next_kernel();
   const size_t token = blockIdx.y * gridDim.x + blockIdx.x;
-  const Eight own = Eight::load(hidden[row] + op.offset(blockIdx.x));
+  const Eight own = Eight::load(hidden[row] + op.offset(column));
   Eight::load(left + op.offset(token)).store(op.normed + op.offset(2 * token));
   op.total += token * width, op.normed += (2 * token + 1) * width;
   op.finish(0, own, gains);
@@ -33,6 +38,7 @@ __global__ void __launch_bounds__(1024)
 __global__ void __launch_bounds__(1024)
     save_rows_kernel(const uint4* x, const Span* spans, Rows<bf16> states) {
   release_and_await();
+  if (blockIdx.x >= spans[blockIdx.y].count) return;
   const int within = blockIdx.x * blockDim.x + threadIdx.x;
   reinterpret_cast<uint4*>(states[spans[blockIdx.y].seq_id])[within] =
       x[blockIdx.y * gridDim.x * blockDim.x + within];
