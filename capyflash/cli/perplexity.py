@@ -22,7 +22,8 @@ from capyflash.runtime.settings import Settings
 from capyflash.weights.vocabulary import read_vocabulary
 
 _PLACEMENT = (
-    *("tp", "device", "devices", "tp_split", "tp_mailbox", "cuda_graph", "cuda_sync"),
+    *("tp", "device", "devices", "tp_split", "tp_mailbox", "tp_peer_access"),
+    *("cuda_graph", "cuda_sync"),
     *("vram_headroom_mib", "prefill_chunk"),
 )
 

@@ -154,6 +154,7 @@ GROUPS = [
         _value("--devices", "A,B", _ints, "a CUDA device per rank (default 0,1 at --tp 2)"),
         _value("--tp-split", "A,B", _floats, "each rank's share of the model (default 1,1)"),
         _switch("--no-tp-mailbox", "all-reduce by NCCL, not through pinned host memory"),
+        _switch("--no-tp-peer-access", "send sums through the host, never from card to card"),
         _value("--tp-ar-payload", "FORMAT", str,
                "bf16, or int8: less traffic in prefill, and lossy (default bf16)",
                choices=get_args(Payload)),

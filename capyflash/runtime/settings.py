@@ -32,6 +32,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[int, ...] | None = None
     tp_split: tuple[float, ...] | None = None
     tp_mailbox: bool = True
+    tp_peer_access: bool = True
     tp_ar_payload: Payload = "bf16"
     cuda_graph: bool = True
     cuda_sync: CudaSync = "spin"
