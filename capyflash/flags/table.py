@@ -24,7 +24,7 @@ DEFAULT_SERVER_CONCURRENCY = 4
 DEFAULT_WINDOW = 8192
 LOOKUP_DRAFTS = 15
 INPUT_FIELDS = ("prompt", "messages", "prompt_ids")
-DRAFT_FIELDS = ("draft_tokens", "drafter", "lm_head_draft", "ngram_draft_tokens")
+DRAFT_FIELDS = ("draft_tokens", "draft_tree", "drafter", "lm_head_draft", "ngram_draft_tokens")
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,10 @@ GROUPS = [
     Group("speculation", _ALL, [
         _value("--spec", "DRAFTER", str, "off, auto, mtp, dflash or dflash2 (default off)",
                choices=_SPECS, action=_Spec),
-        _value("--draft-tokens", "N", _int, "mtp: 1-5 (default 3); the others: 1-15 (default 7)"),
+        _value("--draft-tokens", "N", _int,
+               "the depth; mtp: 1-5 (default 3); the others: 1-15 (default 7)"),
+        _value("--draft-tree", "N", _int,
+               "verify a tree of N drafts, 1-15; 0 keeps to chains (default: auto chooses)"),
         _value("--drafter", "PATH_OR_ID", _path, "a DFlash or DFlash2 checkpoint"),
         _switch("--lm-head-draft", "draft with the small proposal head"),
         _value("--ngram-draft-tokens", "N", _int,

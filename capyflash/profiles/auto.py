@@ -110,7 +110,7 @@ class _Search:
             has_both = "mtp" in components and bool(components & {"dflash", "dflash2"})
             return has_both and not explicit & {"drafter", "draft_tokens"}
         if saving.get("spec") == "off":
-            return not explicit & {"drafter", "draft_tokens", "lm_head_draft"}
+            return not explicit & {"drafter", "draft_tokens", "draft_tree", "lm_head_draft"}
         if "vision" in saving:
             return "vision" in components and "vision_device" not in explicit
         return not ("embedding_host" in saving and self._planner.ties_embedding)

@@ -68,6 +68,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     spec: Spec = "off"
     draft_tokens: int | None = None
+    draft_tree: int | None = None
+    """Drafts in a round's tree. 0 keeps to chains; None leaves it to `spec`."""
     drafter: str | None = None
     """A local folder with a DFlash or DFlash2 checkpoint."""
     lm_head_draft: bool = False
@@ -193,6 +195,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.draft_tokens is not None:
             most = MAX_MTP_DRAFTS if self.spec == "mtp" else MAX_BLOCK_DRAFTS
             self._check_range("draft_tokens", 1, most)
+        if self.draft_tree is not None:
+            self._check_range("draft_tree", 0, MAX_BLOCK_DRAFTS)
 
     def _check_vision(self) -> None:
         self._check_range("max_vision_tokens", 64, MAX_VISION_TOKENS)
