@@ -261,6 +261,17 @@ __device__ inline u32 mask_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+// `__byte_perm` for selectors whose nibbles are all below 8, which the intrinsic would mask first.
+__device__ inline u32 select_bytes(u32 low, u32 high, u32 selectors) {
+  asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selectors) : "r"(low), "r"(high));
+  return selectors;
+}
+
+// Byte `index` of `bytes` times `factor`, which is below 256, plus `base`, in one instruction.
+__device__ inline u32 multiply_add_byte(u32 bytes, int index, u32 factor, u32 base) {
+  return __dp4a(bytes, factor << 8 * index, base);
+}
+
 __device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

@@ -193,6 +193,12 @@ inline uint4 load_matrices_transposed(const void *row) {
 }
 
 inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+inline u32 select_bytes(u32 low, u32 high, u32 selectors) {
+  return __byte_perm(low, high, selectors);
+}
+inline u32 multiply_add_byte(u32 bytes, int index, u32 factor, u32 base) {
+  return (bytes >> 8 * index & 255) * factor + base;
+}
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 // Whoever polls lets the other threads of its warp run.
