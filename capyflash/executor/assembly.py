@@ -81,7 +81,7 @@ class Assembly:
                 self.tower = VisionTower(loader, vision, config.hidden_size)
         self._divide(Arena(0, 0, device), Arena(0, 0, device), Arena(0, 0, device), max_context=0)
 
-    def allocate(self, pages: int, max_context: int) -> None:
+    def allocate(self, pages: int, max_context: int, snapshots: int = 0) -> None:
         max_sequences, counted = self._settings.max_concurrency, self.pools
         self._divide(
             Arena(pages, counted.pages.used, counted.device),
@@ -97,7 +97,9 @@ class Assembly:
         state_dtype = torch.float16 if self._settings.gdn_state_fp16 else torch.float32
         offsets = scratch.take((self._positions, 3), torch.int32) if self._settings.vision else None
         width = self.speculation.round_width
-        self.pools = Pools(pages, states, scratch, table, width, format, state_dtype, offsets)
+        self.pools = Pools(
+            pages, states, scratch, table, width, width, format, state_dtype, offsets
+        )
         self.model.allocate(self.pools)
         if self.drafter:
             self.drafter.allocate(self.pools)

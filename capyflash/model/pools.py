@@ -44,6 +44,8 @@ class Pools:
     table: Tensor
     """int32 `[seq_ids, pages of a full context]`."""
     round_width: int
+    chain_width: int
+    """Stored states have room for a round of this width, though they need none."""
     kv_format: KvFormat
     state_dtype: torch.dtype
     position_offsets: Tensor | None

@@ -19,6 +19,10 @@ RECORD_FLOATS = 2 * HEAD_DIM + 4
 _TORCH_CHUNK = 64
 
 
+def record_floats(device: torch.device) -> int:
+    return RECORD_FLOATS
+
+
 @dataclass(frozen=True)
 class DeltaRule:
     """A layer's small parameters, float32 but for `gates`."""
