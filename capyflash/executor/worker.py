@@ -76,10 +76,14 @@ class Worker:
         self.group.check()
         self.runner.upload.forget()
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Ends both ranks' waits for each other, and lets this rank's work run out."""
         self.group.abort()
+        self.device.synchronize()
+
+    def close(self) -> None:
         try:
-            self.device.synchronize()
+            self.stop()
         finally:
             if hasattr(self, "runner"):
                 self.runner.close()

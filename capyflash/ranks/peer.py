@@ -18,6 +18,7 @@ from capyflash.runtime.paths import with_absolute_paths
 from capyflash.runtime.settings import Settings
 
 PROCESS_NAME = "capyflash-rank1"
+_LEAVING_SECONDS = 1.0
 _ERRORS = {kind.__name__: kind for kind in (errors.ModelError, errors.SettingsError)}
 
 
@@ -41,6 +42,7 @@ class Peer:
             setup = (encoded, list(map(str, devices)), address, theirs)
             self._process = spawn(follow, *setup, name=PROCESS_NAME)
         self.pid = self._process.pid
+        self._leaving_seconds = _LEAVING_SECONDS if devices[1].type == "cuda" else 0
         self._timeout = settings.stall_timeout_seconds
         self.heartbeat = Heartbeat(self._heartbeat_socket, self.pid, self._timeout)
         self.dead = threading.Event()
@@ -69,6 +71,14 @@ class Peer:
 
     def kill(self) -> None:
         self._process.kill()
+
+    def end(self) -> None:
+        """Kills rank 1, unless it exits by itself in a moment. Any thread may call it.
+
+        Where processes share a card, killing one in a kernel can fault the others.
+        """
+        self.dead.wait(self._leaving_seconds)
+        self.kill()
 
     def close(self) -> None:
         self.kill()

@@ -145,6 +145,7 @@ def emulated_gpu():
         ),
         "mem_get_info": lambda device=0: (4 << 30, 4 << 30),
         "max_memory_reserved": lambda device=0: 0,
+        "Event": lambda **kwargs: SimpleNamespace(record=ignore, synchronize=ignore),
         "Stream": lambda *args, **kwargs: stream,
         "current_device": lambda: 0,
         "current_stream": lambda device=0: stream,
