@@ -1,9 +1,10 @@
 """A request ready for the engine, and the listener that turns its tokens into events."""
 
 import time
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -41,6 +42,13 @@ class Task:
     prompt_logprobs: int | None = None
     penalty_window: int | None = None
     token_lists: TokenLists | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A long prompt is pickled several times faster as an array."""
+        return vars(self) | {"prompt": array("I", self.prompt)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, prompt=state["prompt"].tolist())
 
     def reseeded(self, offset: int) -> "Task":
         """The same task with another seed."""

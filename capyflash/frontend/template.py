@@ -65,7 +65,9 @@ class Template:
         if not output:
             problem = "the chat template made an empty prompt; give another with --chat-template"
             raise RequestError(problem, "invalid_prompt", "messages")
-        return self._as_markup(_DISGUISED.sub(_relabel, output))
+        if "\udffe" in output:  # The search is slow on a long chat.
+            output = _DISGUISED.sub(_relabel, output)
+        return self._as_markup(output)
 
     def nearest_effort(self, effort: str) -> str | None:
         """The closest tier that the template knows; of two as close, the higher."""

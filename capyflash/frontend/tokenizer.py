@@ -6,6 +6,7 @@ from typing import Any
 from capyflash.errors import RequestError
 from capyflash.frontend.bpe import Bpe, is_control
 from capyflash.frontend.fields import well_formed
+from capyflash.frontend.token_cache import TokenCache
 
 _FIRST_ESCAPE = 0xD800
 
@@ -17,7 +18,7 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
 
 
-_BYTES = _byte_alphabet()
+BYTE_OF_LETTER = _byte_alphabet()
 
 
 class Tokenizer:
@@ -32,6 +33,7 @@ class Tokenizer:
         self, definition: bytes, config: dict[str, Any], split_pattern: str | None = None
     ) -> None:
         self._bpe = Bpe(definition, split_pattern)
+        self._cache = TokenCache(self._encode_escaped)
         added = {
             int(token): (entry["content"], entry.get("special", False))
             for token, entry in config.get("added_tokens_decoder", {}).items()
@@ -67,20 +69,22 @@ class Tokenizer:
     def encode_markup(self, markup: str) -> list[int]:
         pieces = self._control.split(markup)
         # There is an empty text between each two of a picture's thousands of pads.
-        texts = [self.unescape(text) for text in pieces[::2] if text]
-        encodings = iter(self._bpe.encode(texts))
+        encodings = self._cache.encode([text for text in pieces[::2] if text])
         ids: list[int] = []
         for index, piece in enumerate(pieces):
             if index % 2:
                 ids.append(self.controls[piece])
             elif piece:
-                ids += next(encodings)
+                ids += encodings[piece]
         return ids
+
+    def _encode_escaped(self, texts: list[str]) -> list[list[int]]:
+        return self._bpe.encode([self.unescape(text) for text in texts])
 
     def token_bytes(self, token: int) -> bytes:
         if token in self._added:
             return self._added[token].encode()
-        return bytes(map(_BYTES.__getitem__, self._bpe.spelling(token)))
+        return bytes(map(BYTE_OF_LETTER.__getitem__, self._bpe.spelling(token)))
 
     def decode(self, ids: list[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
