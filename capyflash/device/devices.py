@@ -25,7 +25,7 @@ _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 # The driver sets aside a stack for every thread that the card can hold, and grows it for any kernel
 # that needs more. Its default of 1 KiB takes 105 MiB of an RTX 5070 Ti, and our kernels use none.
 _STACK_BYTES = 128
-_FIRST_CAPABILITY_WITH = {"fp8": (8, 9), "nvfp4": (10, 0)}
+_FIRST_CAPABILITY_WITH = {"nvfp4": (10, 0), "fp8": (8, 9), "int8": (8, 0)}
 
 Replay = Callable[[Hashable, Callable[[], None]], None]
 """Runs work that is the same for every call with this key."""
@@ -50,7 +50,7 @@ class Device:
     transports: tuple[str, ...] = ("gloo",)
     """The ways to join two ranks, best first."""
     fast_precisions: tuple[str, ...] = ()
-    """The formats narrower than BF16 in which it multiplies faster."""
+    """The formats narrower than BF16 in which it multiplies faster, fastest first."""
     short_prefill_tokens = 128
     """Up to so many tokens, a prefill is faster from packed weights."""
     needs_warm_up = has_graphs = False
@@ -118,10 +118,11 @@ class _Gpu(Device):
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
         self._stream = torch.cuda.Stream(device)
-        self.fast_precisions = tuple(
-            name for name, first in _FIRST_CAPABILITY_WITH.items() if capability >= first
-        )
-        if capability == (8, 0) or capability[0] in (9, 10):  # These multiply BF16 at full rate.
+        in_data_centres = capability == (8, 0) or capability[0] in (9, 10)
+        # The chips of GeForce cards run BF16 and FP8 at half rate when they sum in float32.
+        order = ("nvfp4", "fp8", "int8") if in_data_centres else ("nvfp4", "int8", "fp8")
+        self.fast_precisions = tuple(n for n in order if capability >= _FIRST_CAPABILITY_WITH[n])
+        if in_data_centres:
             self.short_prefill_tokens = 256
         self.arithmetic = f"{self.name}, {sm_count(device)} SMs, code for sm_{target}"
 

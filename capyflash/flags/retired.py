@@ -19,7 +19,7 @@ def _ignored(reason: str, switches: str = "", with_values: str = "") -> dict[str
 # fmt: off
 # These flags of ninfer and its forks only tune that engine, so a command line starts without them.
 IGNORED = {
-    **_ignored("long prefill chunks always use the vendor's GEMM", "--prefill-cublas"),
+    **_ignored("--prefill-precision chooses a long prefill's products", "--prefill-cublas"),
     **_ignored(
         "that is always on",
         "--structured-output --unload-endpoints --kv-lease-growth --disk-kv-restore "

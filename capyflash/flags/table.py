@@ -173,8 +173,9 @@ GROUPS = [
         _value("--prefill-chunk", "N", _int,
                "prompt tokens a step, a multiple of 128 (default 1024)"),
         _value("--prefill-precision", "NAME", str,
-               "bf16, or the faster and lossy fp8 and nvfp4; auto is the fastest that the weights "
-               "permit and the card runs (default auto)", choices=get_args(PrefillPrecision)),
+               "bf16, or the faster and lossy int8, fp8 and nvfp4; auto is the fastest that the "
+               "weights permit and the card runs (default auto)",
+               choices=get_args(PrefillPrecision)),
         _switch("--gdn-state-fp16", "keep the recurrent state in 16 bits"),
         _switch("--embedding-host", "keep the embedding in pinned host memory"),
         _switch("--embedding-q4", "cut the embedding to 4 bits at load"),

@@ -1,7 +1,5 @@
 """The feed-forward sublayer of a mixture of experts. A rank holds its share of every expert."""
 
-from torch import Tensor
-
 from capyflash.comm.group import Group, Reduction
 from capyflash.formats.gguf_layouts import STAGE_COLUMNS
 from capyflash.formats.packing import SLAB_COLUMNS
@@ -12,11 +10,14 @@ from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.linear import linear_logits, linear_parts
 from capyflash.ops.norm import sum_parts
+from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
 
 class Experts(Sublayer):
+    reads_unrounded = True
+
     def __init__(self, loader: Loader, block: str, config: TextConfig):
         name, hidden, width = f"{block}/moe", config.hidden_size, config.moe_intermediate_size
         self.count, self.chosen = config.num_experts, config.num_experts_per_tok
@@ -51,20 +52,24 @@ class Experts(Sublayer):
         return ()
 
     @property
+    def banks(self) -> tuple[Weight, ...]:
+        return self.input, self.output
+
+    @property
     def read_bytes(self) -> int:
         banks = self.input.nbytes + self.output.nbytes
         return self.router.nbytes + banks * (self.chosen + 1) // (self.count + 1)
 
     @property
     def bytes_per_token(self) -> int:
-        return (self.chosen + 1) * (2 * self.output.inputs + 4 * self.input.inputs)
+        return (self.chosen + 1) * (3 * self.output.inputs + 4 * self.input.inputs)
 
     def prepare(self, prefill_tokens: int) -> Forward:
         return self._forward
 
-    def _forward(self, x: Tensor, batch: Batch, group: Group) -> Reduction:
+    def _forward(self, x: Activations, batch: Batch, group: Group) -> Reduction:
         if group.mixed:  # Parts follow the card's size, so the ranks exchange whole scores.
-            scores = group.agree(linear_logits(x, self.router))[None]
+            scores = group.agree(linear_logits(unrounded(x), self.router))[None]
         else:
             scores = linear_parts(x, self.router)
         parts = mix_experts(x, scores, self.chosen, self.input, self.output)

@@ -22,20 +22,21 @@ from capyflash.ops.attention import (
 from capyflash.ops.batch import Batch
 from capyflash.ops.delta_net import (
     HEAD_DIM,
-    RECORD_FLOATS,
     TAPS,
     DeltaRule,
     DeltaState,
     commit_state,
     delta_net,
+    record_floats,
 )
-from capyflash.ops.linear import Projection, linear, linear_parts, linear_swiglu
+from capyflash.ops.linear import Projection, linear, linear_parts, rounded_swiglu
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import StackConfig, TextConfig
 
-Forward = Callable[[Tensor, Batch, Group], Reduction]
+Forward = Callable[[Activations, Batch, Group], Reduction]
 
 
 def load_norm(loader: Loader, name: str, config: StackConfig, size: int | None = None) -> Norm:
@@ -49,11 +50,18 @@ class Sublayer:
     norm: Norm
     input: Weight
     output: Weight
+    reads_unrounded = False
+    """Whether its input goes anywhere but into the input projection."""
 
     @property
     def expandable(self) -> tuple[Weight, ...]:
         """The weights that a long prefill unpacks for the vendor's GEMM."""
         return self.input, self.output
+
+    @property
+    def banks(self) -> tuple[Weight, ...]:
+        """The weights that hold experts, and stay packed."""
+        return ()
 
     @property
     def read_bytes(self) -> int:
@@ -81,16 +89,22 @@ class Sublayer:
     def __call__(self, x: Tensor, batch: Batch, group: Group) -> Reduction:
         return self.prepare(0)(x, batch, group)
 
+    def norm_for(self, prefill_tokens: int) -> Norm:
+        """Its norm, which in a long prefill also rounds the tokens for the input projection."""
+        if prefill_tokens <= EXPAND_ABOVE_TOKENS or not (rounding := self.input.rounding):
+            return self.norm
+        return Norm(self.norm.gain, self.norm.eps, rounding, self.reads_unrounded)
+
     def prepare(self, prefill_tokens: int) -> Forward:
         """Expands the weights, if a prefill of this length needs that, once for any calls."""
         input, output = (expanded(weight, prefill_tokens) for weight in (self.input, self.output))
 
-        def forward(x: Tensor, batch: Batch, group: Group) -> Reduction:
+        def forward(x: Activations, batch: Batch, group: Group) -> Reduction:
             return group.all_reduce(linear_parts(self.mix(x, batch, input), output))
 
         return forward
 
-    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Activations:
         """All that comes before the output projection."""
         raise NotImplementedError
 
@@ -108,8 +122,8 @@ class Mlp(Sublayer):
     def bytes_per_token(self) -> int:
         return 3 * self.input.outputs
 
-    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
-        return linear_swiglu(x, input)
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Activations:
+        return rounded_swiglu(x, input, self.output.rounding)
 
 
 class Attention(Sublayer):
@@ -145,13 +159,15 @@ class Attention(Sublayer):
         self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
         self.rotary = replace(self.rotary, offsets=pools.position_offsets)
 
-    def remember(self, x: Tensor, batch: Batch, input: Projection) -> tuple[Tensor, Tensor | None]:
+    def remember(
+        self, x: Activations, batch: Batch, input: Projection
+    ) -> tuple[Tensor, Tensor | None]:
         """Caches the keys and values of `x`; returns its queries and gate."""
         projected = linear(x, input)
         queries = store_kv(projected, self.heads, self.rotary, batch, self.cache)
         return queries, projected[:, -self.heads * self.head_size :] if self.gated else None
 
-    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
         queries, gate = self.remember(x, batch, input)
         return attend(queries, gate, batch, self.cache, self.window, self.causal)
 
@@ -169,6 +185,8 @@ class Attention(Sublayer):
 
 
 class DeltaNet(Sublayer):
+    reads_unrounded = True
+
     def __init__(self, loader: Loader, block: str, config: TextConfig):
         name, hidden, read = f"{block}/gdn", config.hidden_size, loader.checkpoint.tensor
         all_keys, all_values = config.linear_num_key_heads, config.linear_num_value_heads
@@ -204,20 +222,22 @@ class DeltaNet(Sublayer):
         )
 
     def allocate(self, pools: Pools) -> None:
-        heads, width = self.rule.value_heads, pools.round_width
+        heads = self.rule.value_heads
         self.state = DeltaState(
             matrix=pools.states.take((heads, HEAD_DIM, HEAD_DIM), pools.state_dtype),
             history=pools.states.take(
-                (width + TAPS - 1, self.rule.channels), activation_dtype(pools.device)
+                (pools.chain_width + TAPS - 1, self.rule.channels), activation_dtype(pools.device)
             ),
-            records=pools.scratch.take((width, heads, RECORD_FLOATS), torch.float32),
+            records=pools.scratch.take(
+                (pools.round_width, heads, record_floats(pools.device)), torch.float32
+            ),
         )
 
     def commit(self, batch: Batch) -> None:
         commit_state(self.rule, batch, self.state)
 
-    def mix(self, x: Tensor, batch: Batch, input: Projection) -> Tensor:
-        return delta_net(x, linear(x, input), self.rule, batch, self.state)
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
+        return delta_net(unrounded(x), linear(x, input), self.rule, batch, self.state)
 
 
 class ColumnProjection:

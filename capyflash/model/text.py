@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
+from capyflash.device.extension import activation_dtype
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
@@ -16,6 +17,7 @@ from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
@@ -88,6 +90,10 @@ class TextModel:
     def expandable(self) -> list[Weight]:
         return [weight for sublayer in self.sublayers for weight in sublayer.expandable]
 
+    @property
+    def banks(self) -> list[Weight]:
+        return [weight for sublayer in self.sublayers for weight in sublayer.banks]
+
     def allocate(self, pools: Pools) -> None:
         for sublayer in self.sublayers:
             sublayer.allocate(pools)
@@ -104,19 +110,21 @@ class TextModel:
         prefill_tokens = sum(batch.prefill_tokens for _, batch in inputs)
         tap_points = [2 * layer + 2 for layer in tap_layers]
 
-        def finish_sum(lane: Lane, index: int, norm: Norm) -> Tensor:
+        def finish_sum(lane: Lane, index: int, norm: Norm) -> Activations:
             lane.residual, x = lane.pending(lane.residual, norm)
             if index in tap_points:
                 # A round has few tokens, and converts all its taps in one kernel later.
-                lane.taps[index] = lane.residual.to(x.dtype) if prefill_tokens else lane.residual
+                dtype = activation_dtype(lane.residual.device) if prefill_tokens else torch.float32
+                lane.taps[index] = lane.residual.to(dtype)
             return x
 
         for index, sublayer in enumerate(self.sublayers):
-            forward = sublayer.prepare(prefill_tokens)
+            norm, forward = sublayer.norm_for(prefill_tokens), sublayer.prepare(prefill_tokens)
             for lane in lanes:
-                lane.pending = forward(finish_sum(lane, index, sublayer.norm), lane.batch, group)
+                lane.pending = forward(finish_sum(lane, index, norm), lane.batch, group)
             del forward  # Its expanded weights must go before the next sublayer's come.
-        hidden = _join([finish_sum(lane, len(self.sublayers), self.final_norm) for lane in lanes])
+        normed = [finish_sum(lane, len(self.sublayers), self.final_norm) for lane in lanes]
+        hidden = _join([unrounded(x) for x in normed])
         taps = {point: _join([lane.taps.pop(point) for lane in lanes]) for point in {*tap_points}}
         return Features(hidden, [taps[point] for point in tap_points])
 

@@ -1,23 +1,28 @@
 """Prefill in FP8: each token and each row of weights is E4M3 times a scale of its own."""
 
-import functools
-
 import torch
 from torch import Tensor
 
 from capyflash.device.extension import native, stream
 from capyflash.formats.matrix import Format
+from capyflash.ops.rounded import (
+    LEAST_PEAK,
+    MAX_COLUMNS,
+    Activations,
+    RoundedProduct,
+    Rounding,
+    round_tokens,
+)
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
 
 E4M3_MAX = 448
-TINY = 2**-60
 
 
 class Fp8Prefill:
     """Rows stored as FP8 keep their exact values on a GPU; others are rounded once more."""
 
-    name = "fp8"
+    name: Rounding = "fp8"
 
     def __init__(self, weight: Weight):
         self._weight = weight
@@ -26,19 +31,37 @@ class Fp8Prefill:
         for segment in weight.segments:
             if segment.format is Format.FP8 and weight.dense is None:
                 rows = slice(segment.rows.start, segment.rows.stop)
-                self.scales[rows] = weight.factors[rows].clamp(min=TINY)
+                self.scales[rows] = weight.factors[rows].clamp(min=LEAST_PEAK)
+
+    @staticmethod
+    def takes(weight: Weight) -> bool:
+        return weight.inputs <= MAX_COLUMNS
 
     def __call__(self) -> Product:
         if (dense := self._weight.dense) is not None:
             rounded = round_to_fp8(dense)
             return lambda x: vendor_gemm(round_to_fp8(x), rounded)
-        return functools.partial(_multiply, codes=self.codes(), scales=self.scales)
+        return Fp8Product(self.codes(), self.scales)
 
     def codes(self) -> Tensor:
         weight = self._weight
         codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.uint8)
         native.expand_fp8(weight=weight.handle, scales=self.scales, out=codes, stream=stream())
         return codes.view(torch.float8_e4m3fn)
+
+
+class Fp8Product(RoundedProduct):
+    """The vendor's GEMM, which applies the scales itself."""
+
+    def __init__(self, codes: Tensor, scales: Tensor):
+        self._codes, self._scales = codes.T, scales[None]
+
+    def __call__(self, x: Activations) -> Tensor:
+        tokens = round_tokens(x, "fp8")
+        codes, scales = tokens.codes.view(torch.float8_e4m3fn), tokens.factors[:, None]
+        return torch._scaled_mm(
+            codes, self._codes, scales, self._scales, out_dtype=torch.bfloat16, use_fast_accum=True
+        )
 
 
 def round_to_fp8(x: Tensor) -> Tensor:
@@ -48,11 +71,4 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 
 def _row_scales(x: Tensor) -> Tensor:
-    return (torch.linalg.vector_norm(x, torch.inf, dim=1).float() / E4M3_MAX).clamp(min=TINY)
-
-
-def _multiply(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-    tokens, token_scales = x.new_empty(x.shape, dtype=torch.uint8), scales.new_empty(len(x), 1)
-    native.quantise_rows(x=x, out=tokens, scales=token_scales, stream=stream())
-    operands = (tokens.view(torch.float8_e4m3fn), codes.T, token_scales, scales[None])
-    return torch._scaled_mm(*operands, out_dtype=x.dtype, use_fast_accum=True)
+    return (torch.linalg.vector_norm(x, torch.inf, dim=1).float() / E4M3_MAX).clamp(min=LEAST_PEAK)

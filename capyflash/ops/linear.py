@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capyflash.device.extension import activation_dtype, native, sm_count, stream
 from capyflash.formats.packing import COLUMN_UNIT
+from capyflash.ops.rounded import Activations, RoundedProduct, Rounding, unrounded
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
 from capyflash.sizes import ceil_div
@@ -23,8 +24,11 @@ _LEAST_UNITS_PER_PART = 8
 Projection = Weight | Product
 
 
-def linear(x: Tensor, weight: Projection) -> Tensor:
-    """`x @ weight.T` in x's dtype."""
+def linear(x: Activations, weight: Projection) -> Tensor:
+    """`x @ weight.T` as activations."""
+    if isinstance(weight, RoundedProduct):
+        return weight(x)
+    x = unrounded(x)
     if not isinstance(weight, Weight):
         return weight(x)
     if weight.dense is not None:
@@ -32,7 +36,7 @@ def linear(x: Tensor, weight: Projection) -> Tensor:
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs), native.Epilogue.BF16)
 
 
-def linear_parts(x: Tensor, weight: Projection) -> Tensor:
+def linear_parts(x: Activations, weight: Projection) -> Tensor:
     """`[parts, tokens, outputs]` that add up to `x @ weight.T`.
 
     A matrix with few rows cannot fill the GPU, so its columns are cut too, and whichever kernel
@@ -40,6 +44,7 @@ def linear_parts(x: Tensor, weight: Projection) -> Tensor:
     """
     if not isinstance(weight, Weight) or weight.dense is not None:
         return linear(x, weight)[None]
+    x = unrounded(x)
     parts = count_parts(weight.tiles, weight.inputs, sm_count(x.device))
     out = x.new_empty((parts, len(x), weight.outputs), dtype=torch.float32)
     return _gemm(x, weight, out, native.Epilogue.FLOAT, parts)
@@ -59,11 +64,19 @@ def linear_logits(x: Tensor, weight: Weight, out: Tensor | None = None) -> Tenso
     return _gemm(x, weight, out, native.Epilogue.FLOAT)
 
 
-def linear_swiglu(x: Tensor, weight: Projection) -> Tensor:
+def linear_swiglu(x: Activations, weight: Projection) -> Tensor:
     """`silu(gate) * up` of a weight whose gate and up rows are interleaved."""
     if not isinstance(weight, Weight) or weight.dense is not None:
         return swiglu(linear(x, weight))
+    x = unrounded(x)
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs // 2), native.Epilogue.SWIGLU)
+
+
+def rounded_swiglu(x: Activations, weight: Projection, rounding: Rounding | None) -> Activations:
+    """`linear_swiglu`, rounded for the next product where that spares it a pass."""
+    if rounding and isinstance(weight, RoundedProduct):
+        return weight.swiglu(x, rounding)
+    return linear_swiglu(x, weight)
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -1,12 +1,14 @@
 """Residual addition fused with RMSNorm."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.device.extension import native, stream
+from capyflash.ops.rounded import Rounded, Rounding
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,9 @@ class Norm:
 
     gain: Tensor
     eps: float
+    rounding: Rounding | None = None
+    """With this, a GPU's `add_norm` rounds its result for the product that follows."""
+    keeps_unrounded: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.gain.shape, self.gain, self.eps)
@@ -22,8 +27,9 @@ class Norm:
 
 def add_norm(
     parts: Tensor, residual: Tensor | None, norm: Norm, peer: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Returns the new float32 residual, `residual + Σ parts`, and its norm as activations.
+) -> tuple[Tensor, Any]:
+    """Returns the new float32 residual, `residual + Σ parts`, and its norm as activations: a
+    tensor, or `Rounded` if the norm has a rounding.
 
     `parts` is `[parts, tokens, width]`. `peer` is the other rank's BF16 share; the two shares'
     sum is rounded to BF16, as NCCL's is. No argument is overwritten.
@@ -34,7 +40,14 @@ def add_norm(
             total = (total + peer).bfloat16().float()
         total = total if residual is None else residual + total
         return total, norm(total)
-    total, normed = norm_outputs(parts)
+    _, tokens, width = parts.shape
+    total = parts.new_empty((tokens, width), dtype=torch.float32)
+    normed = rounded = None
+    if not norm.rounding or norm.keeps_unrounded:
+        normed = parts.new_empty((tokens, width), dtype=torch.bfloat16)
+    if norm.rounding:
+        rounded = Rounded(norm.rounding, tokens, width, parts)
+        rounded.unrounded = normed
     native.add_norm(
         parts=parts,
         peer=peer,
@@ -43,9 +56,10 @@ def add_norm(
         eps=norm.eps,
         total=total,
         normed=normed,
+        rounded=None if rounded is None else rounded.handle,
         stream=stream(),
     )
-    return total, normed
+    return total, normed if rounded is None else rounded
 
 
 def sum_parts(parts: Tensor) -> Tensor:

@@ -13,18 +13,19 @@ from capyflash.formats.gguf_layouts import LAYOUTS
 from capyflash.formats.gguf_packing import lookup_table, pack_blocks
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.formats.packing import TILE_ROWS, pack, tile_bytes
+from capyflash.ops.rounded import RoundedProduct, Rounding
 from capyflash.sizes import ceil_div
 
 MAX_SEGMENTS = 4
 
-Product = Callable[[Tensor], Tensor]
+Product = Callable[[Tensor], Tensor] | RoundedProduct
 """Takes `x` to `x @ weight.T`."""
 
 
 class LossyPrefill(Protocol):
     """Makes a weight's product for a long prefill, with activations in fewer than 16 bits."""
 
-    name: str
+    name: Rounding
 
     def __call__(self) -> Product: ...
 
@@ -128,6 +129,11 @@ class Weight:
             inputs=self.inputs,
             interleaved=self.interleaved,
         )
+
+    @property
+    def rounding(self) -> Rounding | None:
+        """How a long prefill's kernels want its tokens. The CPU's products round their own."""
+        return self.lossy.name if self.lossy and self._packed else None
 
     @property
     def expanded_bytes(self) -> int:

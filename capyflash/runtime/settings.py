@@ -8,7 +8,7 @@ from capyflash.errors import SettingsError
 
 Spec = Literal["off", "auto", "mtp", "dflash", "dflash2"]
 KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4", "rk8v4", "rk4v4"]
-PrefillPrecision = Literal["auto", "bf16", "fp8", "nvfp4"]
+PrefillPrecision = Literal["auto", "bf16", "int8", "fp8", "nvfp4"]
 Payload = Literal["bf16", "int8"]
 CudaSync = Literal["spin", "blocking", "yield", "auto"]
 

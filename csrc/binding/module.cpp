@@ -7,6 +7,7 @@
 #include "binding/delta_net.h"
 #include "binding/link.h"
 #include "binding/norms.h"
+#include "binding/rounding.h"
 #include "binding/sampling.h"
 #include "binding/weights.h"
 #include "common/device.h"
@@ -37,8 +38,9 @@ void bind_device_calls(py::module_& m) {
 PYBIND11_MODULE(_C, m) {
   bind_device_calls(m);
   bind_products(m);
-  bind_rounding(m);
   bind_experts(m);
+  bind_rounding(m);
+  bind_int8(m);
   bind_norms(m);
   bind_attention(m);
   bind_delta_net(m);

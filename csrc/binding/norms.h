@@ -10,14 +10,17 @@ inline void bind_norms(py::module_& m) {
   bind(
       m, "add_norm",
       [](Tensor parts, OptionalTensor peer, OptionalTensor residual, Tensor gain, float eps,
-         Tensor total, Tensor normed, Stream stream) {
+         Tensor total, OptionalTensor normed, const Rounded* rounded, Stream stream) {
         const Parts terms = parts.parts();
+        normed.check(normed || rounded, "may be None only if the result is rounded");
+        require(!rounded || (rounded->rows == terms.tokens && rounded->columns == terms.width),
+                "add_norm: rounded must have the shape of a part");
         const Shape shape = {terms.tokens, terms.width};
         add_norm(terms, peer.flat<const bf16>(i64(terms.tokens) * terms.width),
                  residual.ptr<const float>(shape), gain.ptr<const float>({terms.width}), eps,
-                 total.ptr<float>(shape), normed.ptr<bf16>(shape), stream);
+                 total.ptr<float>(shape), normed.ptr<bf16>(shape), rounded, stream);
       },
-      "parts", "peer", "residual", "gain", "eps", "total", "normed", "stream");
+      "parts", "peer", "residual", "gain", "eps", "total", "normed", "rounded", "stream");
 
   bind(
       m, "sum_parts",

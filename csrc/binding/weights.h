@@ -6,7 +6,6 @@
 #include "binding/tensor.h"
 #include "experts/experts.h"
 #include "gguf/gguf.h"
-#include "rounding/rounding.h"
 
 namespace capy::binding {
 
@@ -103,61 +102,6 @@ inline void bind_products(py::module_& m) {
         swiglu(both, out.ptr<bf16>({kAny, kAny}), out.elements(), stream);
       },
       "gate_up", "out", "stream");
-}
-
-inline void bind_rounding(py::module_& m) {
-  bind(
-      m, "expand_fp8",
-      [](const AnyWeight& weight, Tensor scales, Tensor out, Stream stream) {
-        const auto divisors = scales.ptr<const float>({weight.rows.outputs});
-        const auto codes = out.ptr<u8>({weight.rows.outputs, weight.rows.inputs});
-        if (has_gguf(weight)) return gguf::expand_fp8(weight, divisors, codes, stream);
-        expand_fp8(weight.rows, divisors, codes, stream);
-      },
-      "weight", "scales", "out", "stream");
-
-  bind(
-      m, "quantise_rows",
-      [](Tensor x, Tensor out, Tensor scales, Stream stream) {
-        const i64 tokens = x.size(0), width = x.size(1);
-        quantise_rows(x.rows<const bf16>({tokens, width}), tokens, width,
-                      out.ptr<u8>({tokens, width}), scales.flat<float>(tokens), stream);
-      },
-      "x", "out", "scales", "stream");
-
-  bind_class(
-      m, "Fp4Rows",
-      [](Tensor codes, Tensor scales, Tensor factors) {
-        const int rows = codes.size(0), columns = 2 * codes.size(1);
-        return Fp4Rows{
-            codes.ptr<u8>({kAny, kAny}),
-            scales.ptr<u8>({i64(ceil_div(rows, kScaleRows)) * kScaleRows * columns / 16}),
-            factors.ptr<float>({rows}), rows, columns};
-      },
-      "codes", "scales", "factors");
-
-  bind(
-      m, "quantise_fp4",
-      [](Tensor x, const Fp4Rows& out, Stream stream) {
-        quantise_fp4(x.rows<const bf16>({out.rows, out.columns}), out, stream);
-      },
-      "x", "out", "stream");
-
-  bind(
-      m, "repack_fp4",
-      [](const AnyWeight& weight, const Fp4Rows& out, Stream stream) {
-        require(out.rows == weight.rows.outputs && out.columns == weight.rows.inputs,
-                "repack_fp4: out must have the weight's shape");
-        repack_fp4(weight.rows, out, stream);
-      },
-      "weight", "out", "stream");
-
-  bind(
-      m, "apply_factors",
-      [](Tensor product, const Fp4Rows& tokens, const Fp4Rows& weight, Stream stream) {
-        apply_factors(product.ptr<bf16>({tokens.rows, weight.rows}), tokens, weight, stream);
-      },
-      "product", "tokens", "weight", "stream");
 }
 
 inline void bind_experts(py::module_& m) {

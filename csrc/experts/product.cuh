@@ -22,14 +22,16 @@ struct Products {
   int tiles, ring_bytes;
 };
 
-template <int kTiles, int kOctets>
+// Multiplies each sum by `factor_of(its row in the bank)`, and then by its gate or through SwiGLU.
+template <int kTiles, int kOctets, class FactorOf>
 __device__ __forceinline__ void write(const Products& op, const int* visits, int tile,
-                                      int bank_tile, const float (&sums)[kTiles][2][kOctets][4]) {
+                                      int bank_tile, FactorOf factor_of,
+                                      const float (&sums)[kTiles][2][kOctets][4]) {
   const int lane = thread_index() % 32;
   float factors[kTiles][2][2];
 #pragma unroll
   for (int i = 0; i < 4 * kTiles; ++i) {
-    factors[i / 4][i / 2 % 2][i % 2] = op.bank.factors[bank_tile * kTileRows + 8 * i + lane / 4];
+    factors[i / 4][i / 2 % 2][i % 2] = factor_of(bank_tile * kTileRows + 8 * i + lane / 4);
   }
 #pragma unroll
   for (int column = 0; column < 2 * kOctets; ++column) {
@@ -111,7 +113,8 @@ __device__ __forceinline__ void multiply(const Products& op, int expert, const i
         [&](int o) { return rows[o]; }, lane, rings + warp * op.ring_bytes, copies[warp], sums);
   });
   if constexpr (Shape::kSharers > 1) gather(sums[0], rings, op.ring_bytes);
-  if (sharer == 0) write(op, visits, tile, bank_tile, sums);
+  const auto factor_of = [&](int row) { return op.bank.factors[row]; };
+  if (sharer == 0) write(op, visits, tile, bank_tile, factor_of, sums);
 }
 
 // Grid: runs of an expert's tiles, groups.

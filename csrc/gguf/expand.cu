@@ -17,12 +17,6 @@ __device__ inline void store(u8* out, float4 x) {
   *reinterpret_cast<u32*>(out) = __nv_fp8x4_e4m3(x).__x;
 }
 
-// Where the first of 16 stored rows belongs.
-__device__ inline int place_of(const Weight& weight, int row) {
-  if (!weight.interleaved) return row;
-  return 2 * row < weight.rows.outputs ? 2 * row : 2 * row - weight.rows.outputs + 16;
-}
-
 // Calls `emit(row, column, four values)` for all that this lane holds of a slab. Each row is
 // divided by its divisor, if there are any.
 template <class Emit>

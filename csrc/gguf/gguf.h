@@ -20,6 +20,12 @@ __host__ __device__ inline int layout_of(const Segment& segment) {
   return int(segment.format) - kPlainFormats;
 }
 
+// Where the first of 16 stored rows belongs.
+__host__ __device__ inline int place_of(const Weight& weight, int row) {
+  if (!weight.interleaved) return row;
+  return 2 * row < weight.rows.outputs ? 2 * row : 2 * row - weight.rows.outputs + 16;
+}
+
 // Calls `body(part, first row, whether it is plain)` for each longest run of segments that one
 // kernel can take.
 template <class Body>

@@ -1,21 +1,17 @@
 // What surrounds the vendor's GEMM in prefill, and the embedding: packed weights as plain rows.
-#include <cuda_fp8.h>
-
 #include "common/launch.cuh"
 #include "linear/formats.cuh"
+#include "rounding/token.cuh"
 
 namespace capy {
 namespace {
 
 constexpr int kWarps = 8;
 
-constexpr float kLargestFp8 = 448;
-
 __device__ inline void store(bf16* out, const Eight& x) { x.store(out); }
 
 __device__ inline void store(u8* out, const Eight& x) {
-  const __nv_fp8x4_e4m3 low(float4{x[0], x[1], x[2], x[3]}), high(float4{x[4], x[5], x[6], x[7]});
-  *reinterpret_cast<uint2*>(out) = {low.__x, high.__x};
+  *reinterpret_cast<uint2*>(out) = to_e4m3(x);
 }
 
 // Calls `emit(row within the tile, column, eight values)` for all that this lane holds of a slab.
@@ -91,29 +87,6 @@ __global__ void __launch_bounds__(128)
               });
 }
 
-__global__ void __launch_bounds__(kWarps * 32)
-    quantise_rows_kernel(Rows<const bf16> x, int width, u8* out, float* scales) {
-  __shared__ float peaks[kWarps];
-  release_and_await();
-  const bf16* row = x[blockIdx.x];
-  float peak = 0x1p-60f;
-#pragma unroll 4
-  for (int column = 8 * threadIdx.x; column < width; column += 8 * kWarps * 32) {
-    const Eight values = Eight::load(row + column);
-    for (const float value : values.v) peak = fmaxf(peak, fabsf(value));
-  }
-  peak = lane_max(peak);
-  if (threadIdx.x % 32 == 0) peaks[threadIdx.x / 32] = peak;
-  __syncthreads();
-  peak = lane_max(peaks[threadIdx.x % kWarps], kWarps);
-  if (threadIdx.x == 0) scales[blockIdx.x] = peak / kLargestFp8;
-  const float inverse = kLargestFp8 / peak;
-#pragma unroll 4
-  for (int column = 8 * threadIdx.x; column < width; column += 8 * kWarps * 32) {
-    store(out + size_t(blockIdx.x) * width + column, Eight::load(row + column) * inverse);
-  }
-}
-
 __global__ void swiglu_kernel(const bf16* gate_up, bf16* out, i64 outputs) {
   release_and_await();
   const i64 first = 8 * (i64(blockIdx.x) * blockDim.x + threadIdx.x);
@@ -133,11 +106,6 @@ void expand(const Weight& weight, Ptr<bf16> out, Stream stream) {
 
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream) {
   launch_expand(weight, scales, out.data, stream);
-}
-
-void quantise_rows(Rows<const bf16> x, int tokens, int width, Ptr<u8> out, Ptr<float> scales,
-                   Stream stream) {
-  launch(quantise_rows_kernel, tokens, kWarps * 32, 0, stream, x, width, out, scales);
 }
 
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,

@@ -37,10 +37,8 @@ size_t tile_bytes(Format format, int slabs);
 void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
           int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
-// To E4M3: row r of the weight divided by `scales[r]`, or each row of x by a scale found for it.
+// To E4M3: row r of the weight divided by `scales[r]`.
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);
-void quantise_rows(Rows<const bf16> x, int tokens, int width, Ptr<u8> out, Ptr<float> scales,
-                   Stream stream);
 void embed(const Weight& weight, Rows<const int> tokens, int sequences, int width, int first_id,
            Ptr<bf16> out, Stream stream);
 void swiglu(Ptr<const bf16> gate_up, Ptr<bf16> out, i64 outputs, Stream stream);

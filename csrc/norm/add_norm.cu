@@ -1,6 +1,7 @@
 #include "common/launch.cuh"
 #include "norm/add_norm.cuh"
 #include "norm/norm.h"
+#include "rounding/token.cuh"
 
 namespace capy {
 namespace {
@@ -14,6 +15,21 @@ __global__ void __launch_bounds__(1024) add_norm_kernel(AddNorm op, const bf16* 
   Eight sum = op.load_parts(token);
   if (peer) sum = add_shares(sum, Eight::load(peer + op.offset(token)));
   op.finish(token, residual + sum, gains);
+}
+
+template <Rounding kRounding>
+__global__ void __launch_bounds__(1024)
+    add_norm_round_kernel(AddNorm op, const bf16* peer, Rounded out) {
+  release_and_await();
+  const int token = blockIdx.x;
+  if (clears_padding(out, token)) return;
+  const Eight residual = op.load_residual(token);
+  Eight sum = op.load_parts(token);
+  if (peer) sum = add_shares(sum, Eight::load(peer + op.offset(token)));
+  const Eight values = op.normalise(token, residual + sum, op.load_gain());
+  if (op.normed && op.active()) values.store(op.normed + op.offset(token));
+  Eight pieces[] = {op.active() ? as_stored(values) : Eight{}};
+  round_token<kRounding>(pieces, token, out);
 }
 
 __global__ void __launch_bounds__(1024) sum_parts_kernel(Parts parts, bf16* out) {
@@ -41,9 +57,14 @@ __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* ba
 }  // namespace
 
 void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<const float> gain,
-              float eps, Ptr<float> total, Ptr<bf16> normed, Stream stream) {
+              float eps, Ptr<float> total, Ptr<bf16> normed, const Rounded* rounded,
+              Stream stream) {
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  launch(add_norm_kernel, parts.tokens, op.threads(), 0, stream, op, peer);
+  if (!rounded) return launch(add_norm_kernel, parts.tokens, op.threads(), 0, stream, op, peer);
+  with_rounding(rounded->rounding, [&]<Rounding kRounding>() {
+    launch(add_norm_round_kernel<kRounding>, rounded->padded_rows(), op.threads(), 0, stream, op,
+           peer, *rounded);
+  });
 }
 
 void sum_parts(Parts parts, Ptr<bf16> out, Stream stream) {

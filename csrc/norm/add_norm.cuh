@@ -31,6 +31,12 @@ struct AddNorm {
 
   // Holds one block-wide barrier; a second call must be fenced from the first by another.
   __device__ void finish(int token, const Eight& sum, const Eight& gains) const {
+    const Eight values = normalise(token, sum, gains);
+    if (active()) values.store(normed + offset(token));
+  }
+
+  // All of `finish` but the store of the result.
+  __device__ Eight normalise(int token, const Eight& sum, const Eight& gains) const {
     __shared__ float warp_squares[32];
     const int lane = threadIdx.x % 32;
     const float squares = lane_sum(active() ? sum.dot(sum) : 0);
@@ -40,7 +46,7 @@ struct AddNorm {
     const float all = lane_sum(lane < blockDim.x / 32 ? warp_squares[lane] : 0);
     // Spelled out, so that every kernel that inlines this rounds alike.
     const float scale = rsqrtf(fmaf(all, __frcp_rn(parts.width), eps));
-    if (active()) (sum * scale * gains).store(normed + offset(token));
+    return sum * scale * gains;
   }
 };
 

@@ -1,18 +1,21 @@
 """--prefill-precision and --tp-ar-payload: what each rounds, and what it must leave alone."""
 
 import logging
-from collections import Counter
 
 import pytest
 import torch
 
+from capyflash.device.devices import Device
+from capyflash.device.extension import kernels
 from capyflash.doctor.kernels import rounding
 from capyflash.doctor.kernels.deviation import error, failures
-from capyflash.doctor.kernels.samples import GPU
-from capyflash.executor.prefill_precision import products_work
+from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
+from capyflash.executor.prefill_precision import products_work, set_prefill_precision
 from capyflash.formats.matrix import Format
+from capyflash.ops.int8 import rotate, round_to_int8
 from capyflash.ops.nvfp4 import round_to_nvfp4
 from capyflash.ops.payload import add_payloads, pack_payload
+from capyflash.weights.recipes import find_recipe, usual_activation_bits
 from tests import tiny_models
 from tests.driver import as_row, generate, setups, start
 
@@ -23,6 +26,12 @@ PROMPT = torch.randint(200, (600,), generator=torch.Generator().manual_seed(0)).
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny_models.write_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="module")
+def experts_model(tmp_path_factory):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return tiny_models.write_qwen(tmp_path_factory.mktemp("experts"), experts=4, **layers)
 
 
 def last_rows(model, lengths, **settings):
@@ -44,6 +53,15 @@ def test_tokens_are_rounded_as_compressed_tensors_rounds_them():
         assert (
             error(ours, fake_quantize(token, scales, zeros, rule, global_scale=divisor)[0]) < 1e-6
         )
+
+
+def test_the_rotation_is_a_hadamard_matrix_that_tames_an_outlier():
+    matrix = rotate(torch.eye(64))
+    assert (matrix.abs() == 1 / 8).all() and (matrix @ matrix.T).equal(torch.eye(64))
+    x = torch.randn(4, 1000, generator=torch.Generator().manual_seed(0))
+    x[:, 7] = 100
+    steps = x.abs().amax(1, keepdim=True) / 127
+    assert error(round_to_int8(x), rotate(x)) < error((x / steps).round() * steps, x) / 5
 
 
 def test_a_payload_is_within_half_a_step():
@@ -68,7 +86,9 @@ def test_nvfp4_operands():
     assert not failures(rounding.nvfp4_operands(288, 4416))
 
 
-@pytest.mark.parametrize(("precision", "most"), [("auto", 0), ("fp8", 0.05), ("nvfp4", 0.15)])
+@pytest.mark.parametrize(
+    ("precision", "most"), [("auto", 0), ("int8", 0.015), ("fp8", 0.05), ("nvfp4", 0.15)]
+)
 def test_the_cpu_rounds_long_prompts_only_when_told_to(model, precision, most):
     exact, rounded = (
         last_rows(model, (128, 300), device="cpu", quantize="nvfp4", prefill_precision=name)
@@ -76,6 +96,40 @@ def test_the_cpu_rounds_long_prompts_only_when_told_to(model, precision, most):
     )
     assert torch.equal(rounded[0], exact[0])
     assert most / 10 <= error(rounded[1], exact[1]) <= most
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox", "gpu-nccl")
+def test_a_hybrid_with_experts_reads_a_prompt_in_eight_bits(experts_model, setup, precision):
+    exact, rounded = (
+        last_rows(experts_model, (600 if setup.get("devices") else 260,), **settings, **setup)[0]
+        for settings in ({}, {"prefill_precision": precision})
+    )
+    assert 0 < error(rounded, exact) < 0.05
+
+
+@gpu
+@emulated
+@pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
+def test_norms_and_swiglu_round_for_their_products(tmp_path, monkeypatch, precision):
+    """Only the mixer's results need a pass of their own, and SwiGLU's after int8's own kernel."""
+    layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    model = tiny_models.write_qwen(tmp_path, linear_num_value_heads=2, **layers)
+    if not products_work(precision, GPU):
+        pytest.skip(f"this GPU has no {precision} products")
+    widths, round_tokens = [], kernels().round_tokens
+    settings = {"quantize": "nvfp4", "prefill_precision": precision, "max_context": 320}
+    monkeypatch.setattr("capyflash.ranks.leader.warm_up_steps", lambda *_: [])
+    with start(model, device=0, prefix_reuse=False, **settings) as core:
+        monkeypatch.setattr(
+            kernels(),
+            "round_tokens",
+            lambda x, **rest: widths.append(x.shape[1]) or round_tokens(x=x, **rest),
+        )
+        got = as_row(generate(core, PROMPT[:260], 1, top_logprobs=core.token_count).logprobs[0])
+    assert widths == [256] * (2 if precision == "int8" else 1)
+    [want] = last_rows(model, (260,), device="cpu", **settings)
+    assert error(got, want) < {"int8": 0.02, "fp8": 0.05, "nvfp4": 0.15}[precision]
 
 
 @setups("cpu-tp2", "gpu-mailbox", "gpu-nccl", emulated=["gpu-mailbox"])
@@ -87,37 +141,72 @@ def test_int8_payloads_touch_long_prompts_only(model, setup):
     assert 0 < error(rounded[1], exact[1]) < 0.01
 
 
-@pytest.mark.parametrize(
-    ("recipe", "asked", "capability", "broken", "expected"),
-    [
-        ("nvfp4", "auto", 12, (), "Nvfp4Prefill"),
-        ("nvfp4", "auto", 9, (), "Fp8Prefill"),
-        ("nvfp4", "auto", 12, ("nvfp4",), "Fp8Prefill"),
-        ("nvfp4", "nvfp4", 9, ("nvfp4", "fp8"), "NoneType"),
-        ("fp8", "auto", 12, (), "Fp8Prefill"),
-        ("groupwise-int", "auto", 12, (), "NoneType"),
-        ("groupwise-int", "fp8", 12, (), "Fp8Prefill"),
-    ],
-)
-def test_the_choice_and_its_fallbacks(
-    emulator, model, monkeypatch, caplog, recipe, asked, capability, broken, expected
-):
+def break_products(monkeypatch, broken):
     from tests.emulator.cublas import STAND_INS, scaled_mm
 
     def faulty(a, b, a_scales, *rest, **options):
-        """A GEMM that expects its 4-bit scales in another order, and has no FP8."""
+        """A GEMM that expects its 4-bit scales in another order, or has no FP8."""
         if a.dtype == torch.float4_e2m1fn_x2 and "nvfp4" in broken:
             a_scales = a_scales.view(torch.uint8).roll(1).view(a_scales.dtype)
-        elif "fp8" in broken:
+        elif a.dtype == torch.float8_e4m3fn and "fp8" in broken:
             raise RuntimeError("not supported")
         return scaled_mm(a, b, a_scales, *rest, **options)
 
     monkeypatch.setitem(STAND_INS, "_scaled_mm", faulty)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (capability, 0))
-    settings = {"quantize": recipe, "prefill_precision": asked, "prefill_chunk": 256}
-    with start(model, device=0, max_context=144, **settings) as core:
-        layers = core._ranks.worker.assembly.model.sublayers
-        kinds = Counter(type(w.lossy).__name__ for layer in layers for w in layer.expandable)
-    assert kinds == {expected: 8}
+    if "int8" in broken:
+        monkeypatch.setattr(kernels(), "int8_gemm", lambda out, **_: out.zero_())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "asked", "capability", "broken", "expected"),
+    [
+        ("nvfp4", "auto", (12, 0), (), "nvfp4"),
+        ("nvfp4", "auto", (9, 0), (), "fp8"),
+        ("nvfp4", "auto", (8, 9), (), "int8"),
+        ("nvfp4", "auto", (8, 6), (), "int8"),
+        ("nvfp4", "auto", (12, 0), ("nvfp4",), "int8"),
+        ("nvfp4", "auto", (12, 0), ("nvfp4", "int8"), "fp8"),
+        ("nvfp4", "nvfp4", (9, 0), ("nvfp4", "fp8", "int8"), None),
+        ("fp8", "auto", (12, 0), (), "int8"),
+        ("groupwise-int", "auto", (12, 0), (), None),
+        ("groupwise-int", "fp8", (12, 0), (), "fp8"),
+        ("groupwise-int", "int8", (9, 0), (), "int8"),
+        ("groupwise-int", "int8", (9, 0), ("int8",), None),
+    ],
+)
+def test_the_choice_and_its_fallbacks(
+    emulator, monkeypatch, caplog, recipe, asked, capability, broken, expected
+):
+    break_products(monkeypatch, broken)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    format = find_recipe(recipe).format_of("text/layers/0/mlp/down")
+    assert chosen_for(format, asked) == expected
     warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
     assert [message.split()[4] for message in warnings] == [*broken]
+
+
+@pytest.mark.parametrize(
+    ("format", "asked", "capability", "for_a_projection", "for_experts"),
+    [
+        (Format.GGUF_Q6_K, "auto", (9, 0), "int8", "int8"),
+        (Format.GGUF_Q2_K, "auto", (9, 0), "int8", "int8"),
+        (Format.NVFP4, "auto", (12, 0), "nvfp4", "int8"),
+        (Format.NVFP4, "auto", (9, 0), "fp8", None),
+        (Format.Q4, "fp8", (12, 0), "fp8", None),
+        (Format.DENSE, "int8", (8, 6), "int8", "int8"),
+    ],
+)
+def test_the_choice_for_gguf_and_for_experts(
+    emulator, monkeypatch, format, asked, capability, for_a_projection, for_experts
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert chosen_for(format, asked) == for_a_projection
+    assert chosen_for(format, asked, as_bank=True) == for_experts
+
+
+def chosen_for(format, asked, as_bank=False):
+    weight = weight_of([random_matrix(format, 32, 256, GPU)], GPU)
+    weight.activation_bits = usual_activation_bits(format)
+    weights, banks = ([], [weight]) if as_bank else ([weight], [])
+    set_prefill_precision(weights, asked, Device(torch.device("cuda", 0), 1, "spin"), banks)
+    return weight.lossy and weight.lossy.name

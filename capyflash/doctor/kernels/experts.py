@@ -17,6 +17,7 @@ from capyflash.doctor.kernels.samples import (
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.experts import mix_experts
+from capyflash.ops.int8 import Int8Prefill
 from capyflash.ops.norm import sum_parts
 from capyflash.ops.weight import Weight
 
@@ -44,6 +45,29 @@ def mixture(
     few = mixed(GPU, 40)
     yield near("a round", few, want[:, :40], 4e-3)
     yield same("three tokens alone", mixed(GPU, 3), few[:, :3])
+
+
+def int8_mixture(
+    format: Format, experts: int, chosen: int, hidden: int, width: int
+) -> Iterator[Deviation]:
+    crowd = max(8 * experts // chosen, MAX_ROUND_TOKENS) + 3
+    banks = [_bank(format, experts, *shape) for shape in ((2 * width, hidden), (hidden, width))]
+    x, scores = normal(crowd, hidden, scale=1 / 16), normal(1, crowd, experts + 1)
+    scores[0, :, 1] += 2  # Groups are then full, half empty and nearly empty.
+
+    def mixed(device: torch.device, tokens: int) -> Tensor:
+        gate_up, down = (bank[device.type] for bank in banks)
+        own = scores[:, :tokens].to(device)
+        return mix_experts(activations(x[:tokens], device), own, chosen, gate_up, down)
+
+    exact, few = mixed(CPU, crowd), mixed(GPU, 3)
+    for weight in (weight for bank in banks for weight in bank.values()):
+        weight.lossy = Int8Prefill(weight)
+    got = mixed(GPU, crowd)
+    # The GPU stores SwiGLU's results in BF16, which moves some of them to a neighbouring code.
+    yield near("experts", got, mixed(CPU, crowd), 8e-3)
+    yield near("experts, against no rounding", got, exact, 0.03)
+    yield same("a round", mixed(GPU, 3), few)
 
 
 def _bank(format: Format, experts: int, rows: int, columns: int) -> dict[str, Weight]:

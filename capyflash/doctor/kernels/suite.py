@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import get_args
 
 import torch
 
@@ -21,6 +22,7 @@ from capyflash.doctor.kernels.deviation import Deviation, failures
 from capyflash.executor.prefill_precision import products_work
 from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.formats.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
+from capyflash.ops.rounded import Rounding
 
 Comparison = Callable[[], Iterator[Deviation]]
 _FP4_SHAPES = ((160, 576), (5120, 8704))
@@ -40,6 +42,20 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "SwiGLU, embedding": _for_each(PLAIN_FORMATS, linear.swiglu_and_embedding, 96, 288),
     "gguf products": _for_each(GGUF_FORMATS, linear.products, 41, 512),
     "gguf SwiGLU, embedding": _for_each(GGUF_FORMATS, linear.swiglu_and_embedding, 96, 512),
+    "rounded tokens": {
+        f"{name}, {width} wide": partial(rounding.rounded_tokens, name, width)
+        for width in (576, 17408)
+        for name in get_args(Rounding)
+    },
+    "int8 weights": _for_each((*PLAIN_FORMATS, *GGUF_FORMATS), rounding.int8_weights, 48, 512),
+    "int8 prefill": {
+        str(shape): partial(rounding.int8_prefill, *shape)
+        for shape in ((137, 96, 400), (1000, 5120, 3072), (1024, 8448, 1024))
+    },
+    "int8 experts": {
+        "q4": partial(experts.int8_mixture, Format.Q4, 3, 1, 64, 32),
+        "gguf_q4_k, 32 experts": partial(experts.int8_mixture, Format.GGUF_Q4_K, 32, 8, 512, 256),
+    },
     "FP8 prefill": {
         **_for_each((*PLAIN_FORMATS, Format.GGUF_Q4_K), rounding.fp8_prefill, 96, 512),
         "fp8, at the 27B's longest sum": partial(rounding.fp8_prefill, Format.FP8, 512, 17408),

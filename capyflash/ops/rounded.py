@@ -1,0 +1,97 @@
+"""The operands of a GPU's products in 8 or 4 bits, and the rounding of tokens into them.
+
+Where it can, the kernel that makes a product's input rounds it too: see `Norm.rounding` and
+`round_swiglu`. The torch versions are in `int8.py`, `fp8.py` and `nvfp4.py`.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from capyflash.device.extension import native, stream
+from capyflash.formats.packing import SLAB_COLUMNS
+from capyflash.sizes import round_up
+
+Rounding = Literal["int8", "fp8", "nvfp4"]
+
+MAX_COLUMNS = 32768
+LEAST_PEAK = 2**-60
+"""It stands in for the largest value of a row of zeros, so that no factor is zero."""
+_FP4_GROUP, _FP4_SCALE_ROWS = 16, 128
+
+
+class Rounded:
+    """Room for `[rows, columns]` as codes, with a float32 factor for each row.
+
+    - `int8` codes are rotated, and lie as `Rounded::int8_chunk` says in `csrc/rounding/`.
+    - `fp8` codes are E4M3, in plain rows.
+    - `nvfp4` codes are E2M1 in plain rows, the even column in the low four bits. Each 16 share an
+      E4M3 scale, at `[rows / 128, groups / 4, row % 32, row / 32 % 4, group % 4]`, zero-padded.
+    """
+
+    group_scales: Tensor | None = None
+    unrounded: Tensor | None = None
+    """The same tokens in BF16, if their maker was asked for those too."""
+
+    def __init__(self, rounding: Rounding, rows: int, columns: int, beside: Tensor):
+        """It is allocated on the device of `beside`."""
+        self.rounding, self.rows, self.columns = rounding, rows, columns
+        row_bytes = columns
+        if rounding == "int8":
+            row_bytes = round_up(columns, SLAB_COLUMNS)
+        elif rounding == "nvfp4":
+            row_bytes = columns // 2
+            groups = round_up(rows, _FP4_SCALE_ROWS) * columns // _FP4_GROUP
+            self.group_scales = beside.new_empty(groups, dtype=torch.uint8)
+        self.codes = beside.new_empty((rows, row_bytes), dtype=torch.uint8)
+        self.factors = beside.new_empty(rows, dtype=torch.float32)
+        self.handle = native.Rounded(
+            rounding=rounding,
+            codes=self.codes,
+            group_scales=self.group_scales,
+            factors=self.factors,
+            columns=columns,
+        )
+
+    def __len__(self) -> int:
+        return self.rows
+
+
+Activations = Tensor | Rounded
+
+
+class RoundedProduct:
+    """A GPU's product with a rounded copy of a weight. It rounds tokens that are still BF16."""
+
+    def __call__(self, x: Activations) -> Tensor:
+        """`x @ weight.T` in BF16."""
+        raise NotImplementedError
+
+    def swiglu(self, x: Activations, rounding: Rounding) -> Rounded:
+        """`linear_swiglu`, rounded for the next product."""
+        return round_swiglu(self(x), rounding)
+
+
+def unrounded(x: Activations) -> Tensor:
+    values = x.unrounded if isinstance(x, Rounded) else x
+    assert values is not None
+    return values
+
+
+def round_tokens(x: Activations, rounding: Rounding) -> Rounded:
+    if isinstance(x, Rounded) and x.rounding == rounding:
+        return x
+    x = unrounded(x)
+    out = Rounded(rounding, x.shape[0], x.shape[1], x)
+    native.round_tokens(x=x, out=out.handle, stream=stream())
+    return out
+
+
+def round_swiglu(
+    gate_up: Tensor, rounding: Rounding, factors: "native.Factors | None" = None
+) -> Rounded:
+    """`round_tokens(swiglu(gate_up))` in one kernel, which first applies any `factors`."""
+    out = Rounded(rounding, gate_up.shape[0], gate_up.shape[1] // 2, gate_up)
+    native.round_swiglu(gate_up=gate_up, factors=factors, out=out.handle, stream=stream())
+    return out
