@@ -1,6 +1,7 @@
 """Softmax attention over a paged cache."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
 from capyflash.formats.kv_cache import KvFormat, round_trip
-from capyflash.ops.batch import Batch, Span
+from capyflash.ops.batch import Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.sizes import ceil_div
 
@@ -24,6 +25,7 @@ _PREFILL_BLOCK_ROWS = 128
 _PREFILL_BLOCK_OVERHEAD_TILES = 6
 SPLIT_PREFILL_TOKENS = 2048
 """A prefill's tokens times its splits stays under this, which bounds the partial results."""
+_PREFILL_RESULTS_PER_HEAD = 2 * SPLIT_PREFILL_TOKENS
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,8 @@ class Rotary:
 def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache: KvCache) -> Tensor:
     """Writes the batch's keys and values to the cache and returns its queries, for `attend` only.
 
-    The columns of `qkv` start with all queries, all keys, all values.
+    The columns of `qkv` start with all queries, all keys, all values. A tree's column is stored at
+    its span's start plus its index, until `keep_paths` moves it.
     """
     queries = qkv.new_empty(len(qkv), query_heads, cache.head_dim)
     if qkv.is_cuda:
@@ -116,6 +119,8 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
             offsets=rotary.offsets,
             spans=batch.spans,
             width=batch.width,
+            prefill=batch.is_prefill,
+            skipped=batch.skipped,
             cache=cache.handle,
             queries=queries,
             stream=stream(),
@@ -128,7 +133,7 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
         )
         if rotary.query_norm and rotary.key_norm:
             q, k = rotary.query_norm(q), rotary.key_norm(k)
-        rotated = _rope(torch.cat((q, k), dim=1), span, rotary)
+        rotated = _rope(torch.cat((q, k), dim=1), span, _depths(batch, rows), rotary)
         queries[rows] = rotated[:, :query_heads]
         k = round_trip(rotated[:, query_heads:], cache.format.key, rotate=True)
         v = round_trip(v, cache.format.value, cache.format.rotate_values)
@@ -136,13 +141,33 @@ def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache:
     return queries
 
 
-def _rope(x: Tensor, span: Span, rotary: Rotary) -> Tensor:
-    half, stop = len(rotary.frequencies), span.start + span.count
-    positions = torch.arange(span.start, stop)[:, None]
+def keep_paths(batch: Batch, caches: Sequence[KvCache]) -> None:
+    """Moves the path that each span's previous round kept of its tree to where a chain would be.
+
+    On the GPU a product must run between this and `attend`, which reads old keys early.
+    """
+    if batch.spans.is_cuda:
+        handles = [cache.handle for cache in caches]
+        native.keep_paths(spans=batch.spans, caches=handles, stream=stream())
+        return
+    for span in (Span(*values) for values in batch.spans.tolist()):
+        if span.skipped:
+            first, columns = span.start - span.commit, kept_columns(span)
+            for cache in caches:
+                tree = cache.read(span.seq_id, first, first + columns[-1] + 1)
+                cache.write(span.seq_id, first, tree[columns])
+
+
+def _depths(batch: Batch, rows: slice) -> Tensor:
+    if batch.skipped is None:
+        return torch.arange(rows.stop - rows.start)
+    return torch.tensor([len(path) - 1 for path in batch.paths(rows)])
+
+
+def _rope(x: Tensor, span: Span, depths: Tensor, rotary: Rotary) -> Tensor:
+    half, positions = len(rotary.frequencies), span.start + depths[:, None]
     if rotary.offsets is not None:
-        positions = (
-            positions + rotary.offsets[span.seq_id, span.start : stop, torch.arange(half) % 3]
-        )
+        positions = positions + rotary.offsets[span.seq_id, positions, torch.arange(half) % 3]
     angles = positions[:, None] * rotary.frequencies
     cos, sin = rotary.scale * angles.cos(), rotary.scale * angles.sin()
     low, high, rest = x.tensor_split((half, 2 * half), dim=-1)
@@ -160,29 +185,30 @@ def attend(
     """`softmax(q kᵀ / sqrt(head_dim)) v * sigmoid(gate)`, as `[tokens, heads * head_dim]`.
 
     A query sees the keys up to its own, or if not causal up to its span's last, that are less
-    than `window` behind it. Padding gives zeros. In a round on the GPU, a token's result has the
-    same bits whatever the batch and its width.
+    than `window` behind it. Of a tree it sees only its own path. Padding gives zeros.
+
+    In a round on the GPU, a token's result has the bits of plain decoding along its path, whatever
+    the batch and its width.
     """
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
-        if not batch.is_prefill:
-            splits = decode_splits(cache, queries.device)
-        else:
-            sms = sm_count(queries.device)
-            splits = _prefill_splits(tokens, batch.start, heads, cache.heads, sms)
-        partials = queries.new_empty((tokens, heads, splits, head_dim), dtype=torch.float32)
+        splits = _divide(batch, heads, cache, queries.device)
+        log_sums = queries.new_empty((splits.spans, splits.results), dtype=torch.float32)
         out = queries.new_empty(tokens, heads * head_dim)
         native.attend(
             queries=queries,
             gate=gate,
             spans=batch.spans,
             width=batch.width,
+            prefill=batch.is_prefill,
+            skipped=batch.skipped,
             cache=cache.handle,
             window=window or 0,
             causal=causal,
-            prefill=batch.is_prefill,
-            partials=partials,
-            log_sums=partials.new_empty(tokens, heads, splits),
+            splits=splits.count,
+            blocks=splits.blocks,
+            partials=queries.new_empty(*log_sums.shape, head_dim),
+            log_sums=log_sums,
             out=out,
             stream=stream(),
         )
@@ -191,14 +217,48 @@ def attend(
     for span, rows in batch:
         first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.count
         k, v = cache.read(span.seq_id, first, stop).permute(1, 2, 0, 3)[:, None]
-        mask = None
-        if span.count > 1:
-            behind = torch.arange(span.start, stop)[:, None] - torch.arange(first, stop)
-            mask = (behind >= (0 if causal else -span.count)) & (behind < (window or stop))
+        history = span.start - first
+        mask = _visible(batch, rows, history, window, causal) if span.count > 1 else None
         q = queries[rows].transpose(0, 1)[None]
         attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
         out[rows] = attended[0].transpose(0, 1)
     return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
+
+
+def _visible(batch: Batch, rows: slice, history: int, window: int | None, causal: bool) -> Tensor:
+    """Whether each of a span's tokens sees each of `history` earlier keys and the span's own."""
+    depths = _depths(batch, rows)
+    behind = depths[:, None] - torch.cat((torch.arange(-history, 0), depths))
+    mask = behind >= (0 if causal else -len(depths))
+    if batch.skipped is not None:
+        mask[:, history:] = False
+        for column, path in enumerate(batch.paths(rows)):
+            mask[column, history:][path] = True
+    return mask & (behind < window) if window else mask
+
+
+@dataclass(frozen=True)
+class _Splits:
+    """The `Splits` of `csrc/attention/attention.h`."""
+
+    spans: int
+    results: int
+    count: int = 0
+    blocks: int = 0
+
+
+def _divide(batch: Batch, heads: int, cache: KvCache, device: torch.device) -> _Splits:
+    pairs = batch.width * heads
+    if batch.kind is Kind.SHORT_PREFILL:
+        room = _PREFILL_RESULTS_PER_HEAD * heads
+        blocks = min(sm_count(device), room // _PREFILL_BLOCK_ROWS)
+        results = max(pairs, blocks * _PREFILL_BLOCK_ROWS)
+        return _Splits(min(batch.sequences, room // results), results, blocks=blocks)
+    if batch.kind is Kind.ROUND:
+        count = decode_splits(cache, device)
+    else:
+        count = _prefill_splits(batch.width, batch.start, heads, cache.heads, sm_count(device))
+    return _Splits(batch.sequences, pairs * count, count)
 
 
 def decode_splits(cache: KvCache, device: torch.device) -> int:

@@ -5,79 +5,211 @@
 namespace capy {
 namespace {
 
-constexpr int kMergeThreads = 256;
+constexpr int kPrefillThreads = 256;
+// A round's merge gives each pair several sets of a head's lanes, called ways.
+constexpr int kSplitWays = 8, kTailWays = 4, kWays = kSplitWays + kTailWays;
 
-// Block: a head's lanes, ways that divide its splits among them, (token, head) pairs.
-__global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const __grid_constant__ Attend op, int count, Rows<const bf16> gate, bf16* out) {
-  __shared__ Eight sums[kMergeThreads];
-  __shared__ float totals[kMergeThreads];
-  release_next_kernel();
-  const HeadLanes lanes;
-  const int size = op.cache.head_dim, own_pair = blockIdx.x * blockDim.z + threadIdx.z;
-  const int pair = min(own_pair, count - 1), row = pair / op.heads, token = row % op.width;
-  const size_t index = pair;
-  const Span span = op.spans[row / op.width];
-  const int earliest = op.first_visible(span, token) / kTileTokens,
-            first_split = earliest % op.splits;
-  const int tiles =
-      token < span.count ? op.last_visible(span, token) / kTileTokens + 1 - earliest : 0;
-  const auto has_keys = [&](int s) {
-    return s < op.splits && s - first_split + (s < first_split) * op.splits < tiles;
-  };
-  await_previous_kernel();
+template <class Element>
+__device__ __forceinline__ Eight unpack(uint4 pairs) {
+  if constexpr (std::is_same_v<Element, bf16>) return Eight::unpack(pairs);
+  const u32 words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
+  return Eight::of([&](int i) {
+    const __half2 pair = bits_as<__half2>(words[i / 2]);
+    return i % 2 ? __high2float(pair) : __low2float(pair);
+  });
+}
 
-  const float* log_sums = op.log_sums + index * op.splits;
-  const Eight gates =
-      gate.data ? Eight::load(gate[row] + pair % op.heads * size + 8 * lanes.index) : Eight{};
-  float peak = -INFINITY;
-  for (int s = lanes.index; s < op.splits; s += lanes.count)
-    peak = fmaxf(peak, has_keys(s) ? log_sums[s] : -INFINITY);
-  Eight sum = {};
-  float total = 0;
-  for (int first = threadIdx.y; first < op.splits; first += 8 * blockDim.y) {
-    Eight partials[8] = {};  // all in flight before the first is used
-    float logs[8];
+// A lane's part of a weighted sum of vectors. The weights are relative to 2^peak.
+struct WeightedSum {
+  Eight sum;
+  float peak, total;
+
+  __device__ static WeightedSum empty() { return {{}, -INFINITY, 0}; }
+
+  // Adds each `vector(i)` with the weight 2^logs[i]. One without weight may hold anything.
+  template <int kCount, class Vector>
+  __device__ __forceinline__ void add(const float (&logs)[kCount], Vector vector) {
+    float top = peak;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int s = first + i * blockDim.y;
-      logs[i] = has_keys(s) ? log_sums[s] : -INFINITY;
-      if (has_keys(s))
-        partials[i] = Eight::load(op.partials + (index * op.splits + s) * size + 8 * lanes.index);
-    }
-    peak = lanes.max(peak, size);
+    for (float log : logs) top = fmaxf(top, log);
+    if (top == -INFINITY) return;
+    const float fade = fast_exp2(peak - top);
+    sum = sum * fade, total *= fade, peak = top;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       if (logs[i] == -INFINITY) continue;
-      const float weight = fast_exp2(logs[i] - peak);
-      sum = sum + partials[i] * weight, total += weight;
+      const float weight = fast_exp2(logs[i] - top);
+      sum = sum + vector(i) * weight, total += weight;
     }
   }
-  if (blockDim.y > 1) {
-    const int own = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
-    sums[own] = sum, totals[own] = total;
-    __syncthreads();
-    if (threadIdx.y) return;
-    for (int way = 1; way < blockDim.y; ++way)
-      sum = sum + sums[own + way * blockDim.x], total += totals[own + way * blockDim.x];
+};
+
+// The merge of one (token, query head) pair, as one of the head's lanes sees it.
+template <class Element>
+struct Merge {
+  const Attend& op;
+  const int row, head;
+  const Token token{op.batch, row};
+  const HeadLanes lanes{};
+
+  // Takes the splits `first`, `first + step` and so on. It awaits the kernel that writes them.
+  __device__ __forceinline__ WeightedSum of_splits(int first, int step) const {
+    constexpr int kAtOnce = 6;
+    const int splits = op.splits_of(token.span);
+    const int first_key = op.first_visible(token.span, token.depth()),
+              last_key = op.last_in_splits(token.span, token.depth());
+    const int earliest = first_key / kTileTokens, first_split = earliest % splits;
+    const int tiles =
+        token.is_padding() || last_key < first_key ? 0 : last_key / kTileTokens + 1 - earliest;
+    const i64 result = op.result_index(token.sequence, token.column, head, splits);
+    const float* log_sums = op.splits.log_sums + result;
+    const uint4* partials =
+        reinterpret_cast<const uint4*>(op.splits.partials) + result * lanes.count + lanes.index;
+    await_previous_kernel();
+
+    WeightedSum merged = WeightedSum::empty();
+    for (; first < splits; first += kAtOnce * step) {
+      uint4 means[kAtOnce];  // All are in flight before the first is used.
+      float logs[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int s = first + i * step;
+        const bool has_keys = s < splits && s - first_split + (s < first_split) * splits < tiles;
+        logs[i] = has_keys ? log_sums[s] : -INFINITY;
+        means[i] = has_keys ? partials[s * lanes.count] : uint4{};
+      }
+      merged.add(logs, [&](int i) { return unpack<Element>(means[i]); });
+    }
+    return merged;
   }
-  sum = sum * (total ? __fdividef(1, total) : 0);
-  if (op.cache.rotate_values) sum = lanes.hadamard(sum);
-  if (gate.data) sum = Eight::of([&](int i) { return sum[i] * sigmoid(gates[i]); });
-  if (own_pair < count) sum.store(out + index * size + 8 * lanes.index);
+
+  // Takes this way's share of the token's last keys. The kernel before this one released it only
+  // after the queries and the cache were written, so there is nothing to await.
+  template <int kHeadDim>
+  __device__ __forceinline__ WeightedSum of_tail(int way) const {
+    constexpr bool kPacked = std::is_same_v<Element, __half>;
+    constexpr int kEach = kTailKeys / kTailWays;
+    WeightedSum merged = WeightedSum::empty();
+    if (token.is_padding()) return merged;
+    const int first_key = op.first_visible(token.span, token.depth()),
+              own_last = op.last_visible(token.span, token.depth()) - way * kEach;
+    const u8* tiles[kEach];
+    int rows[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int slot = token.slot_of(max(first_key, own_last - i));
+      tiles[i] = tile_holding(op.cache, token.span.seq_id, head / op.group(), slot);
+      rows[i] = slot % kTileTokens;
+    }
+    const u32* pairs = query_pairs(op.queries + i64(row * op.heads + head) * kHeadDim, lanes);
+    const uint4 query = {pairs[0], pairs[4], pairs[8], pairs[12]};
+    const auto decode = [&](Codec codec, int offset, uint4(&chunks)[kEach]) {
+      with_codec<kPacked>(codec, [&]<Codec kCodec>() {
+#pragma unroll
+        for (int i = 0; i < kEach; ++i)
+          chunks[i] = decode_chunk<kCodec, kHeadDim>(tiles[i] + offset, rows[i], lanes.index);
+      });
+    };
+    uint4 keys[kEach], values[kEach];
+    decode(op.cache.key, 0, keys), decode(op.cache.value, op.cache.key_bytes, values);
+    float logs[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const float score = lanes.sum(unpack<Element>(query).dot(unpack<Element>(keys[i])), kHeadDim);
+      logs[i] = own_last - i < first_key ? -INFINITY : score * score_scale<kHeadDim>();
+    }
+    merged.add(logs, [&](int i) { return unpack<Element>(values[i]); });
+    return merged;
+  }
+
+  __device__ __forceinline__ uint4 load_gate(Rows<const bf16> gate) const {
+    if (!gate.data) return {};
+    return reinterpret_cast<const uint4*>(gate[row])[head * lanes.count + lanes.index];
+  }
+
+  __device__ __forceinline__ void finish(Eight sum, float total, bool gated, uint4 gate,
+                                         bf16* out) const {
+    sum = sum * (total ? __fdividef(1, total) : 0);
+    if (op.cache.rotate_values) sum = lanes.hadamard(sum);
+    if (gated && total) {
+      const Eight gates = Eight::unpack(gate);
+      sum = Eight::of([&](int i) { return sum[i] * sigmoid(gates[i]); });
+    }
+    sum.store(out + 8 * (i64(row * op.heads + head) * lanes.count + lanes.index));
+  }
+};
+
+// Grid: query heads, rows. Block: a head's lanes, ways.
+template <int kHeadDim, bool kPacked>
+__global__ void __launch_bounds__(kHeadDim / 8 * kWays)
+    merge_round_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
+  __shared__ WeightedSum ways[kWays][kHeadDim / 8];
+  release_next_kernel();
+  const Merge<ElementOf<kPacked>> merge{op, int(blockIdx.y), int(blockIdx.x)};
+  const int way = threadIdx.y, lane = threadIdx.x;
+  const uint4 gates = way ? uint4{} : merge.load_gate(gate);
+  ways[way][lane] = way < kSplitWays ? merge.of_splits(way, kSplitWays)
+                                     : merge.template of_tail<kHeadDim>(way - kSplitWays);
+  __syncthreads();
+  if (way) return;
+  float peak = -INFINITY, total = 0;
+  Eight sum = {};
+#pragma unroll
+  for (const auto& other : ways) peak = fmaxf(peak, other[lane].peak);
+#pragma unroll
+  for (const auto& other : ways) {
+    const float fade = other[lane].total ? fast_exp2(other[lane].peak - peak) : 0;
+    sum = sum + other[lane].sum * fade, total += other[lane].total * fade;
+  }
+  merge.finish(sum, total, gate.data, gates, out);
+}
+
+// Block: a head's lanes, pairs.
+template <bool kPacked>
+__global__ void __launch_bounds__(kPrefillThreads)
+    merge_prefill_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
+  release_next_kernel();
+  const int pair = blockIdx.x * blockDim.y + threadIdx.y;
+  if (pair >= op.batch.width * op.heads) return;
+  const Merge<ElementOf<kPacked>> merge{op, pair / op.heads, pair % op.heads};
+  const int own_span = merge.token.sequence - op.first_span;
+  if (own_span < 0 || own_span >= op.spans) return await_previous_kernel();
+  const uint4 gates = merge.load_gate(gate);
+  const WeightedSum merged = merge.of_splits(0, 1);
+  merge.finish(merged.sum, merged.total, gate.data, gates, out);
+}
+
+void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
+  with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
+    constexpr int kLanes = kHeadDim / 8, kPairs = kPrefillThreads / kLanes;
+    if (op.batch.prefill) {
+      launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
+             dim3(kLanes, kPairs), 0, stream, op, gate, out);
+    } else {
+      launch(merge_round_kernel<kHeadDim, kPacked>, dim3(op.heads, op.batch.rows()),
+             dim3(kLanes, kWays), 0, stream, op, gate, out);
+    }
+  });
 }
 
 }  // namespace
 
-void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Ptr<const Span> spans,
-            int sequences, int width, const KvCache& cache, int window, bool causal, bool prefill,
-            int splits, Ptr<float> partials, Ptr<float> log_sums, Ptr<bf16> out, Stream stream) {
-  const Attend op{queries, heads,  spans,  sequences, width,   cache,
-                  window,  causal, splits, partials,  log_sums};
-  (prefill ? attend_prefill : attend_round)(op, stream);
-  const int lanes = cache.head_dim / 8, ways = prefill ? 1 : 8, count = sequences * width * heads;
-  const dim3 block(lanes, ways, kMergeThreads / lanes / ways);
-  launch(merge_kernel, ceil_div(count, block.z), block, 0, stream, op, count, gate, out);
+void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
+            const KvCache& cache, int window, bool causal, const Splits& splits, Ptr<bf16> out,
+            Stream stream) {
+  require(causal || !batch.skipped, "attend: a tree must be causal");
+  require(batch.prefill ? splits.spans_at_once > 0
+                        : splits.count && splits.spans_at_once == batch.sequences,
+          "attend: the partial results hold too few spans");
+  require(splits.span_results >= std::max(batch.width * heads * std::max(splits.count, 1),
+                                          splits.blocks * kPrefillRows),
+          "attend: the partial results hold too few splits");
+  for (int first = 0; first < batch.sequences; first += splits.spans_at_once) {
+    const int spans = std::min(splits.spans_at_once, batch.sequences - first);
+    const Attend op{queries, heads, batch, cache, window, causal, splits, first, spans};
+    (batch.prefill ? attend_prefill : attend_round)(op, stream);
+    merge(op, gate, out, stream);
+  }
 }
 
 }  // namespace capy

@@ -4,34 +4,64 @@
 // them. Split s of S takes the tiles s mod S: which keys meet in a sum, and in what order, then
 // depends on their positions alone, and a tile that is wholly masked changes no bit. A second
 // kernel merges the splits.
+//
+// In a round, the keys on a token's path through a tree are not yet in their places. So the splits
+// leave out every token's last `kTailKeys` keys, tree or not, and the merge fetches those one by
+// one.
 #pragma once
 
+#include <algorithm>
+
+#include "attention/batch.cuh"
 #include "attention/codecs.cuh"
 
 namespace capy {
 
+constexpr int kTailKeys = kMostTreeColumns;
+constexpr int kPrefillRows = 128;
+
 struct Attend {
   const bf16* queries;
   int heads;
-  const Span* spans;
-  int sequences, width;
+  Batch batch;
   KvCache cache;
   int window;
   bool causal;
-  int splits;
-  float *partials, *log_sums;
+  Splits splits;
+  int first_span, spans;  // those that this launch takes
 
-  int rows() const { return width * heads / cache.heads; }
-  // (split, KV head), blocks of rows from the last to the first, sequences.
+  __host__ __device__ int group() const { return heads / cache.heads; }
+
+  __host__ __device__ int blocks_per_split(int tokens, int block_rows) const {
+    return cache.heads * ceil_div(tokens * group(), block_rows);
+  }
+
   dim3 grid(int block_rows) const {
-    return dim3(splits * cache.heads, ceil_div(rows(), block_rows), sequences);
+    const int blocks = blocks_per_split(batch.width, block_rows);
+    return dim3(splits.count ? splits.count * blocks : std::max(splits.blocks, blocks), spans);
   }
 
-  __device__ int first_visible(const Span& span, int token) const {
-    return window ? max(0, span.start + token - window + 1) : 0;
+  // A span that chooses fills the GPU once, as long as each split gets two tiles.
+  __device__ int splits_of(const Span& span) const {
+    if (splits.count) return splits.count;
+    const int keys = span.start + span.count - first_visible(span, 0);
+    const int fitting = splits.blocks / blocks_per_split(max(span.count, 1), kPrefillRows);
+    return max(1, min(fitting, ceil_div(keys, 2 * kTileTokens)));
   }
-  __device__ int last_visible(const Span& span, int token) const {
-    return span.start + (causal ? token : span.count - 1);
+
+  // The index of the result of a pair's first split.
+  __device__ int result_index(int sequence, int column, int head, int split_count) const {
+    return (sequence - first_span) * splits.span_results + (column * heads + head) * split_count;
+  }
+
+  __device__ int first_visible(const Span& span, int depth) const {
+    return window ? max(0, span.start + depth - window + 1) : 0;
+  }
+  __device__ int last_visible(const Span& span, int depth) const {
+    return span.start + (causal ? depth : span.count - 1);
+  }
+  __device__ int last_in_splits(const Span& span, int depth) const {
+    return last_visible(span, depth) - (batch.prefill ? 0 : kTailKeys);
   }
 };
 
@@ -51,44 +81,68 @@ void with_cache_shape(const KvCache& cache, Body body) {
   of_size.template operator()<256>();
 }
 
+// The type of queries, of decoded keys and values, and of the splits' results.
+template <bool kPacked>
+using ElementOf = std::conditional_t<kPacked, __half, bf16>;
+
 // A (token, query head) pair. These stay in shared memory, as registers are scarce.
 struct Row {
   int first_key, last_key;  // empty for padding
-  int index;                // among all pairs; negative past the round's width
+  int result;               // negative for padding
 };
 
-// This block's rows and tiles. It takes one tile a turn.
+// This block's rows and tiles. It takes one tile a turn. Along the grid's x axis the KV head
+// changes fastest, then the split, and then the rows, whose last and longest go first.
 struct Share {
+  int sequence;
   Span span;
-  int split, kv_head, first_row, first_tile, turns;
+  int splits, split, kv_head, first_row, first_tile, turns;
 
   __device__ Share(const Attend& op, int block_rows)
-      : span(op.spans[blockIdx.z]),
-        split(blockIdx.x / op.cache.heads),
-        kv_head(blockIdx.x % op.cache.heads),
-        first_row((gridDim.y - 1 - blockIdx.y) * block_rows) {
-    const int group = op.heads / op.cache.heads, first_token = first_row / group;
-    const int last_token = min((first_row + block_rows - 1) / group, span.count - 1);
-    const int earliest = op.first_visible(span, first_token) / kTileTokens;
-    first_tile = earliest + (split + op.splits - earliest % op.splits) % op.splits;
-    const int later = op.last_visible(span, last_token) / kTileTokens - first_tile;
-    turns = first_token > last_token || later < 0 ? 0 : later / op.splits + 1;
+      : sequence(op.first_span + blockIdx.y),
+        span(op.batch.spans[sequence]),
+        splits(op.splits_of(span)),
+        split(blockIdx.x / op.cache.heads % splits),
+        kv_head(blockIdx.x % op.cache.heads) {
+    const int group = op.group(), row_blocks = ceil_div(span.count * group, block_rows);
+    first_row = (row_blocks - 1 - int(blockIdx.x / op.cache.heads / splits)) * block_rows;
+    // A column's depth lies between 0 and its index.
+    const int least_depth = op.batch.skipped ? 0 : first_row / group;
+    const int most_depth = min((first_row + block_rows - 1) / group, span.count - 1);
+    const int earliest = op.first_visible(span, least_depth) / kTileTokens;
+    first_tile = earliest + (split + splits - earliest % splits) % splits;
+    const int later = op.last_in_splits(span, most_depth) - first_tile * kTileTokens;
+    turns = first_row < 0 || later < 0 ? 0 : later / kTileTokens / splits + 1;
   }
 
   // The merge knows which splits are empty. One block must still await, to keep the chain whole.
-  __device__ bool idle() const { return !turns && split; }
+  __device__ bool idle() const { return !turns && (blockIdx.x || blockIdx.y); }
 
   __device__ void describe(const Attend& op, Row* rows, int count) const {
-    const int group = op.heads / op.cache.heads;
+    const int group = op.group();
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
-      const int row = first_row + i, token = row / group;
-      const int index = (blockIdx.z * op.width + token) * op.heads + kv_head * group + row % group;
-      const bool real = token < span.count && turns;
-      rows[i] = {op.first_visible(span, token), real ? op.last_visible(span, token) : -1,
-                 token < op.width ? index : -1};
+      const int column = (first_row + i) / group, head = kv_head * group + (first_row + i) % group;
+      rows[i] = {0, -1, -1};
+      if (!turns || column >= span.count) continue;
+      const int depth = depth_of(column, skipped_at(op.batch, sequence * op.batch.width + column));
+      rows[i] = {op.first_visible(span, depth), op.last_in_splits(span, depth),
+                 op.result_index(sequence, column, head, splits) + split};
     }
   }
+
+  // The query of the block's row `i`.
+  __device__ const bf16* query(const Attend& op, int i) const {
+    const int group = op.group(), row = first_row + i;
+    const int token = first_row_of(op.batch, sequence) + row / group;
+    return op.queries + i64(token * op.heads + kv_head * group + row % group) * op.cache.head_dim;
+  }
 };
+
+// What turns the product of a query and a key into the base-2 logarithm of the key's weight.
+template <int kHeadDim>
+__device__ inline float score_scale() {
+  return 1.4426950f * rsqrtf(kHeadDim);
+}
 
 // The running softmax of one row, in base 2. Each of the lanes that hold it sums its own keys.
 struct Softmax {
@@ -97,7 +151,7 @@ struct Softmax {
   // Turns `score(0)`.. into weights, in place; returns what earlier output must be multiplied by.
   template <int kHeadDim, int kLanes, class Score>
   __device__ __forceinline__ float advance(Score score) {
-    const float scale = 1.4426950f * rsqrtf(kHeadDim);
+    const float scale = score_scale<kHeadDim>();
     float top = -INFINITY;
 #pragma unroll
     for (int i = 0; i < kTileTokens / kLanes; ++i) top = fmaxf(top, score(i));

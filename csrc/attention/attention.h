@@ -1,6 +1,8 @@
 // Contracts are in `ops/attention.py`.
 #pragma once
 
+#include <vector>
+
 #include "common/views.h"
 
 namespace capy {
@@ -22,14 +24,37 @@ struct KvCache {
   __host__ __device__ bool packed() const { return key != Codec::kBf16; }
 };
 
+// The `Batch` of `ops/batch.py`.
+struct Batch {
+  const Span* spans;
+  int sequences, width;
+  bool prefill;
+  const int* skipped;  // null if every span is a chain
+
+  int rows() const { return prefill ? width : sequences * width; }
+};
+
 // Queries leave in the attention kernel's own order and type: FP16 if the cache is packed.
 void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
-              int frequency_count, float rope_scale, Rows<const int> offsets, Ptr<const Span> spans,
-              int sequences, int width, const KvCache& cache, Ptr<bf16> queries, Stream stream);
+              int frequency_count, float rope_scale, Rows<const int> offsets, const Batch& batch,
+              const KvCache& cache, Ptr<bf16> queries, Stream stream);
 
-void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Ptr<const Span> spans,
-            int sequences, int width, const KvCache& cache, int window, bool causal, bool prefill,
-            int splits, Ptr<float> partials, Ptr<float> log_sums, Ptr<bf16> out, Stream stream);
+void keep_paths(Ptr<const Span> spans, int sequences, const std::vector<KvCache>& caches,
+                Stream stream);
+
+// How a span's keys are divided among blocks, and where each split leaves its result.
+struct Splits {
+  int count;   // If it is 0, each span chooses its own count...
+  int blocks;  // ...so as to take at most this many blocks.
+  // The buffers serve this many spans at a time, with this many results for each.
+  int spans_at_once, span_results;
+  bf16* partials;  // of the queries' type
+  float* log_sums;
+};
+
+void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
+            const KvCache& cache, int window, bool causal, const Splits& splits, Ptr<bf16> out,
+            Stream stream);
 
 }  // namespace capy

@@ -30,6 +30,9 @@ struct Plane {
   __host__ __device__ constexpr int code_bytes() const {
     return kTileTokens * head_dim * bits() / 8;
   }
+  __host__ __device__ constexpr int scale_bytes() const {
+    return codec == Codec::kBf16 ? 0 : codec == Codec::kFp4 ? 1 : 2;
+  }
 };
 
 __device__ inline int page_of(const KvCache& cache, int seq_id, int tile) {
@@ -41,6 +44,12 @@ __device__ inline u8* tile_address(const KvCache& cache, int seq_id, int page, i
   u8* start = cache.table.data ? cache.memory[page]
                                : cache.memory[seq_id] + size_t(page) * cache.heads * 2 * bytes;
   return start + (2 * head + tile % 2) * bytes;
+}
+
+// The tile that holds a sequence's token number `slot`.
+__device__ inline u8* tile_holding(const KvCache& cache, int seq_id, int head, int slot) {
+  const int tile = slot / kTileTokens;
+  return tile_address(cache, seq_id, page_of(cache, seq_id, tile), head, tile);
 }
 
 // The Lloyd-Max levels, as bytes.

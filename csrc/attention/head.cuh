@@ -30,4 +30,12 @@ struct HeadLanes {
   }
 };
 
+// A lane's four pairs of a query lie at this place and at 4, 8 and 12 words on. That transposes the
+// pairs of each four lanes, so that a 16-byte load gives one MMA lane its operands.
+template <class Element>
+__device__ inline auto* query_pairs(Element* query, const HeadLanes& lanes) {
+  using Word = std::conditional_t<std::is_const_v<Element>, const u32, u32>;
+  return reinterpret_cast<Word*>(query) + lanes.index / 4 * 16 + lanes.index % 4;
+}
+
 }  // namespace capy

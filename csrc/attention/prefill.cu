@@ -8,7 +8,7 @@
 namespace capy {
 namespace {
 
-constexpr int kWarps = 8, kRows = 16 * kWarps;
+constexpr int kRows = kPrefillRows, kWarps = kRows / 16;
 
 // Puts each turn's tile, as swizzled 16-bit keys and then values, in one of the first two buffers.
 template <int kHeadDim, bool kPacked>
@@ -70,7 +70,7 @@ struct Tiles {
 template <int kHeadDim, bool kPacked>
 __global__ void __launch_bounds__(32 * kWarps, 1)
     attend_prefill_kernel(const __grid_constant__ Attend op) {
-  using Element = std::conditional_t<kPacked, __half, bf16>;
+  using Element = ElementOf<kPacked>;
   constexpr int kRowBytes = 2 * kHeadDim, kOutChunks = kHeadDim / 8;
   extern __shared__ __align__(128) u8 shared[];
   __shared__ TileQueue queue;
@@ -90,9 +90,8 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const bool real = row_of(r).last_key >= 0;
-    const uint4* source =
-        reinterpret_cast<const uint4*>(op.queries + i64(row_of(r).index) * kHeadDim) +
-        threadIdx.x % 4;
+    const bf16* query = share.query(op, threadIdx.x / 32 * 16 + 8 * r + threadIdx.x % 32 / 4);
+    const uint4* source = reinterpret_cast<const uint4*>(query) + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
       const uint4 pairs = real ? source[4 * i] : uint4{};
@@ -105,6 +104,10 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   float out[kOutChunks][4] = {};
   for (int turn = 0; turn < share.turns; ++turn) {
     tiles.acquire(turn);
+    if (rows[thread_index() / 32 * 16].result < 0) {  // A warp of padding only helps to decode.
+      tiles.release(turn);
+      continue;
+    }
     const int lane = thread_index() % 32, first_row = u32(turn) % 2 * 2 * kTileTokens;
     const SwizzledRows keys(shared, kRowBytes, first_row + lane % 8, lane / 8);
 
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
       }
     }
 
-    const int start = (share.first_tile + turn * op.splits) * kTileTokens;
+    const int start = queue.first_key(turn);
     const Row both[2] = {row_of(0), row_of(1)};
     if (start < both[1].first_key ||
         start + kTileTokens - 1 > min(both[0].last_key, both[1].last_key)) {
@@ -160,15 +163,15 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float total = lane_sum(softmax[r].sum, 4);
-    if (row_of(r).index < 0) continue;
-    const size_t index = size_t(row_of(r).index) * op.splits + share.split;
-    if (threadIdx.x % 4 == 0) op.log_sums[index] = softmax[r].log_of(total);
+    const i64 result = row_of(r).result;
+    if (result < 0) continue;
+    if (threadIdx.x % 4 == 0) op.splits.log_sums[result] = softmax[r].log_of(total);
     if (!total) continue;
-    float2* partial = reinterpret_cast<float2*>(op.partials + index * kHeadDim) + threadIdx.x % 4;
+    u32* partial = reinterpret_cast<u32*>(op.splits.partials + result * kHeadDim) + threadIdx.x % 4;
     const float inverse = __fdividef(1, total);
 #pragma unroll
     for (int c = 0; c < kOutChunks; ++c)
-      partial[4 * c] = {out[c][2 * r] * inverse, out[c][2 * r + 1] * inverse};
+      partial[4 * c] = pack_pair<Element>(out[c][2 * r] * inverse, out[c][2 * r + 1] * inverse);
   }
 }
 

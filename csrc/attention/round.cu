@@ -13,7 +13,7 @@ constexpr int kWarpColumns = 64, kRowLanes = 8;
 
 template <int kHeadDim, bool kPacked, int kOctets>
 struct Round {
-  using Element = std::conditional_t<kPacked, __half, bf16>;
+  using Element = ElementOf<kPacked>;
   static constexpr int kWarps = kHeadDim / kWarpColumns, kRows = 8 * kOctets;
   static constexpr int kRowsAtOnce = 32 * kWarps / kRowLanes,
                        kPasses = ceil_div(kRows, kRowsAtOnce);
@@ -35,12 +35,12 @@ struct Round {
   float out[kOctets][4][4] = {};
   Softmax softmax[kPasses];
 
-  __device__ __forceinline__ void load_queries() {
+  __device__ __forceinline__ void load_queries(const Share& share) {
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       const Row row = shared.rows[8 * o + g];
-      const uint2* source = reinterpret_cast<const uint2*>(op.queries + i64(row.index) * kHeadDim) +
-                            16 * warp + t / 2 * 8 + t % 2;
+      const uint2* source =
+          reinterpret_cast<const uint2*>(share.query(op, 8 * o + g)) + 16 * warp + t / 2 * 8 + t % 2;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
         queries[o][pair] = row.last_key >= 0 ? source[2 * pair] : uint2{};
@@ -142,14 +142,14 @@ struct Round {
     }
   }
 
-  __device__ __forceinline__ void finish(int split) {
+  __device__ __forceinline__ void finish() {
     __syncthreads();
     each_row([&](int row, int part, Softmax& state) {
       const float total = lane_sum(state.sum, kRowLanes);
       if (part) return;
       shared.factors[row] = total ? __fdividef(1, total) : 0;
-      const int index = shared.rows[row].index;
-      if (index >= 0) op.log_sums[size_t(index) * op.splits + split] = state.log_of(total);
+      const int result = shared.rows[row].result;
+      if (result >= 0) op.splits.log_sums[result] = state.log_of(total);
     });
     __syncthreads();
 #pragma unroll
@@ -157,10 +157,9 @@ struct Round {
       const int o = i / 2, r = i % 2, row = 8 * o + 2 * t + r;
       const float inverse = shared.factors[row];
       if (!inverse) continue;
-      const size_t index = size_t(shared.rows[row].index) * op.splits + split;
-      Eight::of([&](int c) {
-        return out[o][c / 2][c % 2 * 2 + r] * inverse;
-      }).store(op.partials + index * kHeadDim + kWarpColumns * warp + 8 * g);
+      const Eight mean = Eight::of([&](int c) { return out[o][c / 2][c % 2 * 2 + r] * inverse; });
+      bf16* partial = op.splits.partials + size_t(shared.rows[row].result) * kHeadDim;
+      reinterpret_cast<uint4*>(partial + kWarpColumns * warp)[g] = mean.pack<Element>();
     }
   }
 };
@@ -176,7 +175,7 @@ __global__ void __launch_bounds__(32 * Round::kWarps)
   shared.queue.start(op, share, stages);
 
   Round round{op, shared};
-  round.load_queries();
+  round.load_queries(share);
   for (int turn = 0; turn < share.turns; ++turn) {
     const u8* tile = shared.queue.await(op, stages, turn);
     uint4 values[8];
@@ -184,11 +183,11 @@ __global__ void __launch_bounds__(32 * Round::kWarps)
     round.load_values(tile + op.cache.key_bytes, values);
     __syncthreads();
     shared.queue.recycle(op, stages, turn);
-    round.weigh((share.first_tile + turn * op.splits) * kTileTokens);
+    round.weigh((share.first_tile + turn * share.splits) * kTileTokens);
     __syncthreads();
     round.accumulate(values);
   }
-  round.finish(share.split);
+  round.finish();
 }
 
 template <class Round>
@@ -200,10 +199,11 @@ void launch_round(const Attend& op, Stream stream) {
 }  // namespace
 
 void attend_round(const Attend& op, Stream stream) {
+  const int rows = op.batch.width * op.group();
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
-    if (op.rows() <= 8) return launch_round<Round<kHeadDim, kPacked, 1>>(op, stream);
+    if (rows <= 8) return launch_round<Round<kHeadDim, kPacked, 1>>(op, stream);
     if constexpr (kHeadDim == 256) {  // the 27B's rounds of four and of eight tokens
-      if (op.rows() <= 24) return launch_round<Round<kHeadDim, kPacked, 3>>(op, stream);
+      if (rows <= 24) return launch_round<Round<kHeadDim, kPacked, 3>>(op, stream);
       launch_round<Round<kHeadDim, kPacked, 6>>(op, stream);
     } else {
       launch_round<Round<kHeadDim, kPacked, 4>>(op, stream);

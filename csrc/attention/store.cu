@@ -1,4 +1,5 @@
 // Head norms, RoPE and rotation; then keys and values go to the cache and queries to a buffer.
+#include "attention/batch.cuh"
 #include "attention/codecs.cuh"
 #include "common/launch.cuh"
 
@@ -16,7 +17,7 @@ struct Store {
   int frequency_count;
   float rope_scale;
   Rows<const int> offsets;
-  const Span* spans;
+  Batch batch;
   KvCache cache;
   bf16* queries;
 };
@@ -36,17 +37,19 @@ __device__ Eight rope(const HeadLanes& lanes, const Eight& x, const Eight& frequ
   });
 }
 
-// Grid: tokens of a sequence, sequences, groups of heads.
+// Grid: rows, groups of heads.
 __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__ Store op) {
   release_next_kernel();
   const HeadLanes lanes;
   const KvCache& cache = op.cache;
-  const int head = blockIdx.z * blockDim.y + threadIdx.y, size = cache.head_dim;
+  const int head = blockIdx.y * blockDim.y + threadIdx.y, size = cache.head_dim;
   const bool is_query = head < op.query_heads, is_value = head >= op.query_heads + cache.heads;
-  const Span span = op.spans[blockIdx.y];
-  const int token = blockIdx.y * gridDim.x + blockIdx.x, position = span.start + blockIdx.x;
-  const bool active = head < op.query_heads + 2 * cache.heads && blockIdx.x < span.count;
-  const int tile = position / kTileTokens, page = active ? page_of(cache, span.seq_id, tile) : 0;
+  const int row = blockIdx.x;
+  const Token token(op.batch, row);
+  const Span& span = token.span;
+  const int slot = span.start + token.column, position = span.start + token.depth();
+  const bool active = head < op.query_heads + 2 * cache.heads && !token.is_padding();
+  const int tile = slot / kTileTokens, page = active ? page_of(cache, span.seq_id, tile) : 0;
   const float* gain = is_query ? op.query_gain : op.key_gain;
   const Eight gains = gain ? Eight::load(gain + 8 * lanes.index) : Eight{};
   const int half_lanes = op.frequency_count / 8;
@@ -58,7 +61,7 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   await_previous_kernel();
   if (!active) return;
 
-  Eight x = Eight::load(op.qkv[token] + head * size + 8 * lanes.index);
+  Eight x = Eight::load(op.qkv[row] + head * size + 8 * lanes.index);
   if (!is_value) {
     if (gain) x = x * rsqrtf(lanes.sum(x.dot(x), size) / size + op.eps) * gains;
     x = rope(lanes, x, frequencies, half_lanes, positions) *
@@ -67,37 +70,34 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   if (is_value ? cache.rotate_values : cache.packed()) x = lanes.hadamard(x);
 
   if (is_query) {
-    // Four lanes transpose their pairs, so that a 16-byte load gives one MMA lane its operands.
     const uint4 pairs = cache.packed() ? x.pack<__half>() : x.pack<bf16>();
-    u32* out = reinterpret_cast<u32*>(op.queries + (size_t(token) * op.query_heads + head) * size);
-    out += lanes.index / 4 * 16 + lanes.index % 4;
+    u32* out = query_pairs(op.queries + (size_t(row) * op.query_heads + head) * size, lanes);
     out[0] = pairs.x, out[4] = pairs.y, out[8] = pairs.z, out[12] = pairs.w;
     return;
   }
   u8* address = tile_address(cache, span.seq_id, page, (head - op.query_heads) % cache.heads, tile);
   encode_row({is_value ? cache.value : cache.key, size}, lanes, x,
-             address + is_value * cache.key_bytes, position % kTileTokens);
+             address + is_value * cache.key_bytes, slot % kTileTokens);
 }
 
 }  // namespace
 
 int plane_bytes(Codec codec, int head_dim) {
   const Plane plane{codec, head_dim};
-  const int scale_bytes = codec == Codec::kBf16 ? 0 : codec == Codec::kFp4 ? 1 : 2;
-  return plane.code_bytes() + kTileTokens * head_dim / plane.group() * scale_bytes;
+  return plane.code_bytes() + kTileTokens * head_dim / plane.group() * plane.scale_bytes();
 }
 
 void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
-              int frequency_count, float rope_scale, Rows<const int> offsets, Ptr<const Span> spans,
-              int sequences, int width, const KvCache& cache, Ptr<bf16> queries, Stream stream) {
+              int frequency_count, float rope_scale, Rows<const int> offsets, const Batch& batch,
+              const KvCache& cache, Ptr<bf16> queries, Stream stream) {
   require(frequency_count > 0 && frequency_count % 8 == 0,
           "store_kv: frequencies must come in eights");
   const dim3 block(cache.head_dim / 8, kThreads * 8 / cache.head_dim);
-  const dim3 grid(width, sequences, ceil_div(query_heads + 2 * cache.heads, block.y));
+  const dim3 grid(batch.rows(), ceil_div(query_heads + 2 * cache.heads, block.y));
   launch(store_kernel, grid, block, 0, stream,
          Store{qkv, query_heads, query_gain, key_gain, eps, frequencies, frequency_count,
-               rope_scale, offsets, spans, cache, queries});
+               rope_scale, offsets, batch, cache, queries});
 }
 
 }  // namespace capy

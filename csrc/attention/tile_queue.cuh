@@ -13,14 +13,16 @@ class TileQueue {
   __device__ void start(const Attend& op, const Share& share, u8* stages) {
     if (threadIdx.x == 0) {
       seq_id_ = share.span.seq_id, head_ = share.kv_head;
-      first_tile_ = share.first_tile, turns_ = share.turns;
+      first_tile_ = share.first_tile, splits_ = share.splits, turns_ = share.turns;
       for (CopyBarrier& barrier : barriers_) barrier.init();
     }
     __syncthreads();
     if (fetches()) look_up(op, 0);
-    // Tiles before the span were written before the projection that precedes us.
-    const int second_tile = share.first_tile + (share.turns > 1) * op.splits;
-    const bool early = (second_tile + 1) * kTileTokens <= share.span.start;
+    // Tiles before the span were written before the projection that precedes this kernel, unless
+    // another span of the same prefill wrote them.
+    const int second_tile = share.first_tile + (share.turns > 1) * share.splits;
+    const bool early = (second_tile + 1) * kTileTokens <= share.span.start &&
+                       !(op.batch.prefill && op.batch.sequences > 1);
     if (!early) await_previous_kernel();
     if (fetches()) {
       fence_global_for_copies();
@@ -43,13 +45,15 @@ class TileQueue {
     copy(op, stages, turn + 2);
   }
 
+  __device__ int first_key(int turn) const { return (first_tile_ + turn * splits_) * kTileTokens; }
+
  private:
   __device__ static bool fetches() { return thread_index() >= blockDim.x - 32; }
 
   // Looks up 32 turns' pages at once, since one look-up would cost the block a third of a turn.
   __device__ void look_up(const Attend& op, int first_turn) {
     const int lane = thread_index() % 32, turn = first_turn + lane;
-    const int tile = first_tile_ + turn * op.splits;
+    const int tile = first_tile_ + turn * splits_;
     addresses_[lane] = nullptr;
     if (turn < turns_)
       addresses_[lane] =
@@ -67,7 +71,7 @@ class TileQueue {
 
   CopyBarrier barriers_[2];
   const u8* addresses_[32];
-  int seq_id_, head_, first_tile_, turns_;
+  int seq_id_, head_, first_tile_, splits_, turns_;
 };
 
 }  // namespace capy

@@ -6,6 +6,13 @@
 
 namespace capy::binding {
 
+inline Batch batch_of(const Tensor& spans, int width, bool prefill, const OptionalTensor& skipped) {
+  const i64 sequences = spans.size(0);
+  skipped.check(!skipped || !prefill, "is for rounds only");
+  return {spans_of(spans), int(sequences), width, prefill,
+          skipped.ptr<const int>({sequences, width})};
+}
+
 inline void bind_attention(py::module_& m) {
   py::enum_<Codec>(m, "Codec", py::module_local())
       .value("BF16", Codec::kBf16)
@@ -41,36 +48,51 @@ inline void bind_attention(py::module_& m) {
       m, "store_kv",
       [](Tensor qkv, OptionalTensor query_gain, OptionalTensor key_gain, float eps,
          Tensor frequencies, float rope_scale, OptionalTensor offsets, Tensor spans, int width,
-         const KvCache& cache, Tensor queries, Stream stream) {
-        const i64 sequences = spans.size(0), heads = queries.size(1), size = cache.head_dim;
+         bool prefill, OptionalTensor skipped, const KvCache& cache, Tensor queries,
+         Stream stream) {
+        const Batch batch = batch_of(spans, width, prefill, skipped);
+        const i64 heads = queries.size(1), size = cache.head_dim;
         qkv.check(qkv.size(1) >= (heads + 2 * cache.heads) * size, "has too few columns");
         frequencies.check(2 * frequencies.size(0) <= size, "has more pairs than a head");
-        store_kv(qkv.rows<const bf16>({sequences * width, kAny}), heads,
+        store_kv(qkv.rows<const bf16>({batch.rows(), kAny}), heads,
                  query_gain.ptr<const float>({size}), key_gain.ptr<const float>({size}), eps,
                  frequencies.ptr<const float>({kAny}), frequencies.size(0), rope_scale,
-                 offsets.rows<const int>({kAny, kAny, 3}), spans_of(spans), sequences, width, cache,
-                 queries.ptr<bf16>({sequences * width, heads, size}), stream);
+                 offsets.rows<const int>({kAny, kAny, 3}), batch, cache,
+                 queries.ptr<bf16>({batch.rows(), heads, size}), stream);
       },
       "qkv", "query_gain", "key_gain", "eps", "frequencies", "rope_scale", "offsets", "spans",
-      "width", "cache", "queries", "stream");
+      "width", "prefill", "skipped", "cache", "queries", "stream");
+
+  bind(
+      m, "keep_paths",
+      [](Tensor spans, py::list caches, Stream stream) {
+        std::vector<KvCache> all;
+        for (const py::handle cache : caches) all.push_back(cache.cast<KvCache>());
+        keep_paths(spans_of(spans), spans.size(0), all, stream);
+      },
+      "spans", "caches", "stream");
 
   bind(
       m, "attend",
-      [](Tensor queries, OptionalTensor gate, Tensor spans, int width, const KvCache& cache,
-         int window, bool causal, bool prefill, Tensor partials, Tensor log_sums, Tensor out,
-         Stream stream) {
-        const i64 sequences = spans.size(0), tokens = sequences * width, heads = queries.size(1);
-        const i64 size = cache.head_dim, splits = partials.size(2);
+      [](Tensor queries, OptionalTensor gate, Tensor spans, int width, bool prefill,
+         OptionalTensor skipped, const KvCache& cache, int window, bool causal, int splits,
+         int blocks, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
+        const Batch batch = batch_of(spans, width, prefill, skipped);
+        const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
+        const int at_once = partials.size(0), results = partials.size(1);
         queries.check(heads % cache.heads == 0, "must have whole groups of heads");
+        const Splits divided{splits,
+                             blocks,
+                             at_once,
+                             results,
+                             partials.ptr<bf16>({at_once, results, size}),
+                             log_sums.ptr<float>({at_once, results})};
         attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
-               gate.rows<const bf16>({tokens, heads * size}), spans_of(spans), sequences, width,
-               cache, window, causal, prefill, splits,
-               partials.ptr<float>({tokens, heads, splits, size}),
-               log_sums.ptr<float>({tokens, heads, splits}), out.ptr<bf16>({tokens, heads * size}),
-               stream);
+               gate.rows<const bf16>({tokens, heads * size}), batch, cache, window, causal, divided,
+               out.ptr<bf16>({tokens, heads * size}), stream);
       },
-      "queries", "gate", "spans", "width", "cache", "window", "causal", "prefill", "partials",
-      "log_sums", "out", "stream");
+      "queries", "gate", "spans", "width", "prefill", "skipped", "cache", "window", "causal",
+      "splits", "blocks", "partials", "log_sums", "out", "stream");
 }
 
 }  // namespace capy::binding

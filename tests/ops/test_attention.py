@@ -1,11 +1,19 @@
+import random
+
 import pytest
 import torch
 
-from capyflash.doctor.kernels.attention import Layer, prefill_then_rounds, window_in_a_ring
+from capyflash.doctor.kernels.attention import (
+    Layer,
+    prefill_then_rounds,
+    random_tree,
+    window_in_a_ring,
+)
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import CPU, GPU, activations, batch_of, normal
 from capyflash.formats.kv_cache import KV_FORMATS, Codec, round_trip
 from capyflash.ops import attention
+from capyflash.ops.batch import path_to
 
 SHAPES = {
     "whole": (24, 4, 256),
@@ -57,6 +65,91 @@ def test_rounds_are_batch_invariant(format):
     singly = torch.cat([layer(qkv[16 + i, None], [(1, 2100 + i, 1)]) for i in range(16)])
     assert torch.equal(layer(qkv, [(0, 0, 9), (1, 2100, 16)])[16:], singly)
     assert torch.equal(layer(qkv[19:23], [(1, 2103, 4)]), singly[3:7])
+
+
+ON_THE_GPU = (pytest.mark.gpu, pytest.mark.emulated)
+SIZES = {"bf16": 128, "int8": 256, "fp8": 64, "rk8v4": 64, "k8v4": 128, "nvfp4": 64, "rk4v4": 64}
+
+
+def agree(got, want):
+    return torch.equal(got, want) if got.is_cuda else error(got, want) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("device", "format", "window"),
+    [
+        (CPU, "bf16", None),
+        (CPU, "bf16", 9),
+        *(pytest.param(GPU, format, None, marks=ON_THE_GPU) for format in KV_FORMATS),
+        *(pytest.param(GPU, "bf16", window, marks=ON_THE_GPU) for window in (9, 40)),
+    ],
+)
+def test_every_column_of_a_tree_is_plain_decoding_along_its_path(device, format, window):
+    generator = random.Random(f"{format} {window}")
+    size = 64 if window else SIZES[format]
+    trees, plain = (Layer(device, (4, 2, size), format, window, pages=4) for _ in range(2))
+    # The first sequence starts with no history, and the second crosses a page and a ring's end.
+    history = normal(120, plain.columns)
+    for layer in (trees, plain):
+        batch = batch_of([(2, 0, 120)], 120, device, prefill=True)
+        attention.store_kv(activations(history, device), 4, layer.rotary, batch, layer.cache)
+    states = {0: (0, 0, 0), 2: (120, 0, 0)}
+    for width in (16, 7, 12):
+        counts = {0: generator.randint(2, width), 2: width}
+        masks = [random_tree(width, generator) for _ in states]
+        spans = [(seq, start, counts[seq], *kept) for seq, (start, *kept) in states.items()]
+        qkv = normal(2, width, plain.columns)
+        got = trees.round_of_trees(qkv.flatten(0, 1), spans, masks).unflatten(0, (2, width))
+        for (seq, start, count, *_), tree, rows, results in zip(
+            spans, masks, qkv, got, strict=True
+        ):
+            assert not results[count:].any()
+            kept, cached = generator.randrange(count // 2, count), []
+            for column in (*range(count), kept):
+                path = path_to(column, tree[column])
+                for depth, step in enumerate(path):
+                    if cached[depth : depth + 1] != [step]:
+                        cached[depth:] = [step]
+                        want = plain(rows[step, None], [(seq, start + depth, 1)])
+                        assert agree(results[step], want[0]), (width, seq, step)
+            states[seq] = (start + len(path), len(path), tree[kept])
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=ON_THE_GPU)])
+def test_one_call_keeps_the_paths_of_unlike_caches(device):
+    layouts = [((0, 1 + i % 2, SIZES[format]), format) for i, format in enumerate(KV_FORMATS)] * 7
+    tree, path, row = 0b0100110, [0, 3, 4, 6, 7], normal(8, 1024)
+    moved, expected = ([Layer(device, *layout, pages=2) for layout in layouts] for _ in range(2))
+    chain = [(1, 61, 8)]
+    for layers, columns in ((moved, list(range(8))), (expected, [*path, 5, 6, 7])):
+        for layer in layers:
+            # Without rotation, a row's bytes do not depend on its position.
+            rotary = attention.Rotary(0 * layer.rotary.frequencies)
+            rows = activations(row[columns], device)
+            attention.store_kv(rows, 0, rotary, batch_of(chain, 8, device), layer.cache)
+    # A sequence that only commits is moved too, and one that kept a chain is not.
+    batch = batch_of([(1, 69, 1, 8, 0), (1, 66, 0, 5, tree)], 1, device)
+    attention.keep_paths(batch, [layer.cache for layer in moved])
+    for got, want in zip(moved, expected, strict=True):
+        assert torch.equal(got.cache.memory, want.cache.memory)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+def test_a_span_of_a_short_prefill_ignores_its_neighbours(monkeypatch, format):
+    monkeypatch.setattr(attention, "sm_count", lambda _: 22)  # Two spans then fill the partials.
+    ours, torchs = filled((2, 1, 64), format, 760)
+    spans = [(1, 0, 70), (0, 0, 0), (0, 760, 3), (2, 0, 1), (1, 70, 9), (0, 763, 66), (0, 0, 0)]
+    qkv = normal(160, ours.columns)
+    qkv[149:] = torch.nan
+    together = ours.short_prefill(qkv, spans)
+    assert error(together, torchs.short_prefill(qkv, spans)) < 0.008
+    assert not together[149:].any()
+    first = 0
+    for span in filter(lambda span: span[2], spans):
+        rows = slice(first, first := first + span[2])
+        assert torch.equal(ours.short_prefill(qkv[rows], [span]), together[rows])
 
 
 def filled(shape, format, tokens):

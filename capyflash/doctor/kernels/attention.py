@@ -1,6 +1,8 @@
 """Storing keys and values in each format, and attending to them."""
 
+import random
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +10,8 @@ from torch import Tensor
 from capyflash.doctor.kernels.deviation import Deviation, near
 from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
 from capyflash.formats.kv_cache import KV_FORMATS
-from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, store_kv
+from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, keep_paths, store_kv
+from capyflash.ops.batch import Batch, Kind
 from capyflash.ops.norm import Norm
 
 Heads = tuple[int, int, int]
@@ -50,15 +53,39 @@ class Layer:
         self.rotary = Rotary(frequencies, 1.1, query_norm, key_norm, offsets)
 
     def __call__(self, qkv: Tensor, spans: Spans, prefill: bool = False) -> Tensor:
+        return self.run(qkv, batch_of(spans, len(qkv) // len(spans), self.device, prefill))
+
+    def short_prefill(self, qkv: Tensor, spans: Spans) -> Tensor:
+        batch = batch_of(spans, len(qkv), self.device)
+        return self.run(qkv, replace(batch, kind=Kind.SHORT_PREFILL))
+
+    def round_of_trees(self, qkv: Tensor, spans: Spans, trees: list[list[int]]) -> Tensor:
+        skipped = torch.tensor(trees, dtype=torch.int32, device=self.device)
+        batch = replace(batch_of(spans, len(trees[0]), self.device), skipped=skipped)
+        keep_paths(batch, [self.cache])
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # In a model, a product stands between the two.
+        return self.run(qkv, batch)
+
+    def run(self, qkv: Tensor, batch: Batch) -> Tensor:
         qkv = activations(qkv, self.device)
-        batch = batch_of(spans, len(qkv) // len(spans), self.device, prefill)
         queries = store_kv(qkv, self.heads, self.rotary, batch, self.cache)
         gate = qkv[:, -queries[0].numel() :] if self.cache.head_dim == 256 else None
         return attend(queries, gate, batch, self.cache, *self.options)
 
 
+def random_tree(columns: int, generator: random.Random) -> list[int]:
+    """A row of `Batch.skipped`. Parents are mostly recent, so that paths are long."""
+    paths = [1]
+    for column in range(1, columns):
+        parent = max(0, column - generator.choice((1, 1, 1, 2, 3, columns)))
+        paths.append(paths[parent] | 1 << column)
+    return [(2 << column) - 1 & ~path for column, path in enumerate(paths)]
+
+
 def prefill_then_rounds(shape: Heads, format: str, long: int = 300) -> Iterator[Deviation]:
     ours, torchs = (Layer(device, shape, format) for device in (GPU, CPU))
+    limit = 0.015 if format == "bf16" else 0.008
     chunks = ((0, 0, 129), (0, 129, long), (2, 0, 1), (0, 129 + long, 37))
     steps: list[tuple[Spans, int, bool]] = [([span], span[2], True) for span in chunks]
     steps.append(([(0, 166 + long, 1)], 1, False))
@@ -68,7 +95,21 @@ def prefill_then_rounds(shape: Heads, format: str, long: int = 300) -> Iterator[
         qkv = normal(len(spans) * width, ours.columns)
         got, want = ours(qkv, spans, prefill), torchs(qkv, spans, prefill)
         case = f"{'prefill' if prefill else 'round'} of {width}"
-        yield near(case, got, want, 0.015 if format == "bf16" else 0.008)
+        yield near(case, got, want, limit)
+
+    # The last three spans are a sequence's two pieces, with an unused one between them.
+    spans = [(0, 166 + long, 5), (1, 0, 20), (0, 0, 0), (1, 20, 3)]
+    qkv = normal(32, ours.columns)
+    got, want = (layer.short_prefill(qkv, spans) for layer in (ours, torchs))
+    yield near("short prefill", got, want, limit)
+
+    generator, span = random.Random(0), (1, 23, 12, 0, 0)
+    for case in ("tree", "tree after a tree"):
+        qkv, tree = normal(12, ours.columns), random_tree(12, generator)
+        got, want = (layer.round_of_trees(qkv, [span], [tree]) for layer in (ours, torchs))
+        yield near(case, got, want, limit)
+        kept = 12 - tree[-1].bit_count()
+        span = (1, span[1] + kept, 12, kept, tree[-1])
 
 
 def window_in_a_ring(causal: bool) -> Iterator[Deviation]:
