@@ -197,7 +197,7 @@ void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
             const KvCache& cache, int window, bool causal, const Splits& splits, Ptr<bf16> out,
             Stream stream) {
-  require(causal || !batch.skipped, "attend: a tree must be causal");
+  require(causal || !batch.skipped.data, "attend: a tree must be causal");
   require(batch.prefill ? splits.spans_at_once > 0
                         : splits.count && splits.spans_at_once == batch.sequences,
           "attend: the partial results hold too few spans");

@@ -107,7 +107,7 @@ struct Share {
     const int group = op.group(), row_blocks = ceil_div(span.count * group, block_rows);
     first_row = (row_blocks - 1 - int(blockIdx.x / op.cache.heads / splits)) * block_rows;
     // A column's depth lies between 0 and its index.
-    const int least_depth = op.batch.skipped ? 0 : first_row / group;
+    const int least_depth = op.batch.skipped.data ? 0 : first_row / group;
     const int most_depth = min((first_row + block_rows - 1) / group, span.count - 1);
     const int earliest = op.first_visible(span, least_depth) / kTileTokens;
     first_tile = earliest + (split + splits - earliest % splits) % splits;
@@ -124,7 +124,7 @@ struct Share {
       const int column = (first_row + i) / group, head = kv_head * group + (first_row + i) % group;
       rows[i] = {0, -1, -1};
       if (!turns || column >= span.count) continue;
-      const int depth = depth_of(column, skipped_at(op.batch, sequence * op.batch.width + column));
+      const int depth = depth_of(column, skipped_at(op.batch, sequence, column));
       rows[i] = {op.first_visible(span, depth), op.last_in_splits(span, depth),
                  op.result_index(sequence, column, head, splits) + split};
     }

@@ -29,7 +29,7 @@ struct Batch {
   const Span* spans;
   int sequences, width;
   bool prefill;
-  const int* skipped;  // null if every span is a chain
+  Rows<const int> skipped;  // null if every span is a chain
 
   int rows() const { return prefill ? width : sequences * width; }
 };

@@ -13,8 +13,8 @@ __device__ inline int first_row_of(const Batch& batch, int sequence) {
   return row;
 }
 
-__device__ inline u32 skipped_at(const Batch& batch, int row) {
-  return batch.skipped ? batch.skipped[row] : 0;
+__device__ inline u32 skipped_at(const Batch& batch, int sequence, int column) {
+  return batch.skipped.data ? batch.skipped[sequence][column] : 0;
 }
 
 // One row of a batch. Padding in a prefill counts as columns past the end of the last span.
@@ -23,7 +23,7 @@ struct Token {
   Span span;
   u32 skipped;
 
-  __device__ Token(const Batch& batch, int row) : column(row), skipped(skipped_at(batch, row)) {
+  __device__ Token(const Batch& batch, int row) : column(row) {
     if (batch.prefill) {
       for (int next = 1, first_row = 0; next < batch.sequences; ++next) {
         first_row += batch.spans[next - 1].count;
@@ -32,7 +32,7 @@ struct Token {
     } else {
       sequence = row / batch.width, column = row % batch.width;
     }
-    span = batch.spans[sequence];
+    span = batch.spans[sequence], skipped = skipped_at(batch, sequence, column);
   }
 
   __device__ bool is_padding() const { return column >= span.count; }

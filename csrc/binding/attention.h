@@ -10,7 +10,7 @@ inline Batch batch_of(const Tensor& spans, int width, bool prefill, const Option
   const i64 sequences = spans.size(0);
   skipped.check(!skipped || !prefill, "is for rounds only");
   return {spans_of(spans), int(sequences), width, prefill,
-          skipped.ptr<const int>({sequences, width})};
+          skipped.rows<const int>({sequences, width})};
 }
 
 inline void bind_attention(py::module_& m) {

@@ -60,7 +60,8 @@ class Layer:
         return self.run(qkv, replace(batch, kind=Kind.SHORT_PREFILL))
 
     def round_of_trees(self, qkv: Tensor, spans: Spans, trees: list[list[int]]) -> Tensor:
-        skipped = torch.tensor(trees, dtype=torch.int32, device=self.device)
+        table = [[*tree, 0] for tree in trees]  # The engine's rows are strided too.
+        skipped = torch.tensor(table, dtype=torch.int32, device=self.device)[:, :-1]
         batch = replace(batch_of(spans, len(trees[0]), self.device), skipped=skipped)
         keep_paths(batch, [self.cache])
         if self.device.type == "cuda":
