@@ -47,7 +47,8 @@ class Worker:
                 self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
                 free = self.device.free_bytes() + self.assembly.loader.small_bytes
                 budget = self.assembly.budget(self.device.name, free)
-                return replace(budget, arithmetic=self.device.arithmetic)
+                short_tokens = self.device.short_prefill_tokens
+                return replace(budget, arithmetic=self.device.arithmetic, short_tokens=short_tokens)
             case m.Connect():
                 try:
                     self._connect(query)
@@ -114,7 +115,7 @@ class Worker:
         weights = self.assembly.model.expandable
         set_prefill_precision(weights, self._settings.prefill_precision, self.device)
         self.device.trim()
-        self.assembly.allocate(plan.pages, plan.max_context)
+        self.assembly.allocate(plan.pages, plan.max_context, plan.device_states)
         self.group.mixed = plan.mixed
         self.runner = Runner(self.assembly, self.device, self.group, self._settings, plan)
         self.device.reserve(self.assembly.workspace().prefill)
