@@ -6,6 +6,7 @@ import os
 import shutil
 import struct
 
+import numpy as np
 import torch
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -29,6 +30,11 @@ EVERY_SCHEME = STORABLE | {
     r"re:.*(in_proj_z|out_proj)": FP8 | {"strategy": "block", "block_structure": [128, 128]},
     r"re:.*[01]\.mlp\.down_proj": INT4 | {"group_size": 128, "symmetric": False},
     r"re:.*[23]\.mlp\.down_proj": INT4 | {"group_size": 32},
+}
+OTHER_WIDTHS = {
+    r"re:.*(gate|up)_proj": INT4 | {"num_bits": 3, "group_size": 64},
+    r"re:.*(in_proj_qkv|[qkv]_proj)": INT4 | {"num_bits": 3, "group_size": 32, "symmetric": False},
+    r"re:.*(down|o|out)_proj": INT4 | {"num_bits": 8, "group_size": 128},
 }
 EXPERT_SCHEMES = {
     "nvfp4": {r"re:.*expert.*_proj": NVFP4},
@@ -61,6 +67,32 @@ def compress(source, folder, schemes):
     tensors = {name: _as_released(name, tensor) for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
     compressor.update_config(str(folder))
+    return meant
+
+
+def write_gptq(source, folder, bits, group=64):
+    """As `compress`, with symmetric codes in GPTQ's layout, whose bits run down each column."""
+    meant = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    tensors = {name: _as_released(name, values) for name, values in meant.state_dict().items()}
+    middle = 2 ** (bits - 1)
+    for name, module in meant.named_modules():
+        if not name.endswith(("_proj", "_qkv", "_z")):
+            continue
+        groups = module.weight.data.unflatten(1, (-1, group))
+        scales = (groups.abs().amax(2, keepdim=True) / (middle - 1)).half()
+        levels = (groups / scales).round().clamp(-middle, middle - 1)
+        groups.copy_(levels * scales)
+        codes = (levels.flatten(1) + middle).int().numpy()
+        stream = np.packbits(codes[..., None] >> np.arange(bits) & 1, bitorder="little")
+        words = torch.tensor(stream.view("<i4")).view(len(codes), -1)
+        del tensors[f"{name}.weight"]
+        tensors[f"{name}.qweight"] = words.T.contiguous()
+        tensors[f"{name}.scales"] = scales[..., 0].T.contiguous()
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    method = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": True}
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": method}))
     return meant
 
 

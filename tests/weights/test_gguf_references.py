@@ -34,6 +34,11 @@ def check_reply(core, case, setup, **fields):
     return rounds
 
 
+def test_no_file_is_left_out(third_party):
+    names = {path.name.removesuffix(".expected.json") for path in third_party.glob("gguf/*.json")}
+    assert names == {*RANDOM, *TRAINED, "dflash-capy-tiny-Q8_0", "mmproj-capy-tiny-F16"}
+
+
 def test_token_ids(third_party):
     for name in (*RANDOM, *TRAINED):
         path, expected = reference(third_party, name)
@@ -45,25 +50,22 @@ def test_token_ids(third_party):
 
 
 @PLACEMENTS
-def test_tokens_logprobs_drafts_and_pictures(third_party, capy_tiny, setup):
-    # A pair is slow to start on a CPU, so there it takes only the files whose heads are reordered.
-    brief = "tp" in setup and not on_gpu(setup)
-    for name in ("qwen35-Q5_K_M", "llama-Q5_1") if brief else (*RANDOM, *TRAINED):
-        path, expected = reference(third_party, name)
-        spec = "mtp" if "mtp_first_draft_ids" in expected["cases"][0] else "off"
-        sees = name == "capy-tiny-Q4_K_M"
-        with start(path, spec=spec, vision=sees, **setup) as core:
-            for case in expected["cases"]:
-                rounds = check_reply(core, case, setup)
-                if spec == "mtp" and not on_gpu(setup):
-                    assert rounds[0][0] == case["mtp_first_draft_ids"], name
-            if sees:
-                check_pictures(core, third_party, capy_tiny, setup)
-    if not brief:
-        check_dflash(third_party, setup)
+@pytest.mark.parametrize("name", [*RANDOM, *TRAINED])
+def test_tokens_logprobs_drafts_and_pictures(third_party, capy_tiny, name, setup):
+    path, expected = reference(third_party, name)
+    spec = "mtp" if "mtp_first_draft_ids" in expected["cases"][0] else "off"
+    sees = name == "capy-tiny-Q4_K_M"
+    with start(path, spec=spec, vision=sees, **setup) as core:
+        replies = [check_reply(core, case, setup) for case in expected["cases"]]
+        if spec == "mtp":
+            drafts = [rounds[0][0] for rounds in replies]
+            assert drafts == [case["mtp_first_draft_ids"] for case in expected["cases"]]
+        if sees:
+            check_pictures(core, third_party, capy_tiny, setup)
 
 
-def check_dflash(third_party, setup):
+@PLACEMENTS
+def test_dflash_drafts(third_party, setup):
     drafter, expected = reference(third_party, "dflash-capy-tiny-Q8_0")
     target = drafter.with_name(expected["target"])
     with start(target, drafter=str(drafter), spec="dflash", draft_tokens=7, **setup) as core:

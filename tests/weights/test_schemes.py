@@ -94,10 +94,22 @@ def test_compressed_tensors_checkpoints_give_its_logits(compressed, setup):
 
 
 @setups("cpu-tp1", "gpu-mailbox")
+def test_so_do_its_three_and_eight_bit_codes(pristine_qwen, tmp_path, setup):
+    meant = releases.compress(pristine_qwen, tmp_path, releases.OTHER_WIDTHS)
+    assert_gives_logits(tmp_path, meant, setup)
+
+
+@setups("cpu-tp1", "gpu-tp1")
+@pytest.mark.parametrize("bits", [3, 8])
+def test_gptq_checkpoints_give_the_logits_of_their_values(pristine_qwen, tmp_path, bits, setup):
+    assert_gives_logits(tmp_path, releases.write_gptq(pristine_qwen, tmp_path, bits), setup)
+
+
+@setups("cpu-tp1", "gpu-mailbox")
 @pytest.mark.parametrize(
     "scheme", [pytest.param("nvfp4", marks=pytest.mark.emulated), "fp8", "int4"]
 )
-def test_so_do_its_experts_of_one_module_each(tmp_path, scheme, setup):
+def test_compressed_experts_of_one_module_each_give_their_logits(tmp_path, scheme, setup):
     # Every token visits all three, since rounding would tip a close choice of a random router.
     source, folder = write_qwen(tmp_path / "source", experts=3), tmp_path / "compressed"
     meant = releases.compress(source, folder, releases.EXPERT_SCHEMES[scheme])
