@@ -98,8 +98,6 @@ class BlockType:
 def level_table(name: str, device: torch.device) -> Tensor:
     """Float32 `[codes, values of a code]`, all of them small integers."""
     kind = _ggml("iq4_nl" if name == "iq4_xs" else name)
-    if name == "q4_0":
-        return torch.arange(-8.0, 8.0, device=device)[:, None]
     if hasattr(kind, "kvalues"):
         return torch.tensor(kind.kvalues, dtype=torch.float32, device=device)[:, None]
     kind.init_grid()
@@ -237,7 +235,7 @@ BLOCK_TYPES = {kind.name: kind for kind in (
               lambda b: _fields(b[..., 4:8], 4) | _fields(b[..., 2:4], 2) << 4,
               (0,), scale_bias=-32),
     BlockType("iq4_nl", 32, 18, _nibbles(2), None, (0,)),
-    BlockType("q4_0", 32, 18, _nibbles(2), None, (0,)),
+    BlockType("q4_0", 32, 18, _nibbles(2), None, (0,), zero=8),
     BlockType("q5_0", 32, 22,
               lambda b: Codes(_fields(b[..., 6:], 4, 16) | _fields(b[..., 2:6], 1) << 4),
               None, (0,), zero=16),

@@ -7,11 +7,19 @@ cut and reordered at any multiple of 128. Within a slab
     row    = 16 m + 8 r + g
     column = 16 step + 4 t + 2 c + e
 
-so that each `m16n8k16` step lies under one scale. A slab is `[codes, signs, scales, minimums]`.
-Integer codes are bit streams over `(step, c, r)` as in `packing.py`. Everything else is a
-little-endian string of fields over `(m, step or group, r)` for each owner, which is a lane or the
-lanes that share the fields, stored as `[32-bit word][owner]`; a last word may be 16 bits. Signs
-belong to two lanes, and are such a string of single bits for each of their eight columns.
+so that each `m16n8k16` step lies under one scale. Lane `4 g + t` decodes those rows and columns.
+
+A slab is `[codes, signs, scales]`. Each of those, and the stage's factors, is a little-endian string
+of bits for each owner, which is a lane or the neighbouring lanes that need the same bits. A string
+is cut into pieces of 16 bytes, and its rest into pieces of 8, 4 and 2. Each piece is stored for all
+owners side by side, so that a warp reads it with one instruction.
+
+- Integer codes are bit streams over `(step, c, r)` as in `packing.py`, in the order `(word, m)`.
+- Other codes are in the order `(m, step, r)`, and then `c` if they are pairs.
+- Signs take a byte for each `(m, column)`, whose bits are `(step, r)`. Where seven in eight are
+  stored, two lanes own eight columns, and each byte is XORed with those of the columns before it.
+  The order is then `(m, columns 0 to 3)`, followed by `(m, columns 4 to 6)`.
+- Scales are in the order `(group, m, r)` and factors in `(m, r)`. Those of the minimums follow.
 """
 
 from dataclasses import dataclass
@@ -26,6 +34,8 @@ class Code(Enum):
     """Two 4-bit codes, which pick two BF16 levels."""
     GRID = auto()
     """Picks a byte for each of its values: a size, whose sign is stored apart."""
+    SELECTORS = auto()
+    """A grid of the sizes 8, 25 and 43, each held as two nibbles that select its BF16 bytes."""
     SHIFTED_GRID = auto()
     """Picks bytes that are 8 above the levels, or 10 above if the code's top bit is set."""
 
@@ -58,6 +68,13 @@ class Layout:
         return bits + STAGE_COLUMNS // self.group * self.scale_bits * (1 + self.minimums)
 
     @property
+    def shrinkage(self) -> float:
+        """How many times too small the decoder's values are. Each row's factor makes up for it."""
+        masks_levels = self.code is Code.GRID or (self.code is Code.INTEGER and self.code_bits < 8)
+        masks_scales = self.factors > 0 and self.scale_bits > 0
+        return 2.0 ** (6 * masks_levels + 38 * masks_scales)
+
+    @property
     def table_bytes(self) -> int:
         if self.code is Code.PAIR:
             return 1024 * (1 + (self.scale_bits == 8))
@@ -71,17 +88,18 @@ LAYOUTS = {
     "q4_k": Layout(Code.INTEGER, 4, 1, 6, 32, 2, minimums=True),
     "q5_k": Layout(Code.INTEGER, 5, 1, 6, 32, 2, minimums=True),
     "q6_k": Layout(Code.INTEGER, 6, 1, 8, 16, 1),
+    "q4_0": Layout(Code.INTEGER, 4, 1, 16, 32, 0),
     "q5_0": Layout(Code.INTEGER, 5, 1, 16, 32, 0),
     "q4_1": Layout(Code.INTEGER, 4, 1, 16, 32, 0, minimums=True),
     "q5_1": Layout(Code.INTEGER, 5, 1, 16, 32, 0, minimums=True),
     "q3_g128": Layout(Code.INTEGER, 3, 1, 0, 64, 1),
     "q8_0": Layout(Code.INTEGER, 8, 1, 16, 32, 0),
-    **dict.fromkeys(("q4_0", "iq4_nl"), Layout(Code.PAIR, 8, 2, 16, 32, 0)),
+    "iq4_nl": Layout(Code.PAIR, 8, 2, 16, 32, 0),
     "iq4_xs": Layout(Code.PAIR, 8, 2, 6, 32, 1),
     **dict.fromkeys(("mxfp4", "nvfp4"), Layout(Code.PAIR, 8, 2, 8, 16, 0)),
-    "iq2_xxs": Layout(Code.GRID, 8, 8, 4, 32, 1, signs=7),
-    "iq2_xs": Layout(Code.GRID, 9, 8, 4, 16, 1, signs=7),
-    "iq2_s": Layout(Code.GRID, 10, 8, 4, 16, 1, signs=8),
+    "iq2_xxs": Layout(Code.SELECTORS, 8, 8, 4, 32, 1, signs=7),
+    "iq2_xs": Layout(Code.SELECTORS, 9, 8, 4, 16, 1, signs=7),
+    "iq2_s": Layout(Code.SELECTORS, 10, 8, 4, 16, 1, signs=8),
     "iq3_xxs": Layout(Code.GRID, 8, 4, 4, 32, 1, signs=7),
     "iq3_s": Layout(Code.GRID, 9, 4, 4, 32, 1, signs=8),
     **dict.fromkeys(("iq1_s", "iq1_m"), Layout(Code.SHIFTED_GRID, 12, 8, 3, 16, 1)),

@@ -1,5 +1,7 @@
 """ggml's blocks into the layouts of `gguf_layouts.py`."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +21,10 @@ def lookup_table(kind: BlockType, device: torch.device) -> Tensor:
     levels = level_table(kind.name, device)
     if code is Code.GRID:
         return levels.byte().flatten()
+    if code is Code.SELECTORS:
+        return (
+            torch.where(levels == 43, 0x72, torch.where(levels == 25, 0x41, 0x40)).byte().flatten()
+        )
     if code is Code.SHIFTED_GRID:
         return (levels[: len(levels) // 2] + 8).byte().flatten()
     pairs = torch.cartesian_prod(levels[:, 0], levels[:, 0]).flip(1).bfloat16().flatten()
@@ -54,26 +60,24 @@ def pack_blocks(matrix: Matrix) -> tuple[Tensor, Tensor]:
     codes, signs = kind.read_codes(matrix.codes)
     scales, factors, minimums, minimum_factors = kind.read_scales(matrix.codes)
     if layout.code is Code.INTEGER:
-        codes = codes ^ 128 if layout.code_bits == 8 else codes  # bytes are two's complement
-        planes = [_streams(taken(codes, 1), layout.code_bits)]
+        codes = codes ^ 128 if layout.code_bits == 8 else codes  # Bytes are two's complement.
+        strings = [_integer_strings(taken(codes, 1), layout.code_bits)]
     elif layout.code is Code.PAIR:
         # The two pairs of a lane's step are one field.
         pairs = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int16)
-        planes = _strings(taken(pairs, 4), 16, lanes=4)
+        strings = [_index_strings(taken(pairs, 4), 16)]
     else:
-        indices = taken(codes, layout.code_values)
-        planes = _strings(indices, layout.code_bits, lanes=16 // layout.code_values)
+        strings = [_index_strings(taken(codes, layout.code_values), layout.code_bits)]
     if signs is not None:
-        planes += _signs(taken(signs, 1), layout.signs)
-    for field in (f for f in (scales, minimums) if f is not None and layout.scale_bits):
-        words = field.view(torch.int16) if field.is_floating_point() else field
-        planes += _strings(taken(words, layout.group), layout.scale_bits, lanes=1)
-    slabs = torch.cat([plane.flatten(2).view(torch.uint8) for plane in planes], dim=2)
-    parts = [slabs.view(len(slabs), stages, -1)]
-    for field in (f for f in (factors, minimum_factors) if f is not None):
-        halves = taken(field, STAGE_COLUMNS).permute(0, 4, 3, 1, 2, 5)  # tile stage g m r
-        parts.append(halves.flatten(2).contiguous().view(torch.uint8))
-    return torch.cat(parts, dim=2).flatten(), torch.full((rows,), kind.unit, device=slabs.device)
+        strings.append(_sign_strings(taken(signs, 1), layout.signs))
+    if layout.scale_bits:
+        fields = [taken(f, layout.group) for f in (scales, minimums) if f is not None]
+        strings.append(_row_strings(fields, layout.scale_bits))
+    parts = [_side_by_side(strings).view(rows // TILE_ROWS, stages, -1)]
+    if fields := [taken(f, STAGE_COLUMNS) for f in (factors, minimum_factors) if f is not None]:
+        parts.append(_side_by_side([_row_strings(fields, 16)]))
+    row_factors = torch.full((rows,), kind.unit * layout.shrinkage, device=codes.device)
+    return torch.cat(parts, dim=2).flatten(), row_factors
 
 
 def moves_whole_stages(columns: Tensor, kind: BlockType) -> bool:
@@ -85,31 +89,53 @@ def moves_whole_stages(columns: Tensor, kind: BlockType) -> bool:
     return torch.equal(runs, runs[:, :1] // unit * unit + torch.arange(unit))
 
 
-def _streams(codes: Tensor, bits: int) -> Tensor:
-    """int16 `[tile, slab, word, g t m, e]`."""
+# A string is the bytes of one owner, and the functions below give uint8 `[tile, slab, owner, byte]`.
+
+
+def _integer_strings(codes: Tensor, bits: int) -> Tensor:
     axes = codes.unflatten(5, (4, 4, 2, 2))  # tile m r g slab step t c e
-    pairs = axes.permute(5, 7, 2, 0, 4, 3, 6, 1, 8).reshape(16, len(codes), -1, 64, 2)
-    return torch.stack(bit_stream(pairs.short(), bits), dim=2)
+    pairs = axes.permute(5, 7, 2, 0, 4, 3, 6, 1, 8).reshape(16, len(codes), -1, 32, 4)
+    return torch.cat(bit_stream(pairs.short(), bits), dim=3).view(torch.uint8)
 
 
-def _signs(signs: Tensor, stored: int) -> list[Tensor]:
-    """int16 `[tile, slab, owner, column]` for each two of an owner's first `stored` columns."""
-    axes = signs.unflatten(5, (4, 2, 8))  # tile m r g slab step t/2 column
-    bits = axes.permute(1, 5, 2, 0, 4, 3, 6, 7).reshape(16, len(signs), -1, 16, 8)
-    (strings,) = bit_stream(bits.short(), 1)
-    return [word.contiguous() for word in strings[..., :stored].split(2, dim=3)]
+def _index_strings(indices: Tensor, bits: int) -> Tensor:
+    axes = indices.unflatten(5, (4, -1))  # tile m r g slab step owner
+    return _bit_strings(axes.permute(1, 5, 2, 0, 4, 3, 6).flatten(0, 2).flatten(3), bits)
 
 
-def _strings(fields: Tensor, bits: int, lanes: int) -> list[Tensor]:
-    """`[tile, slab, owner]` for each word. A row's fields take turns among `lanes` owners."""
-    axes = fields.unflatten(5, (-1, lanes))  # tile m r g slab step lane
-    ordered = axes.permute(1, 5, 2, 0, 4, 3, 6).flatten(0, 2).flatten(3).int() & 2**bits - 1
-    words = [torch.zeros_like(ordered[0]) for _ in range(ceil_div(len(ordered) * bits, 32))]
-    for index, field in enumerate(ordered):
+def _row_strings(fields: list[Tensor], bits: int) -> Tensor:
+    ordered = torch.cat(fields, dim=5).permute(5, 1, 2, 0, 4, 3).flatten(0, 2)
+    return _bit_strings(ordered.view(torch.int16) if bits == 16 else ordered, bits)
+
+
+def _sign_strings(signs: Tensor, stored: int) -> Tensor:
+    axes = signs.unflatten(5, (4, -1, 4 if stored == 8 else 8))  # tile m r g slab step owner column
+    bits = axes.permute(5, 2, 0, 4, 3, 6, 1, 7).flatten(0, 1).flatten(3, 4)
+    columns = sum((bit << place for place, bit in enumerate(bits[1:], 1)), bits[0])
+    if stored == 8:
+        return columns.flatten(3)
+    parities = torch.stack([*itertools.accumulate(columns.unbind(4)[:7], Tensor.__xor__)], dim=4)
+    return torch.cat([part.flatten(3) for part in parities.split(4, dim=4)], dim=3)
+
+
+def _bit_strings(fields: Tensor, bits: int) -> Tensor:
+    """The first axis of `fields` runs along the strings."""
+    words = [
+        fields.new_zeros(fields.shape[1:], dtype=torch.int32)
+        for _ in range(ceil_div(len(fields) * bits, 32))
+    ]
+    for index, field in enumerate(fields.int() & 2**bits - 1):
         word, shift = divmod(index * bits, 32)
         words[word] |= field << shift
         if shift + bits > 32:
             words[word + 1] |= field >> 32 - shift
-    if len(ordered) * bits % 32:
-        words[-1] = words[-1].short()
-    return [word.contiguous() for word in words]
+    return torch.stack(words, dim=3).view(torch.uint8)[..., : len(fields) * bits // 8]
+
+
+def _side_by_side(strings: list[Tensor]) -> Tensor:
+    """`[tile, slab, byte]`, with each piece of a string beside the same piece of the other owners."""
+    pieces: list[Tensor] = []
+    for string in strings:
+        whole, rest = divmod(string.shape[3], 16)
+        pieces += string.split([16] * whole + [size for size in (8, 4, 2) if rest & size], dim=3)
+    return torch.cat([piece.flatten(2) for piece in pieces], dim=2)

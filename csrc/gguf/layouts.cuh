@@ -1,6 +1,8 @@
 // The decoder of ggml's block types: from a stage's bytes to a lane's BF16 MMA fragments.
 #pragma once
 
+#include <bit>
+
 #include "gguf/gguf.h"
 #include "linear/formats.cuh"
 
@@ -8,9 +10,10 @@ namespace capy::gguf {
 
 constexpr int kStageSlabs = 2;
 
-enum class Code { kInteger, kPair, kGrid, kShiftedGrid };
+enum class Code { kInteger, kPair, kGrid, kSelectors, kShiftedGrid };
 
-// As in `formats/gguf_layouts.py`, with the constants of `formats/gguf_blocks.py` that a decoder needs.
+// As in `formats/gguf_layouts.py`, with the constants of `formats/gguf_blocks.py` that a decoder
+// needs.
 struct Layout {
   Code code;
   int code_bits, code_values, scale_bits, group, factors, signs, zero;
@@ -19,10 +22,8 @@ struct Layout {
 
   constexpr int code_bytes() const { return 256 * code_bits / code_values; }
   constexpr int sign_bytes() const { return 32 * signs; }
-  constexpr int scale_bytes() const { return 256 * scale_bits / group; }
-  constexpr int slab_bytes() const {
-    return code_bytes() + sign_bytes() + scale_bytes() * (minimums ? 2 : 1);
-  }
+  constexpr int scale_bytes() const { return 256 * scale_bits / group * (minimums ? 2 : 1); }
+  constexpr int slab_bytes() const { return code_bytes() + sign_bytes() + scale_bytes(); }
   constexpr int stage_bytes() const { return kStageSlabs * slab_bytes() + 2 * kTileRows * factors; }
   constexpr int index_bits() const { return code_bits - (code == Code::kShiftedGrid); }
   constexpr int table_bytes() const {
@@ -37,17 +38,18 @@ constexpr Layout kLayouts[] = {
     {Code::kInteger, 4, 1, 6, 32, 2, 0, 0, 0, true},   // q4_k
     {Code::kInteger, 5, 1, 6, 32, 2, 0, 0, 0, true},   // q5_k
     {Code::kInteger, 6, 1, 8, 16, 1, 0, 32, -128},     // q6_k
+    {Code::kInteger, 4, 1, 16, 32, 0, 0, 8, 0},        // q4_0
     {Code::kInteger, 5, 1, 16, 32, 0, 0, 16, 0},       // q5_0
     {Code::kInteger, 4, 1, 16, 32, 0, 0, 0, 0, true},  // q4_1
     {Code::kInteger, 5, 1, 16, 32, 0, 0, 0, 0, true},  // q5_1
     {Code::kInteger, 3, 1, 0, 64, 1, 0, 4, 0},         // q3_g128
     {Code::kInteger, 8, 1, 16, 32, 0, 0, 0, 0},        // q8_0
-    {Code::kPair, 8, 2, 16, 32, 0, 0, 0, 0},           // q4_0, iq4_nl
+    {Code::kPair, 8, 2, 16, 32, 0, 0, 0, 0},           // iq4_nl
     {Code::kPair, 8, 2, 6, 32, 1, 0, 0, -32},          // iq4_xs
     {Code::kPair, 8, 2, 8, 16, 0, 0, 0, 0},            // mxfp4, nvfp4
-    {Code::kGrid, 8, 8, 4, 32, 1, 7, 0, 0.5},          // iq2_xxs
-    {Code::kGrid, 9, 8, 4, 16, 1, 7, 0, 0.5},          // iq2_xs
-    {Code::kGrid, 10, 8, 4, 16, 1, 8, 0, 0.5},         // iq2_s
+    {Code::kSelectors, 8, 8, 4, 32, 1, 7, 0, 0.5},     // iq2_xxs
+    {Code::kSelectors, 9, 8, 4, 16, 1, 7, 0, 0.5},     // iq2_xs
+    {Code::kSelectors, 10, 8, 4, 16, 1, 8, 0, 0.5},    // iq2_s
     {Code::kGrid, 8, 4, 4, 32, 1, 7, 0, 0.5},          // iq3_xxs
     {Code::kGrid, 9, 4, 4, 32, 1, 8, 0, 0.5},          // iq3_s
     {Code::kShiftedGrid, 12, 8, 3, 16, 1, 0, 0, 0.5},  // iq1_s, iq1_m
@@ -73,155 +75,240 @@ struct Table {
   u32 offset;
 };
 
-// One owner's string of kCount fields. Indices are constants once loops are unrolled.
-template <int kBits, int kCount, int kOwners>
-class Fields {
+// The kBytes that belong to one of kOwners owners, in registers. They are stored in pieces of 16
+// bytes while they last, then of 8, 4 and 2, and each piece for all owners side by side. Bit
+// positions are constants once loops are unrolled.
+template <int kBytes, int kOwners>
+class BitString {
  public:
-  __device__ Fields(const u8* bytes, int lane) : bytes_(bytes), owner_(lane / (32 / kOwners)) {}
-
-  __device__ __forceinline__ u32 word(int index) const {
-    const u8* words = bytes_ + 4 * kOwners * index;
-    if (32 * index + 16 == kBits * kCount) return reinterpret_cast<const uint16_t*>(words)[owner_];
-    return reinterpret_cast<const u32*>(words)[owner_];
+  __device__ __forceinline__ BitString(const u8* bytes, int lane) {
+    load<0>(bytes, lane / (32 / kOwners));
   }
 
-  // A word with the field from bit `to` up, among other bits.
-  __device__ __forceinline__ u32 at(int index, int to = 0) const {
-    const int first = index * kBits / 32, from = index * kBits % 32;
-    if (from + kBits > 32) return __funnelshift_r(word(first), word(first + 1), from - to);
-    return from >= to ? word(first) >> (from - to) : word(first) << (to - from);
+  __device__ __forceinline__ u32 word(int index) const { return words_[index]; }
+
+  // A word with bits `first` to `first + count` from bit `to` up, among other bits.
+  __device__ __forceinline__ u32 bits(int first, int count, int to = 0) const {
+    const int index = first / 32, from = first % 32;
+    if (from + count > 32) return __funnelshift_r(word(index), word(index + 1), from - to);
+    return from >= to ? word(index) >> (from - to) : word(index) << (to - from);
   }
 
  private:
-  const u8* bytes_;
-  int owner_;
+  template <int kDone>
+  __device__ __forceinline__ void load(const u8* bytes, int owner) {
+    constexpr int kLeft = kBytes - kDone;
+    if constexpr (kLeft > 0) {
+      constexpr int kSize = kLeft >= 16 ? 16 : kLeft >= 8 ? 8 : kLeft >= 4 ? 4 : 2;
+      const u8* piece = bytes + kDone * kOwners + kSize * owner;
+      u32* to = words_ + kDone / 4;
+      if constexpr (kSize == 16) {
+        const uint4 four = *reinterpret_cast<const uint4*>(piece);
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
+      } else if constexpr (kSize == 8) {
+        const uint2 two = *reinterpret_cast<const uint2*>(piece);
+        to[0] = two.x, to[1] = two.y;
+      } else {
+        *to = *reinterpret_cast<const std::conditional_t<kSize == 4, u32, uint16_t>*>(piece);
+      }
+      load<kDone + kSize>(bytes, owner);
+    }
+  }
+
+  u32 words_[kBytes / 4 + 1];
 };
 
 // A lane's share of 32 rows x 64 columns. Fragments hold the levels, which BF16 holds exactly. The
 // caller multiplies them by the scales and takes off the minimums, in float32.
-template <int kNumber>
+//
+// A masked field is a subnormal number, which one multiplication brings into the normal range,
+// though not up to its true size. The row's factor makes up for that (`Layout.shrinkage`).
+template <int kNumber, int kCopyBits = 0>
 class Slab {
   static constexpr Layout k = kLayouts[kNumber];
   static constexpr Code kCode = k.code;
   static constexpr int kCodeBits = k.code_bits, kCodeValues = k.code_values,
                        kIndexBits = k.index_bits(), kScaleBits = k.scale_bits, kFactors = k.factors,
                        kSigns = k.signs, kZero = k.zero;
-  static constexpr int kSignsAt = k.code_bytes(), kScalesAt = kSignsAt + k.sign_bytes(),
-                       kMinimumsAt = kScalesAt + k.scale_bytes(), kSlabBytes = k.slab_bytes();
+  static constexpr int kCodeBytes = k.code_bytes(), kSignBytes = k.sign_bytes(),
+                       kScaleBytes = k.scale_bytes(), kSlabBytes = k.slab_bytes();
+  // Two lanes share a code of eight values, and a string of seven signs in eight.
+  static constexpr int kCodeOwners = kCodeValues == 8 ? 16 : 32,
+                       kSignOwners = kSigns == 7 ? 16 : 32;
+  static constexpr int kEntryBits = kCodeValues == 8 ? 3 : 2;
   static constexpr float kScaleBias = k.scale_bias;
 
  public:
-  static constexpr int kStageBytes = k.stage_bytes(), kTableBytes = k.table_bytes();
+  static constexpr int kStageBytes = k.stage_bytes(), kTableBytes = k.table_bytes() << kCopyBits;
   static constexpr int kGroups = kSlabColumns / k.group;
   static constexpr bool kScalesAfter = true, kHasMinimums = k.minimums;
 
-  __device__ Slab(const u8* stage, int slab, Table table, int lane)
-      : bytes_(stage + slab * kSlabBytes),
-        factors_(reinterpret_cast<const u32*>(stage + kStageSlabs * kSlabBytes) + lane / 4 * 2),
+  __device__ __forceinline__ Slab(const u8* stage, int slab, Table table, int lane)
+      : codes_(stage + slab * kSlabBytes, lane),
+        signs_(stage + slab * kSlabBytes + kCodeBytes, lane),
+        scales_(stage + slab * kSlabBytes + kCodeBytes + kSignBytes, lane),
+        factors_(stage + kStageSlabs * kSlabBytes, lane),
         table_(table),
         lane_(lane) {}
 
   // The A operand of rows 16m.. in MMA step 0..3.
   __device__ __forceinline__ void fragment(int m, int step, u32 (&a)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int c = i / 2, r = i % 2, field = 8 * m + 2 * step + r;
+    for (int r = 0; r < 2; ++r) {
+      uint2 pairs;
       if constexpr (kCode == Code::kInteger) {
-        a[i] = integer_pair(m, 4 * step + i);
+        pairs = {integer_pair(m, 4 * step + r), integer_pair(m, 4 * step + 2 + r)};
       } else if constexpr (kCode == Code::kPair) {
-        a[i] = look_up(Fields<8, 32, 32>(bytes_, lane_).at(2 * field + c, 2), 0x3fc, 0);
+        pairs = {entry(16 * m + 4 * step + 2 * r), entry(16 * m + 4 * step + 2 * r + 1)};
+      } else if constexpr (kCode == Code::kGrid) {
+        pairs = grid_pairs(m, 2 * step + r);
+      } else if constexpr (kCode == Code::kSelectors) {
+        pairs = selected_pairs(m, 2 * step + r);
       } else {
-        a[i] = grid_pair(field, c);
+        pairs = shifted_pairs(m, 2 * step + r);
       }
+      a[r] = pairs.x, a[r + 2] = pairs.y;
     }
   }
 
   // Both are of rows 16m + g and 16m + g + 8.
   __device__ __forceinline__ float2 scales(int m, int group) const {
-    const Scales scales(bytes_ + kScalesAt, lane_);
-    const int first = 2 * (m * kGroups + group);
     if constexpr (kScaleBits == 16) {
-      return __half22float2(bits_as<__half2>(scales.word(first / 2)));
+      return floats(scales_.word(2 * group + m));
     } else if constexpr (kScaleBits == 0) {
-      return __half22float2(bits_as<__half2>(factors_[m]));
+      return floats(factors_.word(m));
     } else if constexpr (kFactors == 0) {
-      return {__uint_as_float(look_up(scales.at(first, 2), 0x3fc, 1024)),
-              __uint_as_float(look_up(scales.at(first + 1, 2), 0x3fc, 1024))};
+      return {small_float(group, 2 * m), small_float(group, 2 * m + 1)};
     } else {
-      return products(scales, first, factors_[m]);
+      return products(m, group, factors_.word(m), kScaleBias, 1);
     }
   }
 
   __device__ __forceinline__ float2 minimums(int m, int group) const {
-    const Scales minimums(bytes_ + kMinimumsAt, lane_);
-    const int first = 2 * (m * kGroups + group);
     if constexpr (kScaleBits == 16) {
-      return __half22float2(bits_as<__half2>(minimums.word(first / 2)));
+      const float2 both = floats(scales_.word(2 * (kGroups + group) + m));
+      return {both.x * kLevelUnit, both.y * kLevelUnit};
     } else {
-      return products(minimums, first, factors_[kTileRows / 2 + m]);
+      return products(m, kGroups + group, factors_.word(2 + m), 0, kLevelUnit);
     }
   }
 
  private:
-  using Scales = Fields<kScaleBits, 4 * kGroups, 8>;
+  using Pair = __nv_bfloat162;
+  // The largest power of two in BF16 takes a subnormal n to n * kLevelUnit.
+  static constexpr u32 kLargestPower = 0x7f00;
+  static constexpr float kLevelUnit = 0x1p-6f;
 
-  __device__ u32 look_up(u32 bits, u32 mask, u32 fixed) const {
-    const u32 offset = mask_or(bits, mask, table_.offset | fixed);
+  __device__ static float2 floats(u32 halves) { return __half22float2(bits_as<__half2>(halves)); }
+
+  __device__ u32 look_up(u32 offset) const {
     return *reinterpret_cast<const u32*>(table_.origin + offset);
   }
 
-  __device__ __forceinline__ u32 integer_pair(int m, int j) const {
-    const auto word = [&](int index) {
-      const uint2 both = reinterpret_cast<const uint2*>(bytes_)[32 * index + lane_];
-      return m ? both.y : both.x;
-    };
+  // This lane's word of the table entry that a code picks.
+  __device__ __forceinline__ u32 entry(int field) const {
+    constexpr int kShift = kEntryBits + kCopyBits;
+    const u32 own = table_.offset | 4 * lane_ % (1 << kShift);
     if constexpr (kCodeBits == 8) {
-      return byte_pair(word(j / 2) >> j % 2 * 8);
+      return look_up(multiply_add_byte(codes_.word(field / 4), field % 4, 1 << kShift, own));
+    }
+    const u32 code = codes_.bits(field * kCodeBits, kIndexBits, kShift);
+    return look_up(mask_or(code, ((1 << kIndexBits) - 1) << kShift, own));
+  }
+
+  // Pair `j` of two bit streams. BF16 is linear in its low eight bits, so the codes that lie within
+  // one byte need no shift between them.
+  __device__ __forceinline__ u32 integer_pair(int m, int j) const {
+    const int index = 2 * (j * kCodeBits / 16) + m, first = j * kCodeBits % 16;
+    if constexpr (kCodeBits == 8) {
+      return byte_pair(codes_.word(index) >> first);
     } else {
-      return subtract_pairs(biased_pair<kCodeBits>(word, j), kBoth128 + kZero * kBothHalves);
+      const int place = first % 8 + kCodeBits <= 8 ? first % 8 : 0,
+                here = min(kCodeBits, 16 - first);
+      const u32 all = (1 << kCodeBits) - 1, low = (1 << here) - 1;
+      u32 tiny = codes_.word(index) >> (first - place) & (low << place) * kBothHalves;
+      if (here < kCodeBits) {
+        tiny = mask_or(codes_.word(index + 2) << here, (all ^ low) * kBothHalves, tiny);
+      }
+      const Pair gain = bits_as<Pair>((kLargestPower - (place << 7)) * kBothHalves);
+      if constexpr (kZero == 0) return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), gain));
+      constexpr u32 kMinusZero = std::bit_cast<u32>(-kZero * kLevelUnit) >> 16;
+      return bits_as<u32>(
+          __hfma2(bits_as<Pair>(tiny), gain, bits_as<Pair>(kMinusZero * kBothHalves)));
     }
   }
 
-  // Two lanes share a code of eight values, and look up half of its bytes each.
-  __device__ __forceinline__ u32 grid_pair(int field, int c) const {
-    constexpr int kShift = kCodeValues == 8 ? 3 : 2;
-    const u32 code = Fields<kCodeBits, 16, 128 / kCodeValues>(bytes_, lane_).at(field, kShift);
-    const u32 bytes = look_up(code, ((1 << kIndexBits) - 1) << kShift, 4 * lane_ % kCodeValues);
-    // With the constant second, each selector would cost a move into a register.
-    const u32 biased = __byte_perm(kBoth128, bytes, c ? 0x1716 : 0x1514);
-    if constexpr (kCode == Code::kShiftedGrid) {
-      const u32 twice_top_bit = code >> (kShift + kIndexBits - 1) & 2;
-      return subtract_pairs(biased, kBoth128 + (8 + twice_top_bit) * kBothHalves);
-    } else {
-      return mask_or(signs(c) << (15 - field), 0x8000 * kBothHalves,
-                     subtract_pairs(biased, kBoth128));
-    }
-  }
-
-  // Of this lane's columns 2c and 2c + 1, in the low and the high half.
-  __device__ __forceinline__ u32 signs(int c) const {
-    const Fields<16, kSigns, 16> columns(bytes_ + kSignsAt, lane_);
-    if (kSigns == 8) return columns.word(lane_ % 2 * 2 + c);
-    u32 later = columns.word(2 + c);
-    if (c) {  // the eighth sign makes the parity even
-      const u32 halves = columns.word(0) ^ columns.word(1) ^ columns.word(2) ^ later;
-      later = mask_or(halves ^ halves << 16, 0xffff0000, later);
-    }
-    return lane_ % 2 ? later : columns.word(c);
-  }
-
-  // Two fields times their rows' factors, exactly. Float32 counts by ones from 2^23.
-  __device__ __forceinline__ static float2 products(const Scales& fields, int first, u32 factors) {
-    const auto number = [&](int index) {
-      const u32 biased = mask_or(fields.at(index), (1 << kScaleBits) - 1, 0x4b000000);
-      return __uint_as_float(biased) - (0x1p23f - kScaleBias);
+  // A size and its sign are the two bytes of a subnormal BF16.
+  __device__ __forceinline__ uint2 grid_pairs(int m, int field) const {
+    const u32 sizes = entry(8 * m + field), tops = signs(m) << (7 - field) & 0x80808080;
+    const auto pair = [&](u32 selectors) {
+      return bits_as<u32>(__hmul2(bits_as<Pair>(__byte_perm(sizes, tops, selectors)),
+                                  bits_as<Pair>(kLargestPower * kBothHalves)));
     };
-    const float2 factor = __half22float2(bits_as<__half2>(factors));
-    return {number(first) * factor.x, number(first + 1) * factor.y};
+    return {pair(0x5140), pair(0x7362)};
   }
 
-  const u8* bytes_;
-  const u32* factors_;
+  // The levels are 8, 25 and 43, and with either sign their BF16 forms have only seven different
+  // bytes. An entry's nibbles select those. A sign flips one bit of the high byte's selector: even
+  // fields flip the first and odd fields the second, so that two fields share a shift.
+  __device__ __forceinline__ uint2 selected_pairs(int m, int field) const {
+    // The spare byte keeps this in a register, where a constant would be moved into one each time.
+    const u32 low_bytes = 0x2cc800 | lane_ << 24, high_bytes = field % 2 ? 0x42c1c241 : 0x42c2c141;
+    const int from = field / 2 * 2;
+    const u32 flips = from <= 4 ? signs(m) << (4 - from) : signs(m) >> (from - 4);
+    const u32 selectors = entry(8 * m + field) ^ (flips & 0x10101010 << field % 2);
+    return {select_bytes(low_bytes, high_bytes, selectors),
+            select_bytes(low_bytes, high_bytes, selectors >> 16)};
+  }
+
+  __device__ __forceinline__ uint2 shifted_pairs(int m, int field) const {
+    const u32 bytes = entry(8 * m + field);
+    const u32 twice_top_bit = codes_.bits((8 * m + field) * kCodeBits + kIndexBits, 1, 1) & 2;
+    const u32 bias = kBoth128 + (8 + twice_top_bit) * kBothHalves;
+    // With the constant second, each selector would cost a move into a register.
+    return {subtract_pairs(__byte_perm(kBoth128, bytes, 0x1514), bias),
+            subtract_pairs(__byte_perm(kBoth128, bytes, 0x1716), bias)};
+  }
+
+  // A byte for each of this lane's four columns, with a bit for each field.
+  __device__ __forceinline__ u32 signs(int m) const {
+    if constexpr (kSigns == 8) {
+      return signs_.word(m);
+    } else {
+      // Seven bytes are running parities, and a zero closes their cycle. Neighbours differ by a
+      // sign.
+      const u32 first = signs_.word(m), last = m ? signs_.bits(88, 24) : signs_.word(2) & 0xffffff;
+      return select_bytes(first, last, lane_ % 2 ? 0x7654 : 0x3210) ^
+             select_bytes(first, last, lane_ % 2 ? 0x6543 : 0x2107);
+    }
+  }
+
+  // The scale table follows the table of pairs.
+  __device__ __forceinline__ float small_float(int group, int row) const {
+    const u32 own = table_.offset | 1024 << kCopyBits | 4 * lane_ % (4 << kCopyBits);
+    return __uint_as_float(
+        look_up(multiply_add_byte(scales_.word(group), row, 4 << kCopyBits, own)));
+  }
+
+  // Two rows' fields plus `bias`, times their factors, `unit` and 2^-38, exactly. Float32 is linear
+  // in its low 24 bits, so the fields that fit there need no shift between them.
+  __device__ __forceinline__ float2 products(int m, int group, u32 factors, float bias,
+                                             float unit) const {
+    constexpr int kRows = kScaleBits <= 6 ? 4 : 2;
+    const auto product = [&](int row, float factor) {
+      const int place = row % kRows * kScaleBits, first = (4 * group + row) * kScaleBits - place;
+      const u32 tiny = scales_.bits(first, kRows * kScaleBits) & ((1 << kScaleBits) - 1) << place;
+      const float gain = factor * (unit * 0x1p111f / (1 << place));
+      if (bias == 0) return __uint_as_float(tiny) * gain;
+      return fmaf(__uint_as_float(tiny), gain, factor * (bias * unit * 0x1p-38f));
+    };
+    return {product(2 * m, floats(factors).x), product(2 * m + 1, floats(factors).y)};
+  }
+
+  BitString<kCodeBytes / kCodeOwners, kCodeOwners> codes_;
+  BitString<kSignBytes / kSignOwners, kSignOwners> signs_;
+  BitString<kScaleBytes / 8, 8> scales_;
+  BitString<8 * kFactors, 8> factors_;
   Table table_;
   int lane_;
 };
