@@ -89,11 +89,16 @@ def convert(model: Path, recipe: str, device: str, out: Path) -> None:
     report(f"conversion, peak {MEMORY} memory", max(peaks.values()), "MiB")
 
 
-def load(path: Path, devices: list[str]) -> None:
-    for file in path.parent.glob(f"{path.name}*"):  # into the page cache
+def fill_page_cache(path: Path) -> None:
+    """Reads the file, and any parts of it that lie beside it."""
+    for file in path.parent.glob(f"{path.name}*"):
         with file.open("rb") as stream:
             while stream.read(1 << 24):
                 pass
+
+
+def load(path: Path, devices: list[str]) -> None:
+    fill_page_cache(path)
     place = {"device": "cpu"} if "cpu" in devices else {"devices": [*map(int, devices)]}
     # The cache's host tier is pinned memory of the user's choosing, and no part of loading.
     settings = {"max_context": 1024, "host_state_slots": 0, "host_kv_mib": 0, "tp": len(devices)}
