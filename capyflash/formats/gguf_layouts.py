@@ -9,10 +9,10 @@ cut and reordered at any multiple of 128. Within a slab
 
 so that each `m16n8k16` step lies under one scale. Lane `4 g + t` decodes those rows and columns.
 
-A slab is `[codes, signs, scales]`. Each of those, and the stage's factors, is a little-endian string
-of bits for each owner, which is a lane or the neighbouring lanes that need the same bits. A string
-is cut into pieces of 16 bytes, and its rest into pieces of 8, 4 and 2. Each piece is stored for all
-owners side by side, so that a warp reads it with one instruction.
+A slab is `[codes, signs, scales]`. Each of those, and the stage's factors, is a little-endian
+string of bits for each owner, which is a lane or the neighbouring lanes that need the same bits. A
+string is cut into pieces of 16 bytes, and its rest into pieces of 8, 4 and 2. Each piece is stored
+for all owners side by side, so that a warp reads it with one instruction.
 
 - Integer codes are bit streams over `(step, c, r)` as in `packing.py`, in the order `(word, m)`.
 - Other codes are in the order `(m, step, r)`, and then `c` if they are pairs.

@@ -89,7 +89,7 @@ def moves_whole_stages(columns: Tensor, kind: BlockType) -> bool:
     return torch.equal(runs, runs[:, :1] // unit * unit + torch.arange(unit))
 
 
-# A string is the bytes of one owner, and the functions below give uint8 `[tile, slab, owner, byte]`.
+# A string is the bytes of one owner. The functions below give uint8 `[tile, slab, owner, byte]`.
 
 
 def _integer_strings(codes: Tensor, bits: int) -> Tensor:
@@ -133,7 +133,7 @@ def _bit_strings(fields: Tensor, bits: int) -> Tensor:
 
 
 def _side_by_side(strings: list[Tensor]) -> Tensor:
-    """`[tile, slab, byte]`, with each piece of a string beside the same piece of the other owners."""
+    """`[tile, slab, byte]`, with each piece of a string beside those of the other owners."""
     pieces: list[Tensor] = []
     for string in strings:
         whole, rest = divmod(string.shape[3], 16)
