@@ -32,9 +32,19 @@ def formats(context: Context) -> Figures:
 
 
 def prefill(context: Context) -> Figures:
-    for precision, chunk in (("bf16", 2048), ("bf16", 4096), ("fp8", 1024), ("fp8", 4096)):
-        figures = _run(context, prefill_chunk=chunk, prefill_precision=precision)
-        yield f"{precision}, chunks of {chunk}", figures["prefill_tok_s"], "tok/s"
+    cases = [("groupwise-int", precision, 2048) for precision in ("bf16", "int8", "fp8")]
+    cases += [("nvfp4", name, chunk) for name in ("int8", "fp8") for chunk in (1024, 4096)]
+    for recipe, precision, chunk in cases:
+        settings = {"random_weights": recipe, "prefill_precision": precision}
+        with Core(context.settings(prefill_chunk=chunk, **settings)) as core:
+            speed = measure(core, PROMPT_TOKENS, 1, 1, None)["prefill_tok_s"]
+        yield f"{recipe} in {precision}, chunks of {chunk}", speed, "tok/s"
+
+
+def long_prompt(context: Context) -> Figures:
+    with Core(context.settings(max_context=131136, prefill_precision="auto")) as core:
+        speed = measure(core, 131072, 1, 1, None)["prefill_tok_s"]
+    yield "131,072 tokens, default precision and chunk", speed, "tok/s"
 
 
 def speculation(context: Context) -> Figures:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import native, sm_count, stream
+from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
 from capyflash.formats.packing import SLAB_COLUMNS
 from capyflash.ops.rounded import (
     LEAST_PEAK,
@@ -23,10 +23,13 @@ from capyflash.ops.rounded import (
 )
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
+from capyflash.sizes import ceil_div
 
 PEAK_BYTES = 2
 """What `Int8Prefill` keeps for each row of a weight."""
 _LARGEST_CODE = 127
+_TILE = 128
+_GEFORCE_SHARED_BYTES = 128 << 10
 
 
 class Int8Prefill:
@@ -85,10 +88,23 @@ class Int8Product(RoundedProduct):
             weight=weight.handle,
             out=out,
             swiglu=swiglu,
-            sms=sm_count(out.device),
+            wide=_takes_wide_tiles(tokens.rows, weight.rows, out.device),
             stream=stream(),
         )
         return out
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_wide_tiles(tokens: int, rows: int, device: torch.device) -> bool:
+    """Wide tiles read a quarter less from L2, of which a GeForce card has little to spare. Narrow
+    ones share out more evenly, and are faster where L2 is no limit."""
+
+    def rows_per_sm(tile_rows: int) -> int:
+        tiles = ceil_div(tokens, _TILE) * ceil_div(rows, tile_rows)
+        return tile_rows * ceil_div(tiles, sm_count(device))
+
+    is_small = shared_bytes_per_sm(device) <= _GEFORCE_SHARED_BYTES
+    return is_small and rows_per_sm(2 * _TILE) <= 1.05 * rows_per_sm(_TILE)
 
 
 def rotate(x: Tensor) -> Tensor:

@@ -109,13 +109,14 @@ inline void bind_int8(py::module_& m) {
 
   bind(
       m, "int8_gemm",
-      [](const Rounded& x, const Rounded& weight, Tensor out, bool swiglu, int sms, Stream stream) {
+      [](const Rounded& x, const Rounded& weight, Tensor out, bool swiglu, bool wide,
+         Stream stream) {
         require_operand(x, Rounding::kInt8, x.rows, weight.columns);
         require_operand(weight, Rounding::kInt8, weight.rows, x.columns);
         const auto results = out.ptr<bf16>({x.rows, weight.rows / (swiglu ? 2 : 1)});
-        int8::gemm(x, weight, results, swiglu, sms, stream);
+        int8::gemm(x, weight, results, swiglu, wide, stream);
       },
-      "x", "weight", "out", "swiglu", "sms", "stream");
+      "x", "weight", "out", "swiglu", "wide", "stream");
 
   bind(
       m, "int8_experts_swiglu",

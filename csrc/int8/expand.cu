@@ -25,8 +25,10 @@ __global__ void __launch_bounds__(kWarps * 32, 4)
     const float factor = weight.rows.factors[row];
     gains[i] = peaks ? gain_of(factor, peaks[row]) : factor / 8;
   }
-  const RotatedSlabs slabs(weight.rows, tile, lane, gains);
-  slabs.rotate(slab, [&](int i, const float (&values)[16]) {
+  const Segment& segment = segment_of(weight.rows, tile);
+  const RotatedSlabs slabs(segment, lane, gains);
+  const size_t index = size_t(tile - segment.first_tile) * weight.rows.slabs() + slab;
+  slabs.rotate(segment.data, index, [&](int i, const float (&values)[16]) {
     if (rows[i] >= out.rows) return;
     if (peaks) {
       *reinterpret_cast<uint4*>(out.int8_chunk(slab, rows[i], lane % 4)) = slabs.to_codes(values);

@@ -171,19 +171,11 @@ void launch_tiles(const Gemm& op, Stream stream) {
 
 }  // namespace
 
-void gemm(const Rounded& x, const Rounded& weight, Ptr<bf16> out, bool swiglu, int sms,
+void gemm(const Rounded& x, const Rounded& weight, Ptr<bf16> out, bool swiglu, bool wide,
           Stream stream) {
   require(weight.rows % (swiglu ? 32 : 16) == 0, "int8_gemm: the weight has a partial run of rows");
   const Gemm op{x, weight, out, swiglu};
-  using Wide = Tile<4, 4>;
-  using Narrow = Tile<2, 3>;
-  // A wide tile reads less for each sum, but narrow ones share out more evenly.
-  const auto rows_per_sm = [&](int rows) {
-    return rows * ceil_div(ceil_div(x.rows, Wide::kTokens) * ceil_div(weight.rows, rows), sms);
-  };
-  if (rows_per_sm(Wide::kRows) <= 1.05 * rows_per_sm(Narrow::kRows))
-    return launch_tiles<Wide>(op, stream);
-  launch_tiles<Narrow>(op, stream);
+  wide ? launch_tiles<Tile<4, 4>>(op, stream) : launch_tiles<Tile<2, 3>>(op, stream);
 }
 
 }  // namespace capy::int8

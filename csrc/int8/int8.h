@@ -12,8 +12,8 @@ constexpr int kGroupVisits = 64;
 void find_peaks(const gguf::Weight& weight, Ptr<float> peaks, Stream stream);
 // No rotated value of a row may exceed its peak.
 void expand(const gguf::Weight& weight, Ptr<const bf16> peaks, const Rounded& out, Stream stream);
-// `out` has half as many columns after SwiGLU.
-void gemm(const Rounded& x, const Rounded& weight, Ptr<bf16> out, bool swiglu, int sms,
+// `out` has half as many columns after SwiGLU. A tile is 128 tokens by 128 rows, or 256 if `wide`.
+void gemm(const Rounded& x, const Rounded& weight, Ptr<bf16> out, bool swiglu, bool wide,
           Stream stream);
 
 // As in `experts/experts.h`, for groups of kGroupVisits.

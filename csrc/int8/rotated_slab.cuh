@@ -15,9 +15,8 @@ namespace capy::int8 {
 class RotatedSlabs {
  public:
   // Each value of row 8 i + g is multiplied by `gains[i]`.
-  __device__ RotatedSlabs(const Weight& weight, int tile, int lane, const float (&gains)[4])
-      : segment_(segment_of(weight, tile)),
-        slabs_before_(size_t(tile - segment_.first_tile) * weight.slabs()),
+  __device__ RotatedSlabs(const Segment& segment, int lane, const float (&gains)[4])
+      : segment_(segment),
         lane_(lane),
         in_blocks_(gguf::layout_of(segment_) >= 0),
         gains_{gains[0], gains[1], gains[2], gains[3]} {
@@ -33,9 +32,10 @@ class RotatedSlabs {
   }
 
   // Calls `body(i, the lane's 16 values of row 8 i + g)`, in the order that `to_codes` undoes.
+  // `index` counts slabs from `bytes`: the segment's data, or a copy of some of its pairs of slabs.
   template <class Body>
-  __device__ __forceinline__ void rotate(int slab, Body body) const {
-    const Decoded decoded = decode(slab);
+  __device__ __forceinline__ void rotate(const u8* bytes, size_t index, Body body) const {
+    const Decoded decoded = decode(bytes, index);
 #pragma unroll
     for (int m = 0; m < 2; ++m) {
       float steps[4][2][4] = {};
@@ -88,7 +88,7 @@ class RotatedSlabs {
   };
 
   // Only this much is compiled once for each format.
-  __device__ __forceinline__ Decoded decode(int slab) const {
+  __device__ __forceinline__ Decoded decode(const u8* bytes, size_t index) const {
     Decoded out;
     const auto take = [&]<class Decoder>(const Decoder& decoder) {
 #pragma unroll
@@ -100,23 +100,20 @@ class RotatedSlabs {
         if constexpr (Decoder::kHasMinimums) out.minimums[m][step] = decoder.minimums(m, group);
       }
     };
-    const u8* data = segment_.data;
-    const size_t index = slabs_before_ + slab;
     if (!in_blocks_) {
       with_format(segment_.format,
-                  [&]<Format F>() { take(Slab<F>(data + index * slab_bytes(F), lane_)); });
+                  [&]<Format F>() { take(Slab<F>(bytes + index * slab_bytes(F), lane_)); });
     } else {
       gguf::with_layout(gguf::layout_of(segment_), [&]<int kNumber>() {
         using Decoder = gguf::Slab<kNumber>;
-        take(Decoder(data + index / gguf::kStageSlabs * Decoder::kStageBytes,
-                     index % gguf::kStageSlabs, {data - Decoder::kTableBytes, 0}, lane_));
+        take(Decoder(bytes + index / gguf::kStageSlabs * Decoder::kStageBytes,
+                     index % gguf::kStageSlabs, {segment_.data - Decoder::kTableBytes, 0}, lane_));
       });
     }
     return out;
   }
 
   const Segment& segment_;
-  size_t slabs_before_;
   int lane_;
   bool in_blocks_;
   float gains_[4];

@@ -20,7 +20,8 @@ __global__ void __launch_bounds__(1024) add_norm_kernel(AddNorm op, const bf16* 
 template <Rounding kRounding>
 __global__ void __launch_bounds__(1024)
     add_norm_round_kernel(AddNorm op, const bf16* peer, Rounded out) {
-  release_and_await();
+  await_previous_kernel();
+  release_next_kernel();
   const int token = blockIdx.x;
   if (clears_padding(out, token)) return;
   const Eight residual = op.load_residual(token);

@@ -12,7 +12,8 @@ constexpr int kPieces = kMostRoundedColumns / (8 * 1024);
 template <Rounding kRounding, bool kSwiglu>
 __global__ void __launch_bounds__(1024)
     round_kernel(Rows<const bf16> x, Factors factors, Rounded out) {
-  release_and_await();
+  await_previous_kernel();
+  release_next_kernel();
   const int token = blockIdx.x;
   if (clears_padding(out, token)) return;
   const auto source_of = [&](int i) {

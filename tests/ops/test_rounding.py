@@ -47,12 +47,10 @@ def test_a_weight_may_mix_formats(interleaved):
     assert ((got - want).abs().amax(1) < 0.51 * want.abs().amax(1) / 127).all()
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [(137, 96, 400), (3, 2048 - 32, 64)],
-    ids=["narrow tiles, and a ring that wraps", "wide tiles, and one slab"],
-)
-def test_int8_products(shape):
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("shape", [(137, 288, 400), (3, 32, 64)], ids=["ragged", "one slab"])
+def test_int8_products(monkeypatch, shape, wide):
+    monkeypatch.setattr("capyflash.ops.int8._takes_wide_tiles", lambda *_: wide)
     assert not failures(rounding.int8_prefill(*shape))
 
 

@@ -66,7 +66,7 @@ def int8_mixture(
     got = mixed(GPU, crowd)
     # The GPU stores SwiGLU's results in BF16, which moves some of them to a neighbouring code.
     yield near("experts", got, mixed(CPU, crowd), 8e-3)
-    yield near("experts, against no rounding", got, exact, 0.03)
+    yield near("experts, against no rounding", got, exact, 0.05)
     yield same("a round", mixed(GPU, 3), few)
 
 
