@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench import agent, engine, experts, kernels, memory, pair, whole_model
+from bench import agent, engine, experts, kernels, memory, pair, trees, whole_model
 from bench.context import Context
 from bench.shapes import write_config
 from capyflash.device.bandwidth import read_ceiling
@@ -22,6 +22,8 @@ SECTIONS = {
     "formats": engine.formats,
     "prefill": engine.prefill,
     "speculation": engine.speculation,
+    "trees": trees.cost,
+    "stories": trees.stories,
     "concurrency": engine.concurrency,
     "agent": agent.turns,
     "long-context": engine.long_context,

@@ -219,17 +219,19 @@ def delta_round(
     rule: DeltaRule,
     state: DeltaState,
     spans: Tensor,
+    skipped: Tensor | None,
     width: int,
     out: Tensor,
     stream: int,
 ) -> None: ...
-def delta_prefill_bytes(rule: DeltaRule, tokens: int) -> int: ...
+def delta_prefill_bytes(rule: DeltaRule, blocks: int) -> int: ...
 def delta_prefill(
-    gates: Tensor,
+    x: Tensor,
     projected: Tensor,
     rule: DeltaRule,
     state: DeltaState,
     spans: Tensor,
+    blocks: Tensor,
     scratch: Tensor,
     out: Tensor,
     stream: int,
@@ -237,36 +239,98 @@ def delta_prefill(
 
 # Sampling.
 
+class SamplerState:
+    def __init__(
+        self, rules: Tensor, bias: Tensor, last_seen: Tensor, counts: Tensor, outputs: Tensor
+    ) -> None: ...
+
 class Draws:
     def __init__(
         self,
-        rules: Tensor,
-        counts: Tensor,
+        state: SamplerState,
         spans: Tensor,
         tokens: Tensor,
+        skipped: Tensor | None,
         first_column: int,
         columns: int,
+        mask_numbers: Tensor | None,
+        masks: Tensor | None,
     ) -> None: ...
 
-def count_outputs(counts: Tensor, spans: Tensor, tokens: Tensor, stream: int) -> None: ...
+def count_outputs(state: SamplerState, spans: Tensor, tokens: Tensor, stream: int) -> None: ...
 def top_candidates(
     logits: Tensor,
     ids: Tensor,
     token_count: int,
     draws: Draws,
-    raw_top_k: int,
+    least: int,
+    raw: bool,
+    adjusted: Tensor | None,
     slices: Tensor,
     out: Tensor,
     stream: int,
 ) -> None: ...
 def pick(candidates: Tensor, draws: Draws, out: Tensor, stream: int) -> None: ...
-def select_drafts(
+def add_scores(
+    logits: Tensor,
+    ids: Tensor,
+    token_count: int,
+    first_id: int,
+    tokens: Tensor,
     candidates: Tensor,
-    hidden: Tensor,
-    predecessor: Tensor,
-    successor: Tensor,
-    top_k: int,
+    stream: int,
+) -> None: ...
+def weigh_digits(
+    logits: Tensor,
+    ids: Tensor,
     draws: Draws,
+    best: Tensor,
+    searches: Tensor,
+    by_mass: bool,
+    digit: int,
+    bins: Tensor,
+    stream: int,
+) -> None: ...
+def choose_digit(
+    bins: Tensor, draws: Draws, by_mass: bool, digit: int, searches: Tensor, stream: int
+) -> None: ...
+def best_with_noise(
+    logits: Tensor,
+    ids: Tensor,
+    draws: Draws,
+    best: Tensor,
+    searches: Tensor,
+    out: Tensor,
+    stream: int,
+) -> None: ...
+def pick_wide(winners: Tensor, draws: Draws, out: Tensor, stream: int) -> None: ...
+
+# Draft trees.
+
+class Lattice:
+    def __init__(self, tokens: Tensor, chances: Tensor) -> None: ...
+
+def score_lattice(
+    candidates: Tensor,
+    width: int,
+    hidden: Tensor | None,
+    predecessor: Tensor | None,
+    successor: Tensor | None,
+    token_count: int,
+    draws: Draws,
+    out: Lattice,
+    stream: int,
+) -> None: ...
+def grow_tree(
+    lattice: Lattice,
+    depths: Tensor,
+    offered_tokens: Tensor,
+    offered_parents: Tensor,
+    offered_chances: Tensor,
+    branches: bool,
+    spans: Tensor,
+    tokens: Tensor,
+    skipped: Tensor,
     stream: int,
 ) -> None: ...
 

@@ -66,7 +66,12 @@ class Allocator:
             return False
         sequence.seq_id = self.free_seq_ids.pop()
         grids = tuple((p.start, p.rows, p.columns) for p in sequence.request.pictures)
-        self._run(m.Admit(sequence.seq_id, sequence.request.sampling, grids))
+        request = sequence.request
+        reads_prompt = request.sampling.repetition_penalty != 1 or self._settings.lm_head_draft
+        prompt = (sequence.prompt_length, sequence.key if reads_prompt else b"")
+        self._run(
+            m.Admit(sequence.seq_id, request.sampling, grids, *prompt, request.penalty_window)
+        )
         if caching:
             self._resume(sequence, start)
         sequence.chat = self.chats.enter(sequence.key)
@@ -96,7 +101,16 @@ class Allocator:
         self._run(m.SwapIn(sequence.seq_id, sequence.page_numbers()))
         return True
 
-    def note_prefill(self, sequence: Sequence) -> None:
+    def open_snapshots(self, sequence: Sequence, cuts: list[int]) -> dict[int, Snapshot | None]:
+        """Finds places on the device for the snapshots that a prefill will take on its way."""
+        marks, key_of = sequence.marks or {}, sequence.key_of
+        return {at: self.cache.open(key_of(at), marks[at], sequence.pages) for at in cuts}
+
+    def note_prefill(self, sequence: Sequence, opened: dict[int, Snapshot | None]) -> None:
+        for at, snapshot in opened.items():
+            assert sequence.marks
+            kind = sequence.marks.pop(at)
+            self._note_kept(sequence, snapshot and self.cache.add(snapshot), kind)
         if sequence.marks and sequence.consumed in sequence.marks:
             self._keep(sequence, sequence.marks.pop(sequence.consumed))
 
@@ -146,7 +160,11 @@ class Allocator:
             if sequence.consumed <= sequence.prompt_length:
                 self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
             elif self._settings.endpoint_reuse:
-                self._run(m.Commit(sequence.seq_id, sequence.consumed, sequence.new_tokens))
+                self._run(
+                    m.Commit(
+                        sequence.seq_id, sequence.consumed, sequence.new_tokens, sequence.skipped
+                    )
+                )
                 self._keep(sequence, Kind.REPLY)
         if (chat := sequence.chat) and sequence.kept and not sequence.prefilling:
             self.chats.remember(chat, sequence.key_of(sequence.kept))
@@ -154,7 +172,10 @@ class Allocator:
 
     def _keep(self, sequence: Sequence, kind: Kind) -> None:
         key = sequence.key_of(sequence.consumed)
-        if snapshot := self.cache.keep(key, kind, sequence.seq_id, sequence.pages):
-            sequence.kept = sequence.consumed
+        self._note_kept(sequence, self.cache.keep(key, kind, sequence.seq_id, sequence.pages), kind)
+
+    def _note_kept(self, sequence: Sequence, snapshot: Snapshot | None, kind: Kind) -> None:
+        if snapshot:
+            sequence.kept = snapshot.length
             if self.disk and kind is not Kind.HISTORY:
                 self.disk.offer(snapshot)

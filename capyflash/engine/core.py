@@ -34,9 +34,6 @@ log = logging.getLogger(__name__)
 _DISK_GRACE_SECONDS = 2.5
 _STEP_GRACE_SECONDS = 1.0
 _JOB_POLL_SECONDS = 0.002
-# An n-gram draft replaces a neural drafter's, so it needs a long match. Alone, any guess is cheap.
-_NGRAM_MATCHES_WITH_DRAFTER = (12,)
-_NGRAM_MATCHES_ALONE = (12, 4)
 
 _Result = TypeVar("_Result")
 
@@ -111,7 +108,9 @@ class Core:
             ranks.close()
             raise
         self.monitor = Monitor(settings, ranks.plan, ranks.budgets, self._allocator.pool)
-        self._scheduler = Scheduler(ranks, settings, ranks.speculation, self._allocator)
+        self._scheduler = Scheduler(
+            ranks, settings, ranks.speculation, self._allocator, ranks.plan, self.token_count
+        )
         self._on_failure = on_failure
         self._thread = threading.Thread(target=self._drive, name="capyflash-engine", daemon=True)
         self._thread.start()
@@ -125,10 +124,8 @@ class Core:
     def submit(self, request: Request) -> None:
         """Queues a request, or refuses it at once with `RequestError`."""
         self.require_own_process()
-        matches = _NGRAM_MATCHES_WITH_DRAFTER if self.drafter else _NGRAM_MATCHES_ALONE
-        ngrams = self._ranks.speculation.ngram_drafts
         self._validate(request)
-        sequence = Sequence(request, self.max_context, matches if ngrams else ())
+        sequence = Sequence(request, self.max_context, self._ranks.speculation.copies)
 
         def enqueue() -> None:
             with self._lock:

@@ -1,26 +1,51 @@
-"""Which prompts may be read side by side, and whose chunk comes next."""
+"""Which prompts may be read side by side, and whose pieces make the next step."""
 
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from capyflash.engine.cache.marks import fork_mark
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, common_prefix
 from capyflash.engine.sequence import Sequence
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.runtime.messages import MAX_PIECE_CUTS, Plan
+
+
+class Turn(NamedTuple):
+    """The piece that a prompt reads next. It depends on no other prompt, and so its bits do not."""
+
+    reader: Sequence
+    stop: int
+    cuts: list[int]
+    """Where inside it snapshots are due."""
+
+    @property
+    def tokens(self) -> int:
+        return self.stop - self.reader.consumed
 
 
 class PromptTurns:
     """The oldest prompt and the shortest get equal time, so that neither can starve the other."""
 
-    def __init__(self, chunk: int):
-        self._chunk = chunk
+    def __init__(self, chunk: int, plan: Plan):
+        self._chunk, self._plan = chunk, plan
         self._owed_to_shortest = 0.0
         self._common = WeakKeyDictionary[Sequence, WeakKeyDictionary[Sequence, int]]()
         """For each waiting prompt, the tokens that it shares with each reader."""
 
-    def next_reader(self, readers: list[Sequence]) -> Sequence:
-        """`readers` are the sequences that have prompt left to read, oldest first."""
-        if self._owed_to_shortest < 0:
-            return readers[0]
-        return min(readers, key=lambda reader: reader.prompt_length - reader.consumed)
+    def next_step(self, readers: list[Sequence]) -> list[Turn]:
+        """`readers` have prompt left to read, oldest first. Short pieces share a step."""
+        in_order = sorted(readers, key=lambda reader: reader.prompt_length - reader.consumed)
+        leader = readers[0] if self._owed_to_shortest < 0 else in_order[0]
+        turns = [self._turn(leader)]
+        if not self._may_share(turns[0]):
+            return turns
+        for turn in (self._turn(reader) for reader in in_order if reader is not leader):
+            tokens = sum(other.tokens for other in (*turns, turn))
+            snapshots = sum(len(other.cuts) for other in (*turns, turn))
+            fits = tokens <= MAX_ROUND_TOKENS and snapshots <= self._plan.device_states
+            if fits and self._may_share(turn):
+                turns.append(turn)
+        return turns
 
     def charge(self, reader: Sequence, oldest: Sequence, seconds: float) -> None:
         if reader is oldest:
@@ -36,6 +61,18 @@ class PromptTurns:
         if waiting.request.pictures and any(reader.request.pictures for reader in readers):
             return True
         return any(self._will_share(reader, waiting) for reader in readers)
+
+    def _turn(self, reader: Sequence) -> Turn:
+        stop = min((reader.consumed // self._chunk + 1) * self._chunk, reader.prompt_length)
+        marks = sorted(mark for mark in reader.marks or () if mark < stop)
+        # A kernel can write a snapshot only to the device. Where that has no room, the piece ends.
+        inside = min(MAX_PIECE_CUTS, self._plan.device_states)
+        return Turn(reader, [*marks[inside:], stop][0], marks[:inside])
+
+    def _may_share(self, turn: Turn) -> bool:
+        request = turn.reader.request
+        short = turn.tokens <= self._plan.short_tokens
+        return short and not (request.pictures or request.prompt_logits)
 
     def _will_share(self, reader: Sequence, waiting: Sequence) -> bool:
         if reader.marks is None:

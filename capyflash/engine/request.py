@@ -38,12 +38,19 @@ class Thinking:
 
 
 class Constraint(Protocol):
-    """Limits what may be sampled. It hears every output token, in order, on the engine's thread."""
+    """Limits what may be sampled. It hears every output token, in order, on a thread of its
+    own, and may raise `RequestError`."""
 
     def allowed(self) -> bytes | None:
         """A bit per token id, lowest bit first, for the next token; None allows any."""
 
+    def certain(self) -> list[int]:
+        """The next tokens, as far as it leaves no choice."""
+
     def advance(self, token: int) -> None: ...
+
+    def retreat(self) -> None:
+        """Takes back the last token, which was a draft."""
 
 
 @dataclass

@@ -2,48 +2,49 @@
 
 import time
 from collections import deque
-from typing import Any, Protocol
 
 from capyflash.engine.allocator import Allocator
-from capyflash.engine.draft_policy import DraftPolicy
-from capyflash.engine.prompt_turns import PromptTurns
+from capyflash.engine.drafting import Drafting
+from capyflash.engine.guide import Guide
+from capyflash.engine.picking import Executor, Picking
+from capyflash.engine.prompt_turns import PromptTurns, Turn
 from capyflash.engine.request import FinishReason
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, RequestError
-from capyflash.executor.host_sampler import WholeRow
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import Speculation
 
 _SCORED_ROWS = 32
-
-
-class Executor(Protocol):
-    """The part of `Ranks` that scheduling needs."""
-
-    def run(self, step: m.Step) -> None: ...
-    def finish(self) -> tuple[list[int], list[int]]: ...
-    def logits(self, step: m.GatherLogits | m.ScoreRows) -> Any: ...
+_LEAST_PATIENCE_SECONDS = 0.004
+"""Waking a thread can take this long, however fast the model and the grammar are."""
 
 
 class Scheduler:
-    """A prefill chunk holds one sequence and ends where its prompt alone decides, and rounds do
-    not depend on their neighbours; so with equal cache hits a text is the same under any load.
+    """A prompt is cut into pieces where it alone decides, and no kernel lets a token's bits depend
+    on its neighbours; so with equal cache hits a text is the same under any load.
     """
 
     def __init__(
-        self, ranks: Executor, settings: Settings, speculation: Speculation, allocator: Allocator
+        self,
+        ranks: Executor,
+        settings: Settings,
+        speculation: Speculation,
+        allocator: Allocator,
+        plan: m.Plan,
+        token_count: int,
     ):
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         """Oldest first. Those swapped out keep their place and their `seq_id`."""
         self.allocator = allocator
-        self._ranks, self._settings, self._speculation = ranks, settings, speculation
-        self._policy = DraftPolicy(speculation.depths)
-        self._turns = PromptTurns(settings.prefill_chunk)
+        self._ranks, self._settings, self._token_count = ranks, settings, token_count
+        self._drafting = Drafting(speculation)
+        self._turns = PromptTurns(settings.prefill_chunk, plan)
         self._ended: list[Sequence] = []
         self._decode_owed: float | None = None
         """Decode time owed to running replies before the next chunk. They always get a round."""
+        self._round_seconds = 0.0
 
     @property
     def idle(self) -> bool:
@@ -53,14 +54,17 @@ class Scheduler:
         self._expire()
         self._retire()
         self._admit()
-        resident = [s for s in self.running if not s.swapped_pages]
+        resident = [s for s in self.running if not s.swapped_pages and self._can_go_on(s)]
         readers = [s for s in resident if s.prefilling]
         decoding = [s for s in resident if not s.prefilling]
         if readers and not (decoding and self._decode_owed is not None):
-            reader = self._turns.next_reader(readers)
-            self._turns.charge(reader, readers[0], self._prefill(reader))
+            turns = self._turns.next_step(readers)
+            self._turns.charge(turns[0].reader, readers[0], self._prefill(turns))
         elif decoding:
             self._round(decoding)
+        elif guided := [s for s in self.running if s.guide and not s.done]:
+            self._deliver()
+            self._can_go_on(guided[0], _LEAST_PATIENCE_SECONDS)
         self._retire()
         if self._ended:
             self._deliver()
@@ -94,94 +98,112 @@ class Scheduler:
             # Older sequences need room to grow, or this one would be swapped out again at once.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
-        if not self.allocator.free_seq_ids:
-            return
-        readers = [sequence for sequence in self.running if sequence.prefilling]
-        first = next((s for s in self.waiting if not self._turns.should_wait(s, readers)), None)
-        if first and self.allocator.admit(first):
+        while self.allocator.free_seq_ids:
+            readers = [sequence for sequence in self.running if sequence.prefilling]
+            first = next((s for s in self.waiting if not self._turns.should_wait(s, readers)), None)
+            if not (first and self.allocator.admit(first)):
+                return
             self.waiting.remove(first)
             self.running.append(first)
+            if constraint := first.request.constraint:
+                first.guide = Guide(constraint, first.request.stop_tokens)
             first.note_prefill()
+
+    def _can_go_on(self, sequence: Sequence, patience: float = 0) -> bool:
+        """A prompt waits for its first mask, and a reply for its next if the last was slow."""
+        guide = sequence.guide
+        try:
+            return not (guide and (sequence.prefilling or guide.slow)) or guide.is_ready(patience)
+        except RequestError as error:
+            sequence.fail(error)
+            return False
 
     def _deliver(self) -> None:
         ended, self._ended = self._ended, []
+        for sequence in ended:
+            if sequence.guide:
+                sequence.guide.close()
         for sequence in (*ended, *self.running):
             sequence.deliver()
 
-    def _whole_row(self, index: int) -> WholeRow:
-        return WholeRow(self._ranks.logits(m.GatherLogits(index)))
-
-    def _prefill(self, sequence: Sequence) -> float:
-        """Reads one chunk of a prompt, and returns the seconds that took."""
-        started = time.perf_counter()
-        chunk = self._settings.prefill_chunk
-        boundary = (sequence.consumed // chunk + 1) * chunk
-        stop = min(boundary, sequence.prompt_length, *(sequence.marks or ()))
-        last = stop == sequence.prompt_length
-        tokens = sequence.tokens[sequence.consumed : stop]
-        sample = last and sequence.limit > 0
-        pictures = sequence.pictures_before(stop)
-        self._ranks.run(m.Prefill(sequence.seq_id, sequence.consumed, tokens, sample, pictures))
+    def _prefill(self, turns: list[Turn]) -> float:
+        """Reads a piece of each of these prompts, and returns the seconds that took."""
+        started, pieces = time.perf_counter(), []
+        opened = [self.allocator.open_snapshots(turn.reader, turn.cuts) for turn in turns]
+        for (reader, stop, _), snapshots in zip(turns, opened, strict=True):
+            cuts = {
+                at: snapshot.state[1] if snapshot else None for at, snapshot in snapshots.items()
+            }
+            tokens, pictures = reader.tokens[reader.consumed : stop], reader.pictures_before(stop)
+            sample = stop == reader.prompt_length and reader.limit > 0
+            pieces.append(m.Piece(reader.seq_id, reader.consumed, tokens, sample, cuts, pictures))
+        self._ranks.run(m.Prefill(pieces))
+        drawing = [
+            t.reader if piece.sample else None for t, piece in zip(turns, pieces, strict=True)
+        ]
+        picking = Picking(self._ranks, drawing, 1, self._token_count)
+        picking.draw(self._patience)
         self._deliver()
-        if sequence.ngrams:
-            sequence.ngrams.catch_up(stop)
-        inputs, samples = self._ranks.finish()
+        results = self._ranks.finish()
         seconds = time.perf_counter() - started
         self._decode_owed = self._settings.decode_share * seconds
-        sequence.outcome.prefill_seconds += seconds
-        if score := sequence.request.prompt_logits:
-            for first in range(0, len(tokens), _SCORED_ROWS):
-                rows = m.ScoreRows(first, min(first + _SCORED_ROWS, len(tokens)))
-                score(sequence.consumed + first, self._ranks.logits(rows))
-        sequence.consumed = stop
-        self.allocator.note_prefill(sequence)
-        if sequence.done:
-            return seconds
-        sequence.note_prefill()
-        if sample:
-            sequence.take(inputs, samples, self._whole_row)
-        elif last:
-            sequence.finish(FinishReason.OUTPUT_LIMIT)
+        for index, ((reader, stop, _), snapshots) in enumerate(zip(turns, opened, strict=True)):
+            reader.outcome.prefill_seconds += seconds
+            self._score_prompt(reader, stop)
+            reader.consumed = stop
+            self.allocator.note_prefill(reader, snapshots)
+            if reader.done:
+                continue
+            reader.note_prefill()
+            if drawing[index]:
+                picking.take(index, results[index])
+            elif not reader.prefilling:
+                reader.finish(FinishReason.OUTPUT_LIMIT)
         return seconds
+
+    def _score_prompt(self, reader: Sequence, stop: int) -> None:
+        if score := reader.request.prompt_logits:
+            count = stop - reader.consumed
+            for first in range(0, count, _SCORED_ROWS):
+                rows = m.ScoreRows(first, min(first + _SCORED_ROWS, count))
+                score(reader.consumed + first, self._ranks.logits(rows))
+
+    @property
+    def _patience(self) -> float:
+        """How long masks may take: as long as the round that they overlap, and one round more."""
+        return max(2 * self._round_seconds, _LEAST_PATIENCE_SECONDS)
 
     def _round(self, decoding: list[Sequence]) -> None:
         started = time.perf_counter()
-        host_drafts = [self._host_drafts(sequence) for sequence in decoding]
-        neural = (
-            s.acceptance for s, drafts in zip(decoding, host_drafts, strict=True) if not drafts
-        )
-        depth = self._policy.depth(neural, len(decoding))
-        batch = []
-        for sequence, drafts in zip(decoding, host_drafts, strict=True):
-            draft_count = 0 if drafts else min(depth, sequence.remaining - 1)
-            place = (sequence.seq_id, sequence.consumed, sequence.commit)
-            row = m.Row(*place, sequence.new_tokens, drafts, draft_count)
-            if self._make_room(sequence, row.start + row.count):
-                batch.append((sequence, row))
+        effort, planned = self._drafting.plan(decoding)
+        pairs = zip(decoding, planned, strict=True)
+        batch = [(s, row) for s, row in pairs if self._make_room(s, row.start + row.count)]
         if not batch:
             return
-        widest = max(row.count for _, row in batch)
-        width = depth + 1 if widest <= depth + 1 else self._speculation.padded(widest)
-        self._ranks.run(m.Round([row for _, row in batch], width, depth))
+        rows = [row for _, row in batch]
+        shows_drafts = any(s.needs_drafts_shown and row.count > 1 for s, row in batch)
+        width = self._drafting.width(effort, rows)
+        step = m.Round(rows, width, effort.depth, effort.branches, shows_drafts)
+        self._ranks.run(step)
+        picking = Picking(
+            self._ranks, [sequence for sequence, _ in batch], width, self._token_count
+        )
+        for guide in (sequence.guide for sequence, _ in batch if sequence.guide):
+            guide.ask()
+        if shows_drafts:
+            picking.show_drafts([row.count for row in rows])
+        picking.draw(self._patience)
         self._deliver()
-        inputs, samples = self._ranks.finish()
+        results = self._ranks.finish()
         seconds = time.perf_counter() - started
-        if width == depth + 1:
-            self._policy.observe(len(batch), depth, seconds)
+        if picking.waited < self._patience:
+            self._drafting.observe(effort, step, seconds)
+            self._round_seconds = seconds if self._round_seconds else _LEAST_PATIENCE_SECONDS
         owed = (self._decode_owed or 0) - seconds
         self._decode_owed = owed if owed > 0 else None
         for index, (sequence, row) in enumerate(batch):
-            sequence.settled = not sequence.done
-            if sequence.settled:
-                self._settle(sequence, row, index * width, inputs, samples)
-
-    def _host_drafts(self, sequence: Sequence) -> list[int]:
-        most = min(self._speculation.round_width, sequence.remaining) - 1
-        if sequence.forced:
-            return list(sequence.forced)[:most]
-        if sequence.ngrams:
-            return sequence.ngrams.propose(min(most, self._speculation.ngram_drafts))
-        return []
+            columns, forced = results[index].first(row.count), bool(sequence.forced)
+            self._settle(sequence, row, columns, picking.take(index, columns), forced)
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         while not sequence.swapped_pages:
@@ -191,18 +213,16 @@ class Scheduler:
         return False
 
     def _settle(
-        self, sequence: Sequence, row: m.Row, first: int, inputs: list[int], samples: list[int]
+        self, sequence: Sequence, row: m.Row, columns: m.Columns, path: list[int], forced: bool
     ) -> None:
-        drafted = 0 if sequence.forced else row.count - 1
-        columns = slice(first, first + row.count)
-        kept = sequence.take(
-            inputs[columns], samples[columns], lambda column: self._whole_row(first + column)
-        )
-        sequence.consumed += kept
-        sequence.commit = kept
-        accepted = max(0, min(kept - 1, drafted))
+        sequence.consumed += len(path)
+        sequence.commit, sequence.skipped = len(path), columns.skipped[path[-1]] if path else 0
+        sequence.settled = bool(path)
+        if not path:
+            return
         sequence.outcome.rounds += 1
-        sequence.outcome.drafted += drafted
-        sequence.outcome.accepted += accepted
-        if not row.host_drafts:
-            sequence.acceptance.observe(drafted, accepted)
+        if not forced:
+            sequence.outcome.drafted += row.count - 1
+            sequence.outcome.accepted += len(path) - 1
+        if row.depth or row.count == 1:
+            sequence.acceptance.observe_path(columns.children(), path)

@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,30 +13,20 @@ from capyflash.engine.cache.chats import Chat
 from capyflash.engine.cache.pages import Page
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, as_key
 from capyflash.engine.draft_policy import Acceptance
-from capyflash.engine.ngram import NgramIndex
+from capyflash.engine.guide import Guide, Verdict
+from capyflash.engine.ngram import Ngrams
 from capyflash.engine.request import FinishReason, Outcome, Request
 from capyflash.errors import CapyflashError, RequestError
-from capyflash.executor.host_sampler import WholeRow, needs_whole_rows
+from capyflash.ops.candidates import NO_TOKEN
+from capyflash.runtime.messages import Columns
 from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Logprobs
 
 log = logging.getLogger(__name__)
 
 
-class _Logits:
-    """One column's whole row, fetched from the ranks at most once and only if it is needed."""
-
-    def __init__(self, fetch: Callable[[int], WholeRow], column: int):
-        self._fetch, self._column = fetch, column
-        self._row: WholeRow | None = None
-
-    def __call__(self) -> WholeRow:
-        self._row = self._row or self._fetch(self._column)
-        return self._row
-
-
 class Sequence:
-    def __init__(self, request: Request, max_context: int, ngram_matches: tuple[int, ...] = ()):
+    def __init__(self, request: Request, max_context: int, copies: bool = False):
         self.request = request
         self.tokens = list(request.prompt)
         self.prompt_length = len(request.prompt)
@@ -50,7 +40,7 @@ class Sequence:
         self.swapped_pages = 0
         self.consumed = 0
         """Tokens whose state the model holds, once `commit` more have been folded in."""
-        self.commit = 0
+        self.commit = self.skipped = 0
         self.new_tokens: list[int] = []
         self.forced: deque[int] = deque()
         self.settled = True
@@ -61,11 +51,14 @@ class Sequence:
         self.kept = 0
         self.chat: Chat | None = None
         self.acceptance = Acceptance()
-        self.ngrams = NgramIndex(self.tokens, ngram_matches) if ngram_matches else None
+        self.ngrams = (
+            Ngrams(self.tokens, self.key, self.prompt_length + self.limit) if copies else None
+        )
+        self.guide: Guide | None = None
+        self.certain: list[int] = []
+        """The tokens that its constraint will force next, as far as that is known."""
 
         self._reasoning = request.thinking
-        self._counts: Counter[int] = Counter()
-        self._whole_rows = needs_whole_rows(request.sampling) or request.penalty_window is not None
         self._first_token_at = 0.0
         self._undelivered: deque[Callable[[], object]] = deque()
 
@@ -76,6 +69,31 @@ class Sequence:
     @property
     def remaining(self) -> int:
         return self.limit - len(self.outcome.token_ids)
+
+    @property
+    def may_draft(self) -> bool:
+        """Not while its constraint is slow, nor after a round that gave it no token."""
+        return bool(self.new_tokens) and not (self.guide and self.guide.slow)
+
+    @property
+    def needs_drafts_shown(self) -> bool:
+        """Whether the host has anything to say about single columns before they are drawn."""
+        watches = self.request.top_logprobs is not None and self.unsampled(0) is not None
+        return bool(self.guide or self.banned(0) or watches)
+
+    def banned(self, depth: int) -> frozenset[int]:
+        """The tokens that may not be drawn after so many drafts."""
+        guarded = self._reasoning and self._reasoning.guard_first_token
+        least = max(self.request.min_new, int(bool(guarded)))
+        return (
+            self.request.stop_tokens if len(self.outcome.token_ids) + depth < least else frozenset()
+        )
+
+    def unsampled(self, depth: int) -> int | None:
+        """A token that may be output after so many drafts, in place of the one drawn."""
+        if depth < len(self.forced):
+            return self.forced[depth]
+        return next(iter(self._reasoning.close_on_stop), None) if self._reasoning else None
 
     def page_numbers(self, first: int = 0) -> list[int]:
         return [page.place[1] for page in self.pages[first:]]
@@ -95,25 +113,39 @@ class Sequence:
     def note_prefill(self) -> None:
         self._notify(self.request.listener.prefilled, self.consumed, self.outcome.cached_tokens)
 
-    def take(self, inputs: list[int], samples: list[int], row: Callable[[int], WholeRow]) -> int:
-        """Outputs tokens for as long as they were the step's next input; returns how many.
+    def take(
+        self,
+        columns: Columns,
+        verdicts: dict[int, Verdict] | None,
+        logprobs_of: Callable[[int, int], Logprobs | None],
+    ) -> list[int]:
+        """Outputs tokens for as long as the step had them as drafts; returns those columns.
 
-        `samples[i]` is the device's draw after `inputs[: i + 1]`, and `row(i)` its logits.
+        With a constraint, a sample counts only if its column has a verdict, and so had its mask.
         """
-        self.new_tokens = []
-        try:
-            for column, sample in enumerate(samples):
-                logits = _Logits(row, column)
-                forced = bool(self.forced)
-                token = self.forced.popleft() if forced else self._choose(sample, logits)
-                top = self.request.top_logprobs
-                self._output(token, forced, None if top is None else logits().logprobs(token, top))
-                if self.done or inputs[column + 1 : column + 2] != [token]:
-                    break
-        except RequestError as error:
-            self.settled = False
-            self.fail(error)
-        return len(self.new_tokens)
+        self.new_tokens, self.certain, path = [], [], []
+        children, scored = columns.children(), self.request.top_logprobs is not None
+        column: int | None = 0
+        while column is not None and not self.done:
+            verdict = verdicts.get(column) if verdicts else None
+            if not (self.forced or verdict or verdicts is None):
+                break
+            sample = columns.samples[column]
+            forced = bool(self.forced)
+            unsampled = [*self.forced] or self._instead_of(sample)
+            token = unsampled[0] if unsampled else sample
+            if token == NO_TOKEN:
+                self.fail(RequestError("the output constraint allows no token here; loosen it"))
+                break
+            logprobs = logprobs_of(column, token) if scored else None
+            if scored and not logprobs:
+                break
+            self.forced = deque(unsampled[1:])
+            self._output(token, forced, logprobs)
+            self.certain = verdict.certain[1:] if verdict and verdict.certain[:1] == [token] else []
+            path.append(column)
+            column = next((c for c in children[column] if columns.tokens[c] == token), None)
+        return path
 
     def finish(self, reason: FinishReason) -> None:
         if not self.done:
@@ -143,35 +175,16 @@ class Sequence:
     def _notify(self, callback: Callable[..., object], *args: object) -> None:
         self._undelivered.append(functools.partial(callback, *args))
 
-    @functools.cached_property
-    def _prompt_tokens(self) -> set[int]:
-        request = self.request
-        return set(request.prompt) if request.sampling.repetition_penalty != 1 else set()
-
-    def _history(self) -> tuple[set[int], Counter[int]]:
-        """The prompt's tokens and the counts of the output's, as far back as the penalties see."""
-        if self.request.penalty_window is None:
-            return self._prompt_tokens, self._counts
-        first = max(0, len(self.tokens) - self.request.penalty_window)
-        output = self.tokens[max(first, self.prompt_length) :]
-        return set(self.tokens[first : self.prompt_length]), Counter(output)
-
-    def _choose(self, sample: int, logits: Callable[[], WholeRow]) -> int:
-        request, reasoning = self.request, self._reasoning
-        guarded = reasoning and reasoning.guard_first_token and not self.outcome.token_ids
-        too_short = len(self.outcome.token_ids) < request.min_new
-        banned = request.stop_tokens if guarded or too_short else frozenset()
-        allowed = request.constraint.allowed() if request.constraint else None
-        # A mask changes which tokens top-k and top-p keep, but not the best of those it allows.
-        masked = allowed is not None and (request.sampling.temperature or not _has(allowed, sample))
-        if self._whole_rows or masked or sample in banned:
-            history = self._history()
-            sample = logits().draw(request.sampling, len(self.tokens), *history, allowed, banned)
-        unfinished = reasoning and reasoning.call_close != self.tokens[-1]
-        if reasoning and unfinished and reasoning.close_on_stop and sample in request.stop_tokens:
-            self.forced.extend(reasoning.close_on_stop)
-            return self.forced.popleft()
-        return sample
+    def _instead_of(self, sample: int) -> list[int]:
+        """A reply that would stop inside its reasoning closes that instead."""
+        reasoning = self._reasoning
+        if (
+            reasoning
+            and sample in self.request.stop_tokens
+            and reasoning.call_close != self.tokens[-1]
+        ):
+            return [*reasoning.close_on_stop]
+        return []
 
     def _output(self, token: int, forced: bool, logprobs: Logprobs | None) -> None:
         request, outcome, now = self.request, self.outcome, time.perf_counter()
@@ -179,9 +192,8 @@ class Sequence:
         outcome.decode_seconds = now - self._first_token_at
         for tokens in (self.tokens, self.new_tokens, outcome.token_ids):
             tokens.append(token)
-        self._counts[token] += 1
-        if request.constraint:
-            request.constraint.advance(token)
+        if self.guide:
+            self.guide.hear(token)
         self._notify(request.listener.token, token, logprobs)
 
         if request.listener_stops and self.deliver():

@@ -12,22 +12,24 @@ from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
 from capyflash.model.drafter import Drafter
 from capyflash.model.heads import proposal_head
-from capyflash.model.layers import DeltaNet
+from capyflash.model.layers import Attention, DeltaNet
 from capyflash.model.loader import Loader
 from capyflash.model.mtp import Mtp
 from capyflash.model.pools import Arena, Pools
 from capyflash.model.shard import Shard
+from capyflash.model.shortlist import Shortlist
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower, vision_config
-from capyflash.ops.attention import PAGE_TOKENS
-from capyflash.ops.sampling import RULE_FLOATS, SamplerState
+from capyflash.ops.attention import PAGE_TOKENS, KvCache
+from capyflash.ops.rule import RULE_WORDS
+from capyflash.ops.sampling import SamplerState
 from capyflash.runtime.messages import Budget
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
 from capyflash.sizes import ceil_div
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.open import open_checkpoint
-from capyflash.weights.proposal import ShortlistedCheckpoint
+from capyflash.weights.proposal import TOKEN_IDS, ShortlistedCheckpoint
 
 
 def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
@@ -67,12 +69,17 @@ class Assembly:
         layers = sum(sublayer.read_bytes for sublayer in model.sublayers)
         self._weights_per_token = layers + model.head.weight.nbytes + loader.small_bytes
         self.drafter: Drafter | None = None
+        self.shortlist: Shortlist | None = None
         if name := self.speculation.drafter:
             shortlist = settings.lm_head_draft
             head = proposal_head(loader, config, token_count, derived) if shortlist else model.head
             self.drafter = (
                 Mtp(loader, model, head) if name == "mtp" else Dflash(loader, model, head, name)
             )
+            if derived:
+                listed = checkpoint.tensor(TOKEN_IDS, (checkpoint.proposal_rows or 0,)).numpy()
+                mine = shard.cut(len(listed), TILE_ROWS)
+                self.shortlist = Shortlist(head, model.head, model.vocabulary, listed, mine)
         self._positions = settings.max_context or config.max_position_embeddings
         self.tower: VisionTower | None = None
         if settings.vision:
@@ -81,11 +88,11 @@ class Assembly:
                 self.tower = VisionTower(loader, vision, config.hidden_size)
         self._divide(Arena(0, 0, device), Arena(0, 0, device), Arena(0, 0, device), max_context=0)
 
-    def allocate(self, pages: int, max_context: int, snapshots: int = 0) -> None:
+    def allocate(self, pages: int, max_context: int, snapshots: int) -> None:
         max_sequences, counted = self._settings.max_concurrency, self.pools
         self._divide(
             Arena(pages, counted.pages.used, counted.device),
-            Arena(max_sequences, counted.states.used, counted.device),
+            Arena(max_sequences + snapshots, counted.states.used, counted.device),
             Arena(max_sequences, counted.scratch.used, counted.device),
             max_context,
         )
@@ -96,22 +103,30 @@ class Assembly:
         format = KV_FORMATS[self._settings.kv_dtype]
         state_dtype = torch.float16 if self._settings.gdn_state_fp16 else torch.float32
         offsets = scratch.take((self._positions, 3), torch.int32) if self._settings.vision else None
-        width = self.speculation.round_width
-        self.pools = Pools(
-            pages, states, scratch, table, width, width, format, state_dtype, offsets
-        )
+        widths = self.speculation.round_width, self.speculation.chain_width
+        self.pools = Pools(pages, states, scratch, table, *widths, format, state_dtype, offsets)
         self.model.allocate(self.pools)
+        self.drafter_state_offset = states.used
         if self.drafter:
             self.drafter.allocate(self.pools)
+        by_token = (self.model.config.vocab_size,)
         self.sampler = SamplerState(
-            rules=scratch.take((RULE_FLOATS,), torch.float32),
-            counts=scratch.take((self.model.config.vocab_size,), torch.int32),
+            rules=scratch.take((RULE_WORDS,), torch.int32),
+            bias=scratch.take(by_token, torch.float32),
+            last_seen=scratch.take(by_token, torch.int32),
+            counts=scratch.take(by_token, torch.int32),
+            outputs=scratch.take((self._positions,), torch.int32),
         )
+
+    @property
+    def tree_caches(self) -> list[KvCache]:
+        own = [layer.cache for layer in self.model.sublayers if isinstance(layer, Attention)]
+        return own + (self.drafter.tree_caches if self.drafter else [])
 
     def fingerprint(self) -> bytes:
         """Equal only where stored pages and states would mean the same. Stored files hold it."""
         settings, pools = self._settings, self.pools
-        layout = (pools.device.type, pools.round_width, pools.pages.used, pools.states.used)
+        layout = (pools.device.type, pools.chain_width, pools.pages.used, pools.states.used)
         formats = (settings.kv_dtype, settings.gdn_state_fp16, self.speculation.drafter)
         maths = (self.model.config.layers, self.model.config.rms_norm_eps)
         precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
@@ -140,7 +155,7 @@ class Assembly:
             self.model,
             self.loader.device,
             chunk=settings.prefill_chunk,
-            round_tokens=settings.max_concurrency * self.speculation.round_width,
+            speculation=self.speculation,
             taps=len(self.drafter.tap_layers) if self.drafter else 0,
             tower=self.tower,
             picture_tokens=min(settings.max_vision_tokens, self._positions),

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from capyflash.model.vision import VisionTower, patches_of
-from capyflash.runtime.messages import Prefill
+from capyflash.runtime.messages import Piece
 
 
 class PictureEncoder:
@@ -14,19 +14,19 @@ class PictureEncoder:
         self._tower = tower
         self._unfinished = torch.empty(0)
 
-    def embeddings(self, step: Prefill) -> Tensor | None:
+    def embeddings(self, piece: Piece) -> Tensor | None:
         """`[tokens, hidden]`, with zeros for the text."""
-        rows, stop = None, step.start + len(step.tokens)
-        for picture in step.pictures:
+        rows, stop = None, piece.start + len(piece.tokens)
+        for picture in piece.pictures:
             whole, self._unfinished = self._unfinished, torch.empty(0)
             if picture.pixels:
                 del whole  # A cancelled prompt may have left it, and the workspace holds only one.
                 grid = (picture.rows, picture.columns)
                 whole = self._tower(patches_of(picture.pixels, *grid, self._tower.device), *grid)
             if rows is None:
-                rows = whole.new_zeros(len(step.tokens), whole.shape[1])
-            first, last = max(picture.start, step.start), min(picture.stop, stop)
-            rows[first - step.start : last - step.start] = whole[
+                rows = whole.new_zeros(len(piece.tokens), whole.shape[1])
+            first, last = max(picture.start, piece.start), min(picture.stop, stop)
+            rows[first - piece.start : last - piece.start] = whole[
                 first - picture.start : last - picture.start
             ]
             if picture.stop > stop:

@@ -1,51 +1,81 @@
-"""A prefill of few tokens, replayed as one graph.
+"""Short pieces of one or more prompts, replayed as one graph.
 
 Launching a pass kernel by kernel takes the host longer than a GPU takes to run it for an agent's
-short turn. So such a chunk is padded to one of a few widths, each of which has a graph.
+short turn. So such a step is padded to one of a few shapes, each of which has a graph.
 """
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from capyflash.comm.group import Group
-from capyflash.device.devices import Device, Replay
-from capyflash.device.extension import activation_dtype
+from capyflash.device.devices import Replay
 from capyflash.device.uploads import Uploads
-from capyflash.model.text import Features, TextModel, Tokens
-from capyflash.ops.batch import Batch, Kind, Span
-from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.executor.features import KeptFeatures
+from capyflash.model.text import Features, Tokens
+from capyflash.ops.batch import MAX_ROUND_TOKENS, SPAN_INTS, Batch, Kind, Span
+from capyflash.ops.delta_net import BLOCK_INTS, BLOCK_TOKENS, Block
+from capyflash.runtime.messages import MAX_PIECE_CUTS
+from capyflash.sizes import ceil_div
 
-WIDTHS = (8, 16, 32, 64, 96, EXPAND_ABOVE_TOKENS)
-"""The product takes tokens 8, 16 or 32 at a time, so padding to these costs it nothing."""
-
+WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, MAX_ROUND_TOKENS)
+_SHARED_WIDTHS = (64, 128, 192, 224, MAX_ROUND_TOKENS)
 _PADDING = -1
-# One graph serves every length of cache, so attention is split as suits a long one. Over a short
-# cache the spare blocks return at once.
-_ASSUMED_START = 1 << 16
+
+
+class Shape(NamedTuple):
+    sequences: int
+    width: int
+
+    @property
+    def blocks(self) -> int:
+        """The most that DeltaNet may need: every piece and every cut can leave one part full."""
+        return ceil_div(self.width, BLOCK_TOKENS) + self.sequences * (1 + MAX_PIECE_CUTS) - 1
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        return self.sequences * SPAN_INTS, self.blocks * BLOCK_INTS, self.width
+
+
+def short_shapes(max_sequences: int) -> list[Shape]:
+    """Smallest first."""
+    shared = sorted({min(size, max_sequences) for size in (2, 4, 16)} - {1})
+    alone = [Shape(1, width) for width in WIDTHS]
+    return alone + [Shape(size, width) for size in shared for width in _SHARED_WIDTHS]
 
 
 class ShortPrefill:
-    def __init__(self, model: TextModel, tap_layers: list[int], group: Group, device: Device):
-        self._model, self._tap_layers, self._group = model, tap_layers, group
-        self.most_tokens = WIDTHS[-1] if device.has_graphs else 0
-        self._inputs = torch.zeros(
-            len(Span._fields) + self.most_tokens, dtype=torch.int32, device=device.torch
-        )
-        shape = (1 + len(tap_layers), self.most_tokens, model.config.hidden_size)
-        self._features = torch.zeros(
-            shape, dtype=activation_dtype(device.torch), device=device.torch
-        )
+    def __init__(
+        self,
+        forward: Callable[[list[tuple[Tokens, Batch]]], Features],
+        kept: KeptFeatures,
+        upload: Uploads,
+        max_sequences: int,
+        device: torch.device,
+    ):
+        self._forward, self._kept, self._upload = forward, kept, upload
+        self._shapes = short_shapes(max_sequences)
+        self._inputs = torch.zeros(sum(self._shapes[-1].sections), dtype=torch.int32, device=device)
 
-    def __call__(self, span: Span, tokens: list[int], upload: Uploads, replay: Replay) -> Features:
-        """The features stay valid until the next call."""
-        width = next(width for width in WIDTHS if width >= span.count)
-        inputs = self._inputs[: len(span) + width]
-        inputs.copy_(upload([*span, *tokens, *[_PADDING] * (width - span.count)]))
-        replay(("prefill", width), lambda: self._enqueue(*inputs.split((len(span), width))))
-        hidden, *taps = self._features[:, : span.count]
-        return Features(hidden, taps)
+    def __call__(
+        self, spans: list[Span], blocks: list[Block], tokens: list[int], replay: Replay
+    ) -> Features:
+        """The features stay valid until the next step."""
+        shape = next(
+            s for s in self._shapes if s.sequences >= len(spans) and s.width >= len(tokens)
+        )
+        values: list[int] = []
+        for records, size in zip((spans, blocks), shape.sections[:2], strict=True):
+            numbers = [number for record in records for number in record]
+            values += numbers + [0] * (size - len(numbers))
+        values += tokens + [_PADDING] * (shape.width - len(tokens))
+        inputs = self._inputs[: len(values)].copy_(self._upload(values))
+        replay(("prefill", shape), functools.partial(self._enqueue, *inputs.split(shape.sections)))
+        return self._kept.first(len(tokens))
 
-    def _enqueue(self, span: Tensor, tokens: Tensor) -> None:
-        batch = Batch(span[None], len(tokens), Kind.SHORT_PREFILL, _ASSUMED_START)
-        features = self._model([(Tokens(tokens[None]), batch)], self._group, self._tap_layers)
-        self._features[:, : len(tokens)] = torch.stack((features.hidden, *features.taps))
+    def _enqueue(self, spans: Tensor, blocks: Tensor, tokens: Tensor) -> None:
+        spans, blocks = spans.view(-1, SPAN_INTS), blocks.view(-1, BLOCK_INTS)
+        batch = Batch(spans, len(tokens), Kind.SHORT_PREFILL, blocks=blocks)
+        self._kept.keep(self._forward([(Tokens(tokens[None]), batch)]))

@@ -5,16 +5,22 @@ from dataclasses import dataclass
 import torch
 
 from capyflash.device.extension import activation_dtype
-from capyflash.executor.short_prefill import WIDTHS
+from capyflash.executor.short_prefill import short_shapes
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.delta_net import BLOCK_TOKENS
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.runtime.speculation import Speculation
 
 LIBRARY_BYTES = 256 << 20
-"""cuBLAS's kernels and workspace, CUDA graphs, and the allocator's pools of small tensors."""
+"""cuBLAS's kernels and workspace, and the allocator's pools of small tensors."""
 
 # In bytes for each value of a token's hidden state: the float32 residual and, in BF16, its norm,
 # the sum that is being finished and the one that is being made.
 _STREAM_BYTES = 4 + 3 * 2
+_BYTES_PER_CAPTURED_SUBLAYER = 16 << 10
+_DRAFT_SUBLAYERS = 24
 _UNFUSED_FLOAT32 = 4
 """How many times more the CPU's ops take: they work in float32, and fuse nothing."""
 
@@ -24,7 +30,9 @@ class Workspace:
     prefill: int
     """One block that serves both a prefill chunk and the vision tower, which never run at once."""
     graphs: int
-    """Shared by the graphs of rounds and of short prefills."""
+    """The graphs of rounds and of short prefills, and the memory that they share."""
+    picture: int
+    """How much of `prefill` the vision tower needs."""
 
     @property
     def total(self) -> int:
@@ -36,7 +44,7 @@ def estimate_workspace(
     device: torch.device,
     *,
     chunk: int,
-    round_tokens: int,
+    speculation: Speculation,
     taps: int,
     tower: VisionTower | None,
     picture_tokens: int,
@@ -51,14 +59,35 @@ def estimate_workspace(
         taps * hidden * (2 * chunk + 2 * hidden * len(model.vocabulary) // model.config.vocab_size)
     )
     prefill = scale * (chunk * stream + max(in_a_layer, after_layers))
+    picture = tower.workspace_bytes(picture_tokens) if tower else 0
     if tower:
         embeddings = scale * 2 * hidden * (picture_tokens + chunk)
-        prefill = max(prefill + embeddings, tower.workspace_bytes(picture_tokens))
-    # In a graph, sums come in up to eight float32 parts. A round's tokens have two rows of logits.
+        prefill = max(prefill + embeddings, picture)
+    round_tokens = speculation.max_sequences * speculation.round_width
+    logits = 4 * round_tokens * len(model.vocabulary)
+    prefill = max(prefill, logits)  # A wide draw keeps them a second time.
+
+    # In a graph, sums come in up to eight float32 parts, and taps in float32.
     per_token = stream + (32 + 6 * taps) * hidden
-    short = WIDTHS[-1] * per_token + max(
-        layer.prefill_bytes(WIDTHS[-1]) for layer in model.sublayers
+    shapes = short_shapes(speculation.max_sequences)
+    padded = shapes[-1].blocks * BLOCK_TOKENS - EXPAND_ABOVE_TOKENS
+    short = MAX_ROUND_TOKENS * per_token + max(
+        layer.prefill_bytes(EXPAND_ABOVE_TOKENS) + padded * layer.bytes_per_token
+        for layer in model.sublayers
     )
-    a_round = round_tokens * (per_token + 8 * len(model.vocabulary))
+    a_round = round_tokens * per_token + logits
     a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
-    return Workspace(prefill, max(short, a_round))
+    kept = logits + 2 * scale * MAX_ROUND_TOKENS * (1 + taps) * hidden
+    return Workspace(
+        prefill, kept + max(short, a_round) + _graph_bytes(model, speculation, len(shapes)), picture
+    )
+
+
+def _graph_bytes(model: TextModel, speculation: Speculation, prefill_shapes: int) -> int:
+    """What the driver keeps for the graphs, once every shape has been captured."""
+    batches = len(speculation.batch_sizes)
+    passes = prefill_shapes + batches * len(speculation.widths)
+    drafts = 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)
+    return _BYTES_PER_CAPTURED_SUBLAYER * (
+        passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
+    )

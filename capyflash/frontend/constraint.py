@@ -1,11 +1,9 @@
 """A grammar as token masks for the engine."""
 
 import re
-from collections import deque
 
 from llguidance import LLMatcher, LLTokenizer
 
-from capyflash.errors import RequestError
 from capyflash.frontend.calls.markup import OPEN_TAG
 from capyflash.frontend.grammar import Grammar, refusal
 from capyflash.frontend.reply import ANSWER_GAP, END_THINK
@@ -33,10 +31,8 @@ class GrammarCompiler:
                 )
                 raise refusal(grammar.param, reason, "unsupported_output_combination")
         matcher.compute_bitmask()  # Only this finds out that no text fits the grammar.
-        constraint = GrammarConstraint(matcher, grammar, self._tokenizer)
-        if error := constraint.failure():
-            raise error
-        return constraint
+        _require_working(matcher, grammar.param)
+        return GrammarConstraint(matcher, grammar, self._tokenizer)
 
 
 class GrammarConstraint:
@@ -46,28 +42,51 @@ class GrammarConstraint:
         self._matcher = matcher
         self._param = grammar.param
         self._mask_bytes = 4 * -(-tokenizer.count // 32)
-        self._close = tokenizer.controls[END_THINK] if grammar.after_reasoning else None
-        self._trigger = tokenizer.controls[OPEN_TAG] if grammar.only_calls else None
+        self._only_calls = grammar.only_calls
+        # The grammar starts after these: first any text up to each of the marks, then the gap.
+        marks = [END_THINK] * grammar.after_reasoning + [OPEN_TAG] * grammar.only_calls
+        self._marks = [tokenizer.controls[mark] for mark in marks]
         has_gap = grammar.after_reasoning and not grammar.only_calls
-        self._gap = deque(tokenizer.encode_text(ANSWER_GAP) if has_gap else ())
+        self._gap = tokenizer.encode_text(ANSWER_GAP) if has_gap else []
+        self._passed = [0]
+        """After each token, how many of those and of the grammar's tokens have been passed."""
 
     def allowed(self) -> bytes | None:
-        if self._close is not None or self._trigger is not None:
+        if self._passed[-1] < len(self._marks):
             return None
-        if self._gap:
-            return (1 << self._gap[0]).to_bytes(self._mask_bytes, "little")
-        return self._matcher.compute_bitmask()
+        if gap := self._gap_left():
+            return (1 << gap[0]).to_bytes(self._mask_bytes, "little")
+        mask = self._matcher.compute_bitmask()
+        _require_working(self._matcher, self._param)
+        return mask
+
+    def certain(self) -> list[int]:
+        if self._passed[-1] < len(self._marks):
+            return []
+        return self._gap_left() + self._matcher.compute_ff_tokens()
 
     def advance(self, token: int) -> None:
-        if self._close is not None:
-            if token == self._close:
-                self._close = None
-        elif self._gap:
-            self._gap.popleft()
-        elif self._trigger in (None, token):
-            self._trigger = None
+        passed = self._passed[-1]
+        counts = passed >= len(self._marks) or token == self._marks[passed]
+        self._passed.append(passed + counts)
+        if self._matcher_took_last():
             self._matcher.consume_token(token)
 
-    def failure(self) -> RequestError | None:
-        """A matcher that runs out of its resources ends the reply early, which must be reported."""
-        return refusal(self._param, self._matcher.get_error()) if self._matcher.is_error() else None
+    def retreat(self) -> None:
+        if self._matcher_took_last():
+            self._matcher.rollback(1)
+        self._passed.pop()
+
+    def _gap_left(self) -> list[int]:
+        return self._gap[self._passed[-1] - len(self._marks) :]
+
+    def _matcher_took_last(self) -> bool:
+        """The mark that opens a call is also the grammar's first token."""
+        before, after = self._passed[-2:]
+        return after > before >= len(self._marks) + len(self._gap) - self._only_calls
+
+
+def _require_working(matcher: LLMatcher, param: str) -> None:
+    """A matcher that has run out of its resources would end the reply early."""
+    if matcher.is_error():
+        raise refusal(param, matcher.get_error())

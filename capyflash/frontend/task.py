@@ -58,7 +58,7 @@ class Task:
     def request(
         self, tokenizer: Tokenizer, sink: Sink, constraint: "GrammarConstraint | None"
     ) -> Request:
-        listener, lists = _Listener(self, tokenizer, sink, constraint), self.token_lists
+        listener, lists = _Listener(self, tokenizer, sink), self.token_lists
         return Request(
             prompt=self.prompt,
             listener=listener,
@@ -77,15 +77,12 @@ class Task:
 
 
 class _Listener:
-    def __init__(
-        self, task: Task, tokenizer: Tokenizer, sink: Sink, constraint: "GrammarConstraint | None"
-    ) -> None:
+    def __init__(self, task: Task, tokenizer: Tokenizer, sink: Sink) -> None:
         self._task = task
         self._token_bytes = tokenizer.token_bytes
         self._parser = ReplyParser(tokenizer, task.rules)
         self._time_limit = _TimeLimit(task.rules.max_seconds)
         self._sink = sink
-        self._constraint = constraint
 
     def prefilled(self, done: int, cached: int) -> None:
         self._sink([Progress(done, cached)])
@@ -112,9 +109,6 @@ class _Listener:
         return self._parser.stopped or self._time_limit.check(events)
 
     def finished(self, outcome: Outcome) -> None:
-        if self._constraint and (error := self._constraint.failure()):
-            self._sink(error)
-            return
         if self._time_limit.reached:
             outcome = replace(outcome, finish_reason=FinishReason.OUTPUT_LIMIT)
         parser = self._parser

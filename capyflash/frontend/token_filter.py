@@ -34,10 +34,18 @@ class TokenFilter:
             bits &= int.from_bytes(grammar, "little")
         return (bits & ~token_bits(banned)).to_bytes(self._mask_bytes, "little")
 
+    def certain(self) -> list[int]:
+        return self._grammar.certain() if self._grammar else []
+
     def advance(self, token: int) -> None:
         self._output.append(token)
         if self._grammar:
             self._grammar.advance(token)
+
+    def retreat(self) -> None:
+        self._output.pop()
+        if self._grammar:
+            self._grammar.retreat()
 
     def _ends_with(self, tokens: tuple[int, ...]) -> bool:
         return not tokens or tuple(self._output[-len(tokens) :]) == tokens

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from capyflash.errors import ModelError, SettingsError
 from capyflash.ops import attention, delta_net
-from capyflash.ops.block_draft import MAX_SELECTOR_CANDIDATES
+from capyflash.ops.draft_tree import LATTICE_WIDTH
 from capyflash.ops.experts import MAX_CHOSEN, MAX_EXPERTS
 from capyflash.weights.architecture import (
     DflashConfig,
@@ -130,6 +130,6 @@ def _drafter_needs(config: DflashConfig) -> Needs:
         "a sliding_window for its sliding layers",
     )
     yield (
-        config.dflash_config.selector_top_k <= MAX_SELECTOR_CANDIDATES,
-        f"a selector_top_k of at most {MAX_SELECTOR_CANDIDATES}",
+        config.dflash_config.selector_top_k <= LATTICE_WIDTH,
+        f"a selector_top_k of at most {LATTICE_WIDTH}",
     )

@@ -21,12 +21,15 @@ from capyflash.model.layers import Attention, ColumnProjection, Mlp, Sublayer, l
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.text import Features, TextModel, Tokens
-from capyflash.ops.attention import store_kv
+from capyflash.ops.attention import KvCache, store_kv
 from capyflash.ops.batch import Batch, Span
-from capyflash.ops.block_draft import Selector, block_convolution, select_drafts
+from capyflash.ops.block_draft import block_convolution
+from capyflash.ops.draft_tree import Selector, score_lattice
 from capyflash.ops.linear import linear, linear_parts
 from capyflash.ops.norm import add_norm
 from capyflash.ops.vendor import expanded
+
+_LATTICE_WIDTH = 16
 
 
 class BlockAttention(Attention):
@@ -90,7 +93,8 @@ class Dflash(Drafter):
                 mixing = f"{layer}/{role}_conv" if name == "dflash2" else None
                 convolution = Convolution(loader, mixing, config) if mixing else None
                 self.sublayers.append((sublayer, convolution))
-        self.selector: Selector | None = None
+        self.codebooks: tuple[Tensor, Tensor] | None = None
+        self.lattice_width = _LATTICE_WIDTH
         if name == "dflash2":
             self._load_selector(loader, config)
 
@@ -106,18 +110,20 @@ class Dflash(Drafter):
             )
             for book in ("predecessor", "successor")
         )
-        self.selector = Selector(predecessor, successor, block.selector_top_k)
+        self.codebooks, self.lattice_width = (predecessor, successor), block.selector_top_k
+
+    @property
+    def tree_caches(self) -> list[KvCache]:
+        return [attention.cache for attention in self.attentions]
 
     def allocate(self, pools: Pools) -> None:
         for attention in self.attentions:
             attention.allocate(pools)
 
-    def spans(self, verify: Span, new_tokens: int, drafts: int, depth: int) -> list[Span]:
-        return [Span(verify.seq_id, verify.start, drafts + 1 if drafts else 0)]
+    def spans(self, verify: Span, new_tokens: int, depth: int) -> list[Span]:
+        return [Span(verify.seq_id, verify.start, depth + 1 if depth else 0)]
 
     def draft(self, inputs: RoundInputs, group: Group) -> None:
-        if inputs.depth == 0:
-            return
         batch = Batch(inputs.passes[0], inputs.depth + 1)
         block = F.pad(inputs.tokens[:, :1], (0, inputs.depth), value=self.mask_token)
         pending, residual = self.target.embed(Tokens(block), group), None
@@ -130,17 +136,21 @@ class Dflash(Drafter):
         _, x = pending(residual, self.final_norm)
         x = x.unflatten(0, (-1, batch.width))[:, 1:].flatten(0, 1)
         draws = inputs.draws(range(inputs.depth))
-        if self.selector:
-            candidates = self.head.candidates(x, draws, group, raw_top_k=self.selector.top_k)
-            select_drafts(candidates, linear_parts(x, self.selector_input), self.selector, draws)
-            group.agree(inputs.tokens)
-        else:
-            self.head.draw(x, draws, group, inputs.tokens[:, 1 : batch.width])
+        candidates = self.head.candidates(x, draws, group, self.lattice_width)
+        selector = None
+        if self.codebooks:
+            selector = Selector(linear_parts(x, self.selector_input), *self.codebooks)
+        lattice = score_lattice(
+            candidates, self.lattice_width, selector, self.head.token_count, draws
+        )
+        inputs.grow(lattice, group)
 
-    def observe_round(self, inputs: RoundInputs, features: Features, group: Group) -> None:
+    def observe_round(
+        self, inputs: RoundInputs, verified: Batch, features: Features, group: Group
+    ) -> None:
         context = self._context(features, group)
         for attention in self.attentions:
-            attention.remember_context(context, inputs.batch)
+            attention.remember_context(context, verified)
 
     def observe_prefill(
         self,
@@ -158,5 +168,6 @@ class Dflash(Drafter):
             attention.remember_context(context[-count:], batch)
 
     def _context(self, features: Features, group: Group, prefill_tokens: int = 0) -> Tensor:
-        taps = torch.cat(features.taps, dim=1).to(features.hidden.dtype)
+        taps = features.taps[0] if len(features.taps) == 1 else torch.cat(features.taps, dim=1)
+        taps = taps.to(features.hidden.dtype)
         return self.features(taps, group, prefill_tokens)(None, self.context_norm)[1]

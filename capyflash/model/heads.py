@@ -10,7 +10,7 @@ from capyflash.errors import ModelError
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.ops.linear import linear_logits
-from capyflash.ops.sampling import Draws, pick, top_candidates
+from capyflash.ops.sampling import Draws, top_candidates
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
@@ -23,24 +23,10 @@ class Head:
     token_count: int
     """Rows for ids from here up are padding, and not zero."""
 
-    def candidates(
-        self,
-        x: Tensor,
-        draws: Draws,
-        group: Group,
-        logits: Tensor | None = None,
-        raw_top_k: int = 0,
-    ) -> Tensor:
-        """Every rank's best tokens for each row of `x`. This rank's logits stay in `logits`."""
-        logits = linear_logits(x, self.weight, logits)
-        return group.gather(top_candidates(logits, self.ids, self.token_count, draws, raw_top_k))
-
-    def draw(
-        self, x: Tensor, draws: Draws, group: Group, out: Tensor, logits: Tensor | None = None
-    ) -> None:
-        """Fills the negative entries of `out` with tokens, the same on every rank."""
-        pick(self.candidates(x, draws, group, logits), draws, out)
-        group.agree(out)
+    def candidates(self, x: Tensor, draws: Draws, group: Group, least: int = 1) -> Tensor:
+        """Every rank's best tokens for each row of `x`."""
+        logits = linear_logits(x, self.weight)
+        return group.gather(top_candidates(logits, self.ids, self.token_count, draws, least=least))
 
 
 def proposal_head(loader: Loader, config: TextConfig, token_count: int, derived: bool) -> Head:

@@ -38,7 +38,8 @@ class Pools:
     pages: Arena
     """Keys and values of 64 tokens, for every layer."""
     states: Arena
-    """For each sequence, all that its past leaves behind besides pages."""
+    """For each sequence, all that its past leaves behind besides pages. Rows for the device's
+    snapshots follow, so that kernels can write those too."""
     scratch: Arena
     """For each sequence, what belongs to the running request: its last round and its sampler."""
     table: Tensor

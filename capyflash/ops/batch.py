@@ -52,6 +52,8 @@ class Batch:
     """A round's trees, int32 `[sequences, width]`. Bit `j` of column `c` is set if `j < c` is not
     among its ancestors, so a chain is all zeros, as None is. A column's position is the span's
     start plus its number of ancestors."""
+    blocks: Tensor | None = None
+    """A prefill's `delta_blocks`, int32 `[any, BLOCK_INTS]`. Rows of zeros pad them."""
 
     @property
     def sequences(self) -> int:

@@ -1,15 +1,10 @@
-"""The two operations that only DFlash2 has."""
-
-from dataclasses import dataclass
+"""DFlash2's convolution over the tokens of a block."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.device.extension import activation_dtype, native, stream
-from capyflash.ops.sampling import Draws, Rule, merge_candidates
-
-MAX_SELECTOR_CANDIDATES = 32
 
 
 def block_convolution(z: Tensor, offsets: Tensor, base: Tensor, side: int, width: int) -> Tensor:
@@ -32,43 +27,3 @@ def block_convolution(z: Tensor, offsets: Tensor, base: Tensor, side: int, width
     blocks = F.pad(z.view(-1, width, hidden), (0, 0, lags - 1, 0))
     shifted = blocks.unfold(1, lags, 1).flip(-1).flatten(0, 1).mT
     return (kernel * shifted).sum(1)[None]
-
-
-@dataclass(frozen=True)
-class Selector:
-    """Codebooks `[vocabulary, rank]` that score a candidate by the token before it."""
-
-    predecessor: Tensor
-    successor: Tensor
-    top_k: int
-
-
-def select_drafts(candidates: Tensor, hidden: Tensor, selector: Selector, draws: Draws) -> None:
-    """Fills the negative drafts in `draws.tokens`, left to right, with the best of
-
-        logit + Σ predecessor[previous token] * hidden * successor[candidate]
-
-    over the `top_k` candidates of `[ranks, rows, CANDIDATES]`. `hidden` is parts of
-    `[rows, rank]`. A sampled request adds the target's noise.
-    """
-    if candidates.is_cuda:
-        native.select_drafts(
-            candidates=candidates,
-            hidden=hidden,
-            predecessor=selector.predecessor,
-            successor=selector.successor,
-            top_k=selector.top_k,
-            draws=draws.handle,
-            stream=stream(),
-        )
-        return
-    for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
-        if draws.tokens[sequence, column + 1] >= 0:
-            continue
-        logits, ids = (t[: selector.top_k] for t in merge_candidates(candidates[:, row]))
-        context = selector.predecessor[draws.tokens[sequence, column]] * hidden[:, row].sum(0)
-        scores = logits + selector.successor[ids] @ context
-        rule = Rule.unpack(draws.state.rules[seq_id])
-        if rule.temperature:
-            scores = scores / rule.temperature + rule.noise(ids, position)
-        draws.tokens[sequence, column + 1] = ids[scores.argmax()]

@@ -1,26 +1,59 @@
 """Gated DeltaNet: convolution, delta rule and gated norm, between the two projections."""
 
 import functools
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import native, stream
-from capyflash.ops.batch import Batch, Span
+from capyflash.device.extension import activation_dtype, native, stream
+from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.norm import Norm
 
 HEAD_DIM = 128
 TAPS = 4
-RECORD_FLOATS = 2 * HEAD_DIM + 4
-"""One token's update of one head: its key, its delta, its decay, and padding to 16 bytes."""
+BLOCK_TOKENS = 32
 
-_TORCH_CHUNK = 64
+_UPDATE_FLOATS = 2 * HEAD_DIM + 4
 
 
 def record_floats(device: torch.device) -> int:
-    return RECORD_FLOATS
+    """One token's record of one head: its key, delta and decay, padding, and q, k and v as the
+    convolution got them."""
+    return _UPDATE_FLOATS + 3 * HEAD_DIM * activation_dtype(device).itemsize // 4
+
+
+class Block(NamedTuple):
+    """Up to `BLOCK_TOKENS` tokens of a prefill, which the recurrence takes at once."""
+
+    span: int
+    row: int
+    offset: int
+    """Of its first token, within the span."""
+    count: int  # type: ignore[assignment]
+    snapshot: int
+    """The row of the states that gets a copy of the state after it, or -1."""
+
+
+BLOCK_INTS = len(Block._fields)
+
+
+def delta_blocks(spans: Sequence[Span], cuts: Sequence[Mapping[int, int]]) -> list[Block]:
+    """A span's cuts map positions at which blocks must end to their `snapshot`."""
+    blocks, row = [], 0
+    for index, (span, snapshots) in enumerate(zip(spans, cuts, strict=True)):
+        inside = sorted(at - span.start for at in snapshots if 0 < at - span.start < span.count)
+        for first, stop in itertools.pairwise((0, *inside, span.count)):
+            for offset in range(first, stop, BLOCK_TOKENS):
+                count = min(BLOCK_TOKENS, stop - offset)
+                snapshot = snapshots.get(span.start + offset + count, -1)
+                blocks.append(Block(index, row + offset, offset, count, snapshot))
+        row += span.count
+    return blocks
 
 
 @dataclass(frozen=True)
@@ -60,16 +93,17 @@ class DeltaRule:
 class DeltaState:
     """One layer's state, all zeros for a new sequence. The sequence axis may be strided.
 
-    A round cannot know how many of its tokens will be kept, so it leaves `matrix` as it was and
-    records its updates. The next round replays those that its span commits.
+    A round cannot know how many of its tokens will be kept, so it leaves `matrix` and `history`
+    as they were, and records its updates. The next round replays those that its span commits.
+    Those two may have further rows, for snapshots.
     """
 
     matrix: Tensor
     """`[seq_ids, value_heads, value, key]`: float32, or float16 rounded after each token."""
     history: Tensor
-    """`[seq_ids, width + TAPS - 1, channels]`: the convolution's inputs, a ring by position."""
+    """`[seq_ids, TAPS or more, channels]`: the convolution's last inputs, a ring by position."""
     records: Tensor
-    """float32 `[seq_ids, width, value_heads, RECORD_FLOATS]`."""
+    """float32 `[seq_ids, width, value_heads, record_floats]`."""
 
     @functools.cached_property
     def handle(self) -> "native.DeltaState":
@@ -91,7 +125,8 @@ def delta_net(
         out = norm(S q / sqrt(128)) * silu(z)
 
     Padding gives zeros. In a round on the GPU, replayed state has the same bits as the state
-    that the recording round had reached, so results do not depend on where rounds were cut.
+    that the recording round had reached, so results depend neither on where rounds were cut
+    nor on a tree's other branches.
     """
     shape = (len(x), rule.value_heads * HEAD_DIM)
     if x.is_cuda:
@@ -103,40 +138,40 @@ def delta_net(
                 rule=rule.handle,
                 state=state.handle,
                 spans=batch.spans,
+                skipped=batch.skipped,
                 width=batch.width,
                 out=out,
                 stream=stream(),
             )
         else:
-            size = native.delta_prefill_bytes(rule=rule.handle, tokens=len(x))
+            assert batch.blocks is not None
+            size = native.delta_prefill_bytes(rule=rule.handle, blocks=len(batch.blocks))
             native.delta_prefill(
-                gates=torch.mm(x, rule.gates.T, out_dtype=torch.float32),
+                x=x,
                 projected=projected,
                 rule=rule.handle,
                 state=state.handle,
                 spans=batch.spans,
+                blocks=batch.blocks,
                 scratch=x.new_empty(size, dtype=torch.uint8),
                 out=out,
                 stream=stream(),
             )
         return out
     out = x.new_zeros(shape)
-    for seq_id, _, _, commit, _ in batch.spans.tolist():
-        for record in state.records[seq_id, :commit]:
-            state.matrix[seq_id] = _update(state.matrix[seq_id], record)
+    for span in (Span(*values) for values in batch.spans.tolist()):
+        _replay(rule, span, state)
     for span, rows in batch:
         inputs, z = projected[rows].tensor_split((rule.channels,), dim=1)
-        q, k, v = _convolve(inputs, rule, span, state.history[span.seq_id])
+        window = torch.cat((state.history[span.seq_id, _last_inputs(state, span.start)], inputs))
         a, b = F.linear(x[rows], rule.gates).chunk(2, dim=1)
-        g, beta = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
-        matrix, records = state.matrix[span.seq_id], state.records[span.seq_id]
-        if not batch.is_prefill:
-            mixed = _recurrent(q, k, v, g, beta, matrix, records)
+        gates = rule.decay_rate * F.softplus(a + rule.dt_bias), b.sigmoid()
+        if batch.blocks is None:
+            mixed = _round(window, *gates, rule, span, batch.paths(rows), state)
         else:
-            chunks = zip(*(t.split(_TORCH_CHUNK) for t in (q, k, v, g, beta)), strict=True)
-            running = matrix.float()
-            mixed = torch.cat([_chunk(running, *chunk) for chunk in chunks])
-            matrix.copy_(running)
+            blocks = [Block(*values) for values in batch.blocks.tolist()]
+            own = [block for block in blocks if block.count and rows.start <= block.row < rows.stop]
+            mixed = _prefill(window, *gates, rule, span, own, state)
         out[rows] = rule.norm(mixed / HEAD_DIM**0.5).flatten(1) * F.silu(z)
     return out
 
@@ -148,37 +183,86 @@ def commit_state(rule: DeltaRule, batch: Batch, state: DeltaState) -> None:
     delta_net(x, x.new_empty(rows, projected), rule, batch, state)
 
 
-def _convolve(
-    inputs: Tensor, rule: DeltaRule, span: Span, history: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    ring = torch.arange(span.start - TAPS + 1, span.start + span.count) % len(history)
-    window = torch.cat((history[ring[: TAPS - 1]], inputs))
-    history[ring[-len(history) :]] = window[-len(history) :]
-    mixed = F.silu((window.unfold(0, TAPS, 1) * rule.convolution.T).sum(-1))
-    qk, v = mixed.unflatten(1, (-1, HEAD_DIM)).tensor_split((2 * rule.key_heads,), dim=1)
-    qk = qk * (qk.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+def _last_inputs(state: DeltaState, position: int) -> Tensor:
+    return torch.arange(position - TAPS + 1, position) % state.history.shape[1]
+
+
+def _by_head(channels: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v, each `[tokens, value_heads, HEAD_DIM]`."""
+    qk, v = channels.unflatten(1, (-1, HEAD_DIM)).tensor_split((2 * rule.key_heads,), dim=1)
     q, k = qk.repeat_interleave(rule.value_heads // rule.key_heads, dim=1).chunk(2, dim=1)
     return q, k, v
 
 
+def _convolve(taps: Tensor, rule: DeltaRule) -> tuple[Tensor, Tensor, Tensor]:
+    """`taps` is `[tokens, channels, TAPS]`."""
+    q, k, v = _by_head(F.silu((taps * rule.convolution.T).sum(-1)), rule)
+    q, k = (t * (t.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for t in (q, k))
+    return q, k, v
+
+
 def _update(matrix: Tensor, record: Tensor) -> Tensor:
-    key, delta, decay, _ = record.split((HEAD_DIM, HEAD_DIM, 1, 3), dim=1)
-    return torch.addcmul(matrix * decay[..., None], delta[:, :, None], key[:, None, :]).to(
-        matrix.dtype
-    )
+    key, delta, decay, _ = record.tensor_split((HEAD_DIM, 2 * HEAD_DIM, 2 * HEAD_DIM + 1), dim=1)
+    updated = torch.addcmul(matrix * decay[..., None], delta[:, :, None], key[:, None, :])
+    return updated.to(matrix.dtype)
 
 
-def _recurrent(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, matrix: Tensor, records: Tensor
+def _replay(rule: DeltaRule, span: Span, state: DeltaState) -> None:
+    for position, column in enumerate(kept_columns(span), span.start - span.commit):
+        record = state.records[span.seq_id, column]
+        state.matrix[span.seq_id] = _update(state.matrix[span.seq_id], record)
+        if position <= span.start - TAPS:
+            continue
+        q, k, v = record[:, _UPDATE_FLOATS:].chunk(3, dim=1)
+        owners = slice(None, None, rule.value_heads // rule.key_heads)
+        inputs = torch.cat((q[owners], k[owners], v)).flatten()
+        state.history[span.seq_id, position % state.history.shape[1]] = inputs
+
+
+def _round(
+    window: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    rule: DeltaRule,
+    span: Span,
+    paths: list[list[int]],
+    state: DeltaState,
 ) -> Tensor:
-    outputs = []
-    for t, record in enumerate(records[: len(q)]):
-        decay = g[t, :, None].exp()
+    taps = torch.tensor([[*range(1 - TAPS, 0), *path][-TAPS:] for path in paths]) + TAPS - 1
+    q, k, v = _convolve(window[taps].mT, rule)
+    records = state.records[span.seq_id, : span.count]
+    records[..., _UPDATE_FLOATS:] = torch.cat(_by_head(window[TAPS - 1 :], rule), dim=2)
+    matrices: list[Tensor] = []
+    for t, (path, record) in enumerate(zip(paths, records, strict=True)):
+        matrix, decay = matrices[path[-2]] if t else state.matrix[span.seq_id], g[t, :, None].exp()
         delta = beta[t, :, None] * (v[t] - decay * (matrix.float() @ k[t, :, :, None])[..., 0])
         record[:, : 2 * HEAD_DIM + 1] = torch.cat((k[t], delta, decay), dim=1)
-        matrix = _update(matrix, record)
-        outputs.append((matrix.float() @ q[t, :, :, None])[..., 0])
-    return torch.stack(outputs)
+        matrices.append(_update(matrix, record))
+    return torch.stack([(m.float() @ q[t, :, :, None])[..., 0] for t, m in enumerate(matrices)])
+
+
+def _prefill(
+    window: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    rule: DeltaRule,
+    span: Span,
+    blocks: list[Block],
+    state: DeltaState,
+) -> Tensor:
+    by_token = (*_convolve(window.unfold(0, TAPS, 1), rule), g, beta)
+    matrix, outputs = state.matrix[span.seq_id].to(torch.float32, copy=True), []
+
+    def save(row: int, tokens: int) -> None:
+        state.matrix[row] = matrix
+        state.history[row, _last_inputs(state, span.start + tokens)] = window[tokens:][: TAPS - 1]
+
+    for _, _, offset, count, snapshot in blocks:
+        outputs.append(_chunk(matrix, *(t[offset : offset + count] for t in by_token)))
+        if snapshot >= 0:
+            save(snapshot, offset + count)
+    save(span.seq_id, span.count)
+    return torch.cat(outputs)
 
 
 def _chunk(matrix: Tensor, *by_token: Tensor) -> Tensor:

@@ -4,16 +4,22 @@ import torch
 from torch import Tensor
 
 from capyflash.device.extension import native, stream
-from capyflash.ops.batch import Batch
+from capyflash.ops.batch import Batch, Span, path_to
 from capyflash.ops.norm import Norm
 
 
 def join_normed(left: Tensor, hidden: Tensor, norm: Norm, batch: Batch | None = None) -> Tensor:
-    """`left` and `norm(hidden)` side by side. With a batch, `hidden` has a row per `seq_id`."""
+    """`left` and `norm(hidden)` side by side.
+
+    With a batch, `hidden` has each `seq_id`'s last round, of which each span takes the kept path.
+    """
     tokens, size = left.shape
     if not left.is_cuda:
         if batch:
-            hidden = hidden[batch.spans[:, 0], : batch.width].flatten(0, 1)
+            spans = [Span(*span) for span in batch.spans.tolist()]
+            hidden = torch.cat(
+                [hidden[s.seq_id, _kept_then_padding(s, batch.width)] for s in spans]
+            )
         return torch.cat((left, norm(hidden)), dim=1)
     out = left.new_empty(tokens, 2 * size)
     native.join_normed(
@@ -29,6 +35,11 @@ def join_normed(left: Tensor, hidden: Tensor, norm: Norm, batch: Batch | None = 
     return out
 
 
+def _kept_then_padding(span: Span, width: int) -> list[int]:
+    kept = path_to(span.count + span.skipped.bit_count() - 1, span.skipped)
+    return [*kept, *range(span.count, width)]
+
+
 def last_rows(x: Tensor, batch: Batch) -> Tensor:
     """The row of each span's last token."""
     if not x.is_cuda:
@@ -40,8 +51,9 @@ def last_rows(x: Tensor, batch: Batch) -> Tensor:
 
 
 def save_rows(x: Tensor, batch: Batch, states: Tensor) -> None:
-    """Writes each sequence's rows, padding too, to the start of its row of `states`."""
+    """Writes each span's rows to the start of its row of `states`."""
     if x.is_cuda:
         native.save_rows(x=x, spans=batch.spans, width=batch.width, states=states, stream=stream())
     else:
-        states[batch.spans[:, 0], : batch.width] = x.unflatten(0, (batch.sequences, batch.width))
+        for span, rows in batch:
+            states[span.seq_id, : span.count] = x[rows]

@@ -1,160 +1,188 @@
-"""Drawing tokens from candidates, so that two ranks need not exchange whole rows of logits.
-
-A draw is the largest of `logit / temperature + noise` among the tokens that the filters keep.
-The Gumbel noise is a hash of seed, position and token id: both ranks draw the same token, a
-drafter can share the target's noise, and how rounds are cut cannot matter.
-"""
+"""Drawing tokens from candidates, so that two ranks need not exchange whole rows of logits."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from capyflash.device.extension import native, stream
-from capyflash.ops.batch import Batch
+from capyflash.ops.batch import Batch, path_to
+from capyflash.ops.candidates import CANDIDATES, NO_CANDIDATE, decode, encode, merge_candidates
+from capyflash.ops.rule import Rule
 from capyflash.sizes import ceil_div
 
-CANDIDATES = 64
 SLICE_LOGITS = 4096
-RULE_FLOATS = 8
-_ID_MASK = 0x7FFFFFFF
-NO_CANDIDATE = -(2**63)
-
-
-@dataclass(frozen=True)
-class Rule:
-    """One sequence's settings; `pack` gives the floats that `csrc/sampling/draw.cuh` reads."""
-
-    temperature: float
-    top_p: float
-    min_p: float
-    presence_penalty: float
-    frequency_penalty: float
-    top_k: int
-    seed: int
-
-    def pack(self) -> Tensor:
-        reals = (self.temperature, self.top_p, self.min_p)
-        penalties = (self.presence_penalty, self.frequency_penalty)
-        floats = torch.tensor((*reals, *penalties, self.top_k), dtype=torch.float32)
-        return torch.cat((floats, torch.tensor([_signed(self.seed)]).view(torch.float32)))
-
-    @staticmethod
-    def unpack(floats: Tensor) -> "Rule":
-        temperature, top_p, min_p, presence, frequency, top_k = floats[:6].tolist()
-        seed = int(floats[6:].view(torch.int64))
-        return Rule(temperature, top_p, min_p, presence, frequency, int(top_k), seed)
-
-    def penalise(self, logits: Tensor, counts: Tensor) -> Tensor:
-        return logits - (self.presence_penalty * (counts > 0) + self.frequency_penalty * counts)
-
-    def draw(self, logits: Tensor, ids: Tensor, position: int) -> int:
-        """Chooses among penalised logits that are sorted, best first."""
-        if self.temperature == 0:
-            return int(ids[0])
-        scaled = (logits[: self.top_k] - logits[0]) / self.temperature
-        weights = scaled.exp().double()
-        weights = weights * (weights >= self.min_p)
-        kept = weights > 0
-        if self.top_p < 1:
-            kept &= weights.cumsum(0) - weights < self.top_p * weights.sum()
-            kept[0] = True
-        noisy = scaled + self.noise(ids[: self.top_k], position)
-        return int(ids[noisy.masked_fill(~kept, -torch.inf).argmax()])
-
-    def noise(self, ids: Tensor, position: int) -> Tensor:
-        key = _mix(_mix(ids.new_tensor([_signed(self.seed)], dtype=torch.int64)) + position)
-        bits = _shift_right(_mix(key + ids), 41)
-        return -(-((bits + 0.5) / 2**23).log()).log()
+SCORED_CANDIDATES = CANDIDATES - 3
+"""The most candidates that leave room for `add_scores`."""
 
 
 @dataclass(frozen=True)
 class SamplerState:
-    """The sequence axis may be strided."""
+    """Each table has a row for each `seq_id`, which may be strided. All but `bias` are int32."""
 
     rules: Tensor
-    """float32 `[seq_ids, RULE_FLOATS]`."""
+    bias: Tensor
+    """Added to each token's logit."""
+    last_seen: Tensor
+    """One more than each token's latest position, in the prompt or the output, or 0."""
     counts: Tensor
-    """int32 `[seq_ids, vocabulary]`: how often each token has been output."""
+    """How often each token has been output, within the rule's window."""
+    outputs: Tensor
+    """The output token at each position, to be taken off the counts as it leaves the window."""
+
+    @functools.cached_property
+    def handle(self) -> "native.SamplerState":
+        return native.SamplerState(
+            rules=self.rules,
+            bias=self.bias,
+            last_seen=self.last_seen,
+            counts=self.counts,
+            outputs=self.outputs,
+        )
+
+
+class Masks(NamedTuple):
+    """int32, on the device or in pinned memory."""
+
+    numbers: Tensor
+    """The mask of each row of logits, or -1."""
+    bits: Tensor
+    """`[masks, words]`: a bit for each token id, set if it is allowed."""
+
+
+class Draw(NamedTuple):
+    """What one row of logits is for."""
+
+    sequence: int
+    seq_id: int
+    column: int
+    position: int
+    """Of the token to be drawn."""
+    drafts: list[int]
+    """Those between the anchor and that position."""
+    rule: Rule
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Rows of logits: for each sequence, the `columns` of a round that they belong to.
-
-    Column `c` predicts position `start + c + 1`, having seen the drafts `tokens[:, 1 : c + 1]`.
-    """
+    """Rows of logits: for each sequence, the `columns` of a round that they belong to."""
 
     state: SamplerState
     batch: Batch
     tokens: Tensor
     """int32 `[sequences, width]`; negative where a draft is not known yet."""
     columns: range
+    masks: Masks | None = None
 
     @functools.cached_property
     def handle(self) -> "native.Draws":
         return native.Draws(
-            rules=self.state.rules,
-            counts=self.state.counts,
+            state=self.state.handle,
             spans=self.batch.spans,
             tokens=self.tokens,
+            skipped=self.batch.skipped,
             first_column=self.columns.start,
             columns=len(self.columns),
+            mask_numbers=self.masks.numbers if self.masks else None,
+            masks=self.masks.bits if self.masks else None,
         )
 
-    def each(self) -> list[tuple[int, int, int, int]]:
-        """Index in the batch, `seq_id`, column and predicted position of each row."""
-        return [
-            (sequence, seq_id, column, start + column + 1)
-            for sequence, (seq_id, start, *_) in enumerate(self.batch.spans.tolist())
-            for column in self.columns
-        ]
+    def __iter__(self) -> Iterator[Draw]:
+        """For the torch ops."""
+        trees = self.batch.skipped
+        for sequence, (seq_id, start, *_) in enumerate(self.batch.spans.tolist()):
+            rule, tokens = Rule.unpack(self.state.rules[seq_id]), self.tokens[sequence].tolist()
+            for column in self.columns:
+                path = path_to(column, 0 if trees is None else int(trees[sequence, column]))
+                drafts = [tokens[ancestor] for ancestor in path[1:]]
+                yield Draw(sequence, seq_id, column, start + len(path), drafts, rule)
 
 
 def count_outputs(state: SamplerState, batch: Batch, tokens: Tensor) -> None:
-    """Adds each sequence's row of `tokens` to its counts; negative ids are padding."""
+    """Enters each sequence's new outputs, which end with its anchor. Negative ids pad the rows."""
     if tokens.is_cuda:
-        native.count_outputs(counts=state.counts, spans=batch.spans, tokens=tokens, stream=stream())
+        native.count_outputs(state=state.handle, spans=batch.spans, tokens=tokens, stream=stream())
         return
-    for seq_id, row in zip(batch.spans[:, 0].tolist(), tokens, strict=True):
-        state.counts[seq_id].index_add_(0, row.clamp(min=0), (row >= 0).int())
+    for (seq_id, start, *_), row in zip(batch.spans.tolist(), tokens, strict=True):
+        rule, outputs = Rule.unpack(state.rules[seq_id]), row[row >= 0].tolist()
+        for position, token in enumerate(outputs, start + 1 - len(outputs)):
+            state.outputs[seq_id, position], state.last_seen[seq_id, token] = token, position + 1
+            state.counts[seq_id, token] += 1
+            if position - rule.window >= rule.prompt_length:
+                state.counts[seq_id, state.outputs[seq_id, position - rule.window]] -= 1
 
 
 def top_candidates(
-    logits: Tensor, ids: Tensor, token_count: int, draws: Draws, raw_top_k: int = 0
+    logits: Tensor,
+    ids: Tensor,
+    token_count: int,
+    draws: Draws,
+    *,
+    least: int = 1,
+    raw: bool = False,
+    adjusted: Tensor | None = None,
 ) -> Tensor:
-    """int64 `[rows, CANDIDATES]`: each row's `top_k` after penalties, best first, then none.
+    """int64 `[rows, CANDIDATES]`: each row's `top_k`, but at least `least`, best first, then none.
 
     `ids` names the token of each column of `logits`; those from `token_count` up are skipped.
-    With `raw_top_k`, that many are kept and nothing is penalised. Ties go to the lower id.
+    Bias, penalties and masks come first, unless `raw` asks for just the `least` best logits.
+    `adjusted` receives all logits after those steps. Wide rules then get only `least` candidates.
     """
     rows, width = logits.shape
     out = logits.new_empty((rows, CANDIDATES), dtype=torch.int64)
     if logits.is_cuda:
-        slices = out.new_empty(rows, ceil_div(width, SLICE_LOGITS), CANDIDATES)
         native.top_candidates(
             logits=logits,
             ids=ids,
             token_count=token_count,
             draws=draws.handle,
-            raw_top_k=raw_top_k,
-            slices=slices,
+            least=least,
+            raw=raw,
+            adjusted=adjusted,
+            slices=out.new_empty(rows, ceil_div(width, SLICE_LOGITS), CANDIDATES),
             out=out,
             stream=stream(),
         )
         return out
     out.fill_(NO_CANDIDATE)
-    for row, (sequence, seq_id, column, _) in enumerate(draws.each()):
-        rule, values = Rule.unpack(draws.state.rules[seq_id]), logits[row]
-        if not raw_top_k and (rule.presence_penalty or rule.frequency_penalty):
-            drafts = draws.tokens[sequence, 1 : column + 1]
-            counts = draws.state.counts[seq_id, ids] + (ids[:, None] == drafts).sum(1)
-            values = rule.penalise(values, counts)
-        keys = _encode(values, ids).masked_fill(ids >= token_count, NO_CANDIDATE)
-        keep = min(raw_top_k or rule.top_k, width)
+    known = ids.clamp(max=token_count - 1)
+    for row, draw in enumerate(draws):
+        values = logits[row] if raw else _adjust(logits[row], known, draws.state, draw)
+        allowed = ids < token_count
+        if not raw and draws.masks and (number := draws.masks.numbers[row]) >= 0:
+            allowed &= (draws.masks.bits[number, known // 32] >> known % 32 & 1).bool()
+        values = values.masked_fill(~allowed, -torch.inf)
+        if adjusted is not None:
+            adjusted[row] = values
+        fewest = raw or (adjusted is not None and draw.rule.is_wide)
+        keep = min(least if fewest else max(least, draw.rule.top_k), CANDIDATES, width)
+        keys = encode(values, known).masked_fill(values == -torch.inf, NO_CANDIDATE)
         out[row, :keep] = keys.topk(keep).values
     return out
+
+
+def _adjust(values: Tensor, ids: Tensor, state: SamplerState, draw: Draw) -> Tensor:
+    rule, seq_id = draw.rule, draw.seq_id
+    if rule.has_bias:
+        values = values + state.bias[seq_id, ids]
+    if not rule.has_penalties:
+        return values
+    # The tables end at the anchor. The drafts join them, and push as many out of the window.
+    first_draft, first_seen = draw.position - len(draw.drafts), max(0, draw.position - rule.window)
+    drafts = ids.new_tensor(draw.drafts[max(0, first_seen - first_draft) :])
+    first_counted = max(rule.prompt_length, first_draft - rule.window)
+    expired = state.outputs[seq_id, first_counted : min(first_seen, first_draft)]
+    drafted = (ids[:, None] == drafts).sum(1)
+    counts = state.counts[seq_id, ids] + drafted - (ids[:, None] == expired).sum(1)
+    seen, penalty = (
+        (state.last_seen[seq_id, ids] > first_seen) | (drafted > 0),
+        rule.repetition_penalty,
+    )
+    values = values.where(~seen, torch.where(values > 0, values / penalty, values * penalty))
+    return values - (rule.presence_penalty * (counts > 0) + rule.frequency_penalty * counts)
 
 
 def pick(candidates: Tensor, draws: Draws, out: Tensor) -> None:
@@ -165,48 +193,42 @@ def pick(candidates: Tensor, draws: Draws, out: Tensor) -> None:
     if candidates.is_cuda:
         native.pick(candidates=candidates, draws=draws.handle, out=out, stream=stream())
         return
-    for row, (sequence, seq_id, column, position) in enumerate(draws.each()):
-        entry = (sequence, column - draws.columns.start)
+    for row, draw in enumerate(draws):
+        entry = (draw.sequence, draw.column - draws.columns.start)
         if out[entry] < 0:
-            rule = Rule.unpack(draws.state.rules[seq_id])
-            out[entry] = rule.draw(*merge_candidates(candidates[:, row]), position)
+            out[entry] = draw.rule.draw(*merge_candidates(candidates[:, row]), draw.position)
 
 
-def best_tokens(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The best logits of a whole row and their ids, in the order that candidates have."""
-    keys = _encode(logits, torch.arange(len(logits), device=logits.device))
-    return _decode(keys.topk(min(count, len(keys))).values)
+def add_scores(
+    logits: Tensor, ids: Tensor, token_count: int, first_id: int, tokens: Tensor, candidates: Tensor
+) -> None:
+    """Ends each row of raw candidates with three more logits, as `read_scores` needs them.
+
+    They are the row's log-sum-exp and the logits of its two `tokens`, int32 `[2, rows]`, or -inf
+    for a token that another rank has. The `ids` must run on from `first_id`.
+    """
+    if logits.is_cuda:
+        native.add_scores(
+            logits=logits,
+            ids=ids,
+            token_count=token_count,
+            first_id=first_id,
+            tokens=tokens,
+            candidates=candidates,
+            stream=stream(),
+        )
+        return
+    own = logits.masked_fill(ids >= token_count, -torch.inf)
+    named = (own.masked_fill(ids != row[:, None], -torch.inf).amax(1) for row in tokens)
+    candidates[:, SCORED_CANDIDATES:] = encode(torch.stack((own.logsumexp(1), *named), 1), 0)
 
 
-def merge_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
-    """The logits and ids in any number of lists, best first."""
-    return _decode(candidates[candidates != NO_CANDIDATE].sort(descending=True).values)
+def read_scores(scores: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Log-probabilities from all ranks' `[ranks, rows, CANDIDATES]`, on the host.
 
-
-def _decode(keys: Tensor) -> tuple[Tensor, Tensor]:
-    return _order_bits((keys >> 32).int()).view(torch.float32), _ID_MASK - (keys & _ID_MASK)
-
-
-def _encode(logits: Tensor, ids: Tensor) -> Tensor:
-    """Integers that sort as the logits do. Bit 31 stays clear for the mailbox's flag."""
-    return _order_bits(logits.view(torch.int32)).long() << 32 | _ID_MASK - ids
-
-
-def _order_bits(bits: Tensor) -> Tensor:
-    return bits ^ (bits >> 31 & _ID_MASK)
-
-
-def _signed(value: int) -> int:
-    return (value + 2**63) % 2**64 - 2**63
-
-
-def _shift_right(x: Tensor, bits: int) -> Tensor:
-    return x >> bits & (1 << 64 - bits) - 1
-
-
-def _mix(x: Tensor) -> Tensor:
-    """SplitMix64."""
-    x = x + _signed(0x9E3779B97F4A7C15)
-    x = (x ^ _shift_right(x, 30)) * _signed(0xBF58476D1CE4E5B9)
-    x = (x ^ _shift_right(x, 27)) * _signed(0x94D049BB133111EB)
-    return x ^ _shift_right(x, 31)
+    They are those of the two named tokens, `[rows, 2]`, and then the `top` best with their ids.
+    """
+    extras, _ = decode(scores[..., SCORED_CANDIDATES:])
+    total = extras[..., :1].logsumexp(0)
+    best, ids = decode(scores[..., :top].transpose(0, 1).flatten(1).topk(top).values)
+    return extras[..., 1:].amax(0) - total, best - total, ids

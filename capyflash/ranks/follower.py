@@ -1,10 +1,11 @@
-"""Rank 1's main. It blocks in `recv` when idle, and ends only by failing or being killed."""
+"""Rank 1's main. It blocks in `recv` when idle, and ends when it fails or is told to leave."""
 
 import os
 import signal
 import socket
 import threading
 import traceback
+from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -39,6 +40,7 @@ def follow(encoded_settings: bytes, devices: list[str], address: str, beats: soc
         control.close()
         context.term()
         _exit(1)
+    _exit(0)
 
 
 def _serve(
@@ -50,20 +52,26 @@ def _serve(
     from capyflash.executor.assembly import open_model
     from capyflash.executor.worker import Worker
 
-    decoder = msgspec.msgpack.Decoder(m.Step | m.Query)
+    decoder = msgspec.msgpack.Decoder(m.Step | m.Query | m.Leave)
     message = decoder.decode(control.recv())
     checkpoint, _ = open_model(settings)
     worker = Worker(checkpoint, settings, 1, [torch.device(name) for name in devices])
     step_seconds = worker.device.step_limit(settings.stall_timeout_seconds)
     with worker.device.bound():
-        while True:
-            if isinstance(message, m.Query):
-                control.send(msgspec.msgpack.encode(worker.answer(message)))
-            else:
-                with heartbeat.limit(step_seconds):
-                    worker.runner.run(message)
-                    worker.finish()
-            message = decoder.decode(control.recv())
+        try:
+            while not isinstance(message, m.Leave):
+                if isinstance(message, m.Query):
+                    control.send(msgspec.msgpack.encode(worker.answer(message)))
+                else:
+                    with heartbeat.limit(step_seconds):
+                        worker.runner.run(message)
+                        if not isinstance(message, m.Prefill | m.Round):  # Their `Draw` follows.
+                            worker.runner.wait()
+                message = decoder.decode(control.recv())
+        finally:
+            # Where processes share a card, one that exits in a kernel can fault the others.
+            with suppress(RuntimeError):  # After a fault every call fails.
+                worker.stop()
 
 
 def _watch(heartbeat: Heartbeat) -> None:

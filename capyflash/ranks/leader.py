@@ -18,7 +18,9 @@ import torch
 from capyflash.device.host_memory import free_host_bytes, shared_file
 from capyflash.errors import EngineError, SettingsError
 from capyflash.executor.assembly import open_model
-from capyflash.executor.worker import Worker, warm_up_steps
+from capyflash.executor.transports import NAMES, SWITCHES, mailbox_transports
+from capyflash.executor.warm_up import warm_up_steps
+from capyflash.executor.worker import Worker
 from capyflash.planning.memory import describe, make_plan
 from capyflash.ranks.nccl_trial import NCCL_START_SECONDS, nccl_works
 from capyflash.ranks.peer import Peer
@@ -47,12 +49,8 @@ class Ranks:
         self.speculation = choose_speculation(settings, set(checkpoint.configs))
         self.vocabulary = read_vocabulary(checkpoint, self.config.vocab_size)
         self.devices = choose_devices(settings)
-        if failure := self._try_start(checkpoint):
-            log.warning(
-                "the first steps failed over the mailbox (%s); starting again over NCCL", failure
-            )
-            self._settings = msgspec.structs.replace(settings, tp_mailbox=False)
-            self._try_start(checkpoint)
+        while failure := self._try_start(checkpoint):
+            log.warning("%s; starting again without it", failure)
         self.transport = self.worker.group.transport
         self.pids = [os.getpid(), self._peer.pid] if self._peer else [os.getpid()]
 
@@ -60,20 +58,19 @@ class Ranks:
         return self.worker.device.bound()
 
     def run(self, step: m.Step) -> None:
-        """Starts a step on every rank. `finish` must follow a `Prefill` or a `Round`."""
+        """Starts a step on every rank. `finish` must follow a `Draw`."""
         if self._peer:
             self._peer.send(step)
         self._in_step(self.worker.runner.run, step)
 
-    def finish(self) -> tuple[list[int], list[int]]:
-        """Waits for the last step; returns its input tokens and its samples, row after row."""
-        self._in_step(self.worker.finish)
-        self.check()
-        return self.worker.runner.result()
+    def finish(self) -> list[m.Columns]:
+        """Waits for a `Draw`, or for the drafts of a `Round` that shows them."""
+        self._wait()
+        return self.worker.runner.columns()
 
     def logits(self, step: m.GatherLogits | m.ScoreRows) -> torch.Tensor:
         self.run(step)
-        self.finish()
+        self._wait()
         return self.worker.runner.gathered_logits
 
     def request(self, query: m.Connect | m.Export | m.Import | m.Flush) -> m.Refused | None:
@@ -92,7 +89,7 @@ class Ranks:
     def drain(self) -> None:
         """Waits until no rank has work under way, as one may after a reply's snapshot.
 
-        Closing kills rank 1. On a shared card, killing it in a kernel faults the other processes.
+        Closing aborts the exchanges, and gives rank 1 only a moment to leave.
         """
         if self._peer and self.worker.device.is_asynchronous:
             self._in_step(self.worker.finish)
@@ -101,13 +98,15 @@ class Ranks:
     def interrupt(self) -> None:
         """Ends a step that waits for rank 1. Any thread may call it."""
         if self._peer and not self._closed:
-            self._peer.kill()
+            self.worker.group.abort()
+            self._peer.end()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         if self._peer:
+            self.worker.group.abort()  # Rank 1 may be waiting for this one.
             self._peer.close()
         with self.bound():
             self.worker.close()
@@ -116,22 +115,27 @@ class Ranks:
         gc.collect()  # the loader and the weights refer to each other
         device.trim()
 
+    def _wait(self) -> None:
+        self._in_step(self.worker.runner.wait)
+        self.check()
+
     def _try_start(self, checkpoint: Checkpoint) -> str | None:
-        """Says what went wrong if the mailbox passed its probe, but failed in real steps."""
+        """If a route passes its probe but fails in real steps, rules it out and says why."""
         started = time.monotonic()
         self.worker = Worker(checkpoint, self._settings, 0, self.devices)
         self._peer: Peer | None = None
-        self._closed = mailbox_on_trial = False
+        self._closed, on_trial = False, ""
         try:
             with self.bound():
                 self._load(checkpoint.name)
-                mailbox_on_trial = self.worker.group.transport == "mailbox"
+                on_trial = self.worker.group.transport
                 self._warm_up()
         except BaseException as error:
             self.close()
-            if not (mailbox_on_trial and isinstance(error, EngineError)):
+            if not (on_trial in SWITCHES and isinstance(error, EngineError)):
                 raise
-            return str(error).partition(";")[0]
+            self._settings = msgspec.structs.replace(self._settings, **{SWITCHES[on_trial]: False})
+            return f"the first steps failed over {NAMES[on_trial]} ({str(error).partition(';')[0]})"
         seconds = time.monotonic() - started
         log.info("ready in %.1f s with a context of %d tokens", seconds, self.plan.max_context)
         return None
@@ -164,20 +168,22 @@ class Ranks:
 
     def _warm_up(self) -> None:
         if self.worker.device.needs_warm_up:
-            for step in warm_up_steps(self._settings, self.worker.assembly, self.plan.max_context):
+            for step in warm_up_steps(self._settings, self.worker.assembly, self.plan):
                 self.run(step)
-                self.finish()
+                if isinstance(step, m.Draw):
+                    self._in_step(self.worker.finish)
+                    self.finish()
 
     def _connect(self, peer: Peer, folder: Path) -> None:
         if "gloo" in self.worker.device.transports:
             self._meet(peer, m.Connect("gloo", str(folder)))
             return
-        if self._settings.tp_mailbox:
+        for transport in mailbox_transports(self._settings, self.devices):
             with shared_file() as address:
-                if not (refusal := self.request(m.Connect("mailbox", address))):
+                if not (refusal := self.request(m.Connect(transport, address, folder=str(folder)))):
                     return
-            log.warning("the mailbox does not work here (%s); trying NCCL", refusal.reason)
-        for peer_access in (True, False):
+            log.warning("%s does not work here (%s)", NAMES[transport], refusal.reason)
+        for peer_access in (True, False) if self._settings.tp_peer_access else (False,):
             if nccl_works(self.devices, folder / f"trial-{peer_access}", peer_access, self.check):
                 seconds = NCCL_START_SECONDS + self._settings.stall_timeout_seconds
                 with peer.heartbeat.limit(seconds):

@@ -1,12 +1,14 @@
 """All that rank 0 ever tells a rank, and the few things that rank 1 says back."""
 
 from enum import IntEnum
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Sampling
+
+MAX_PIECE_CUTS = 2
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, frozen=True):
@@ -22,9 +24,16 @@ class Survey(Message, frozen=True):
 class Connect(Message, frozen=True):
     """Join the other rank and test the link. Answered with `Done`, or `Refused` if it fails."""
 
-    transport: Literal["gloo", "mailbox", "nccl"]
+    transport: Literal["gloo", "peer-access", "mailbox", "nccl"]
     address: str
     peer_access: bool = True
+    """Whether NCCL may use it."""
+    folder: str = ""
+    """Where the ranks meet to map each other's memory."""
+
+
+class Leave(Message, frozen=True):
+    """Let the card's work run out, and exit."""
 
 
 class Plan(Message, frozen=True):
@@ -37,6 +46,8 @@ class Plan(Message, frozen=True):
     host_pages: int = 0
     mixed: bool = False
     """Whether the ranks' devices differ in their arithmetic."""
+    short_tokens: int = 128
+    """The longest piece of a prompt that is read from packed weights, and may share its step."""
 
 
 class Store(IntEnum):
@@ -86,6 +97,11 @@ class Admit(Message, frozen=True):
     sampling: Sampling
     grids: tuple[tuple[int, int, int], ...] = ()
     """Each picture's first token, rows and columns."""
+    prompt_length: int = 0
+    prompt: bytes = b""
+    """Its key in the prefix cache, if a repetition penalty or a shortlist needs the tokens."""
+    window: int | None = None
+    """The penalties see so many of the last tokens."""
 
 
 class MapPages(Message, frozen=True):
@@ -106,6 +122,7 @@ class Commit(Message, frozen=True):
     seq_id: int
     start: int
     new_tokens: list[int]
+    skipped: int = 0
 
 
 class SwapOut(Message, frozen=True):
@@ -120,13 +137,32 @@ class SwapIn(Message, frozen=True):
     pages: list[int]
 
 
-class Prefill(Message, frozen=True):
+class Piece(msgspec.Struct, array_like=True, frozen=True):
+    """A run of one prompt's tokens."""
+
     seq_id: int
     start: int
     tokens: list[int]
     sample: bool
+    cuts: dict[int, int | None] = {}
+    """Positions inside it that a prompt may resume from, each with its place in `Store.STATE`."""
     pictures: tuple[Picture, ...] = ()
-    """Those that these tokens are part of. One that the last chunk began has no pixels."""
+    """Those that these tokens are part of. One that the last piece began has no pixels."""
+
+
+class Prefill(Message, frozen=True):
+    """Short pieces without pictures may come together, up to `MAX_ROUND_TOKENS` in all."""
+
+    pieces: list[Piece]
+
+
+class Drafts(msgspec.Struct, array_like=True, frozen=True):
+    """A tree, likeliest first. Parent 0 is the anchor, and parent `n` the n-th draft."""
+
+    tokens: list[int] = []
+    parents: list[int] = []
+    chances: list[float] = []
+    """Each given its parent."""
 
 
 class Row(msgspec.Struct, array_like=True, frozen=True):
@@ -134,26 +170,71 @@ class Row(msgspec.Struct, array_like=True, frozen=True):
 
     seq_id: int
     start: int
-    commit: int
-    """Inputs of its last round that were kept."""
+    anchor: int
     new_tokens: list[int]
-    """Outputs since its last round, ending with the anchor."""
-    host_drafts: list[int]
-    """Drafts that the host has."""
-    draft_count: int
-    """Drafts to take from the drafter instead."""
-
-    @property
-    def count(self) -> int:
-        return 1 + len(self.host_drafts) + self.draft_count
+    """Outputs since its last round."""
+    commit: int = 0
+    skipped: int = 0
+    """With `commit`, the path that its last round kept; see `Span`."""
+    count: int = 1
+    depth: int = 0
+    """How far the drafter looks for it. With 0, the offers are its drafts."""
+    offers: Drafts = msgspec.field(default_factory=Drafts)
 
 
 class Round(Message, frozen=True):
-    """Commit, draft, verify, sample. Plain decoding has a width of 1 and a depth of 0."""
+    """Commit, draft and verify. Plain decoding has a width of 1 and a depth of 0."""
 
     rows: list[Row]
     width: int
     depth: int
+    branches: bool = False
+    shows_drafts: bool = False
+    """Bring the drafts back at once, so that the host can make their masks meanwhile."""
+
+
+class Draw(Message, frozen=True):
+    """Follows every `Prefill` and `Round`. Its rows of logits go by sequence and then by column."""
+
+    masks: dict[int, bytes] = {}
+    """For some rows, a bit for each token that may be drawn."""
+    top_logprobs: int | None = None
+    watched: dict[int, int] = {}
+    """For some rows, a token besides the sample whose log-probability is needed."""
+
+
+class Scores(NamedTuple):
+    """Log-probabilities after one column."""
+
+    sample: float
+    watched: float
+    top: list[tuple[int, float]]
+
+
+class Columns(NamedTuple):
+    """One sequence's part of a step's result."""
+
+    tokens: list[int]
+    skipped: list[int]
+    samples: list[int]
+    """What was drawn after each column."""
+    scores: list[Scores]
+
+    def first(self, count: int) -> "Columns":
+        """Without the padding."""
+        return Columns(
+            self.tokens[:count], self.skipped[:count], self.samples[:count], self.scores[:count]
+        )
+
+    def depths(self) -> list[int]:
+        return [column - skipped.bit_count() for column, skipped in enumerate(self.skipped)]
+
+    def children(self) -> list[list[int]]:
+        """Of each column, the likeliest last."""
+        children: list[list[int]] = [[] for _ in self.tokens]
+        for column, skipped in enumerate(self.skipped[1:], 1):
+            children[(~skipped & (1 << column) - 1).bit_length() - 1].append(column)
+        return children
 
 
 class GatherLogits(Message, frozen=True):
@@ -170,7 +251,17 @@ class ScoreRows(Message, frozen=True):
 
 
 Step = (
-    ScoreRows | Copy | Commit | Admit | MapPages | SwapOut | SwapIn | Prefill | Round | GatherLogits
+    ScoreRows
+    | Copy
+    | Commit
+    | Admit
+    | MapPages
+    | SwapOut
+    | SwapIn
+    | Prefill
+    | Round
+    | Draw
+    | GatherLogits
 )
 Query = Survey | Connect | Plan | MeasureMemory | Export | Import | Flush
 

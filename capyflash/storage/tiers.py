@@ -23,8 +23,8 @@ class Storage:
         host_pages, host_states = _host_cache(sum(sizes), device).split(sizes)
         self._stores = {
             m.Store.PAGE: pages,
-            m.Store.SEQUENCE: states,
-            m.Store.STATE: states.new_empty(plan.device_states, states.shape[1]),
+            m.Store.SEQUENCE: states[: len(pools.table)],
+            m.Store.STATE: states[len(pools.table) :],
             m.Store.HOST_PAGE: host_pages.view(plan.host_pages, pages.shape[1]),
             m.Store.HOST_STATE: host_states.view(plan.host_states, states.shape[1]),
         }

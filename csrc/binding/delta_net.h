@@ -27,40 +27,45 @@ inline void bind_delta_net(py::module_& m) {
   bind_class(
       m, "DeltaState",
       [](Tensor matrix, bool is_half, Tensor history, Tensor records) {
-        const i64 sequences = matrix.size(0), heads = matrix.size(1), width = records.size(1);
-        return DeltaState{
-            matrix.rows<u8>({sequences, heads, kDeltaDim, kDeltaDim * (is_half ? 2 : 4)}), is_half,
-            history.rows<bf16>({sequences, width + kTaps - 1, kAny}), int(history.size(1)),
-            records.rows<float>({sequences, width, heads, kRecordFloats})};
+        const i64 rows = matrix.size(0), heads = matrix.size(1);
+        history.check(history.size(1) >= kTaps, "is too short");
+        return DeltaState{matrix.rows<u8>({rows, heads, kDeltaDim, kDeltaDim * (is_half ? 2 : 4)}),
+                          is_half,
+                          history.rows<bf16>({rows, kAny, kAny}),
+                          int(history.size(1)),
+                          records.rows<float>({kAny, kAny, heads, kRecordFloats}),
+                          int(records.size(1))};
       },
       "matrix", "is_half", "history", "records");
 
   bind(
       m, "delta_round",
       [](Tensor x, Tensor projected, const DeltaRule& rule, const DeltaState& state, Tensor spans,
-         int width, Tensor out, Stream stream) {
+         OptionalTensor skipped, int width, Tensor out, Stream stream) {
         const i64 sequences = spans.size(0), tokens = sequences * width,
                   values = rule.value_heads * kDeltaDim;
         delta_round(x.ptr<const bf16>({tokens, rule.hidden}),
                     projected.rows<const bf16>({tokens, rule.channels() + values}), rule, state,
-                    spans_of(spans), sequences, width, out.ptr<bf16>({tokens, values}), stream);
+                    spans_of(spans), skipped.rows<const u32>({sequences, width}), sequences, width,
+                    out.ptr<bf16>({tokens, values}), stream);
       },
-      "x", "projected", "rule", "state", "spans", "width", "out", "stream");
+      "x", "projected", "rule", "state", "spans", "skipped", "width", "out", "stream");
 
-  bind(m, "delta_prefill_bytes", delta_prefill_bytes, "rule", "tokens");
+  bind(m, "delta_prefill_bytes", delta_prefill_bytes, "rule", "blocks");
 
   bind(
       m, "delta_prefill",
-      [](Tensor gates, Tensor projected, const DeltaRule& rule, const DeltaState& state,
-         Tensor spans, Tensor scratch, Tensor out, Stream stream) {
-        const i64 tokens = gates.size(0), values = rule.value_heads * kDeltaDim;
-        delta_prefill(gates.ptr<const float>({tokens, 2 * rule.value_heads}),
+      [](Tensor x, Tensor projected, const DeltaRule& rule, const DeltaState& state, Tensor spans,
+         Tensor blocks, Tensor scratch, Tensor out, Stream stream) {
+        const i64 tokens = x.size(0), values = rule.value_heads * kDeltaDim, count = blocks.size(0);
+        delta_prefill(x.ptr<const bf16>({tokens, rule.hidden}),
                       projected.rows<const bf16>({tokens, rule.channels() + values}), rule, state,
-                      spans_of(spans, 1), tokens,
-                      scratch.flat<u8>(delta_prefill_bytes(rule, tokens)),
+                      spans_of(spans), spans.size(0),
+                      blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}), count,
+                      tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
                       out.ptr<bf16>({tokens, values}), stream);
       },
-      "gates", "projected", "rule", "state", "spans", "scratch", "out", "stream");
+      "x", "projected", "rule", "state", "spans", "blocks", "scratch", "out", "stream");
 }
 
 }  // namespace capy::binding

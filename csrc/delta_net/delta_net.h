@@ -7,7 +7,7 @@ namespace capy {
 
 constexpr int kDeltaDim = 128;
 constexpr int kTaps = 4;
-constexpr int kRecordFloats = 2 * kDeltaDim + 4;
+constexpr int kRecordFloats = 2 * kDeltaDim + 4 + 3 * kDeltaDim / 2;
 
 struct DeltaRule {
   int key_heads, value_heads, hidden;
@@ -25,17 +25,23 @@ struct DeltaState {
   Rows<bf16> history;
   int history_length;
   Rows<float> records;
+  int round_width;
 };
 
 void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
-                 const DeltaState& state, Ptr<const Span> spans, int sequences, int width,
-                 Ptr<bf16> out, Stream stream);
+                 const DeltaState& state, Ptr<const Span> spans, Rows<const u32> skipped,
+                 int sequences, int width, Ptr<bf16> out, Stream stream);
 
-size_t delta_prefill_bytes(const DeltaRule& rule, int tokens);
+// Up to 32 tokens of one span, and the row of the states that gets a snapshot after them, if any.
+struct DeltaBlock {
+  int span, row, offset, count, snapshot;
+};
 
-// `gates` is x times `rule.gates`.
-void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule,
-                   const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch,
+size_t delta_prefill_bytes(const DeltaRule& rule, int blocks);
+
+void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+                   const DeltaState& state, Ptr<const Span> spans, int sequences,
+                   Ptr<const DeltaBlock> blocks, int chunks, int tokens, Ptr<u8> scratch,
                    Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

@@ -1,4 +1,4 @@
-// Gated DeltaNet for a prefill chunk, 32 tokens at a time on the tensor cores.
+// Gated DeltaNet for a prefill, in blocks of up to 32 tokens on the tensor cores.
 //
 // With G the running sum of log decays within those 32 and D[i][j] = exp(G[i] - G[j]), j <= i:
 //   T = inverse(I + strictly_lower(beta K Kᵀ * D)) diag(beta)     P = Q Kᵀ * D
@@ -15,6 +15,7 @@ namespace {
 
 constexpr int kChunk = 32, kRowBytes = 2 * kDeltaDim;
 constexpr int kConvolveTokens = 16, kScanWarps = 4, kScanStages = 3, kSolveWarps = 4;
+constexpr int kGateWarps = 8, kGateRows = 32;
 
 struct Vectors {
   u8 bytes[kChunk * kRowBytes];  // swizzled BF16 rows; zeros past the last token
@@ -27,59 +28,111 @@ struct Solved {
 };
 
 struct Prefill {
-  const float* gates;
+  const bf16* x;
   Rows<const bf16> projected;
   DeltaRule rule;
   DeltaState state;
-  const Span* span;
-  int tokens, chunks;  // with the padding after the span's own tokens
-  Vectors* vectors;    // [convolved head][chunk]
-  Solved* solved;      // [value head][chunk]
+  const Span* spans;
+  const DeltaBlock* blocks;
+  int sequences, chunks;
+  Vectors* vectors;  // [convolved head][chunk]
+  Solved* solved;    // [value head][chunk]
+  float* gates;      // [chunk][a, b][value head][token]
   bf16* out;
 
   __device__ const Vectors& vectors_of(int value_head, int kind, int chunk) const {
     return vectors[convolved_head(rule, value_head, kind) * chunks + chunk];
   }
+
+  // The convolution's input `t` tokens after a block's first, which may lie before the span.
+  __device__ uint4 input(const DeltaBlock& block, const Span& span, int t, int channel) const {
+    const bf16* row = block.offset + t < 0
+                          ? history_row(rule, state, span.seq_id, span.start + block.offset + t)
+                          : projected[block.row + min(t, block.count - 1)];
+    return *reinterpret_cast<const uint4*>(row + channel);
+  }
+
+  // Writes the input `back` tokens before a block's end to the history in a row of the states.
+  __device__ void save_input(const DeltaBlock& block, const Span& span, int back, int channel,
+                             int state_row) const {
+    const int t = block.count - back;
+    bf16* row = history_row(rule, state, state_row, span.start + block.offset + t);
+    *reinterpret_cast<uint4*>(row + channel) = input(block, span, t, channel);
+  }
 };
+
+// The gates a and b of a block's tokens: 32 of their rows to a thread block, whose warps share out
+// the columns. The vendor's GEMM would let a token's bits depend on the size of the batch.
+__global__ void __launch_bounds__(32 * kGateWarps) gates_kernel(const __grid_constant__ Prefill op) {
+  __shared__ float sums[kGateWarps][kGateRows][kChunk + 2];
+  release_and_await();
+  const DeltaBlock block = op.blocks[blockIdx.y];
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int first_row = blockIdx.x * kGateRows, rows = 2 * op.rule.value_heads, hidden = op.rule.hidden;
+  float c[2][4][4] = {};
+#pragma unroll 4
+  for (int first = 32 * warp; first < hidden && block.count; first += 32 * kGateWarps) {
+    const auto load = [&](const bf16* matrix, int row) {
+      const int column = first + 8 * t;
+      return column < hidden ? *reinterpret_cast<const uint4*>(matrix + size_t(row) * hidden + column)
+                             : uint4{};
+    };
+    uint4 a[4], b[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      a[j] = load(op.rule.gates, min(first_row + 8 * j + g, rows - 1));
+      b[j] = load(op.x, block.row + min(8 * j + g, block.count - 1));
+    }
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int m = n / 4, j = n % 4;
+      mma(c[m][j], {a[2 * m].x, a[2 * m + 1].x, a[2 * m].y, a[2 * m + 1].y}, b[j].x, b[j].y);
+      mma(c[m][j], {a[2 * m].z, a[2 * m + 1].z, a[2 * m].w, a[2 * m + 1].w}, b[j].z, b[j].w);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 32; ++i)
+    sums[warp][i / 16 * 16 + i % 4 / 2 * 8 + g][i / 4 % 4 * 8 + 2 * t + i % 2] = c[i / 16][i / 4 % 4][i % 4];
+  __syncthreads();
+  for (int row = warp; row < min(kGateRows, rows - first_row); row += kGateWarps) {
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < kGateWarps; ++w) sum += sums[w][row][threadIdx.x % 32];
+    op.gates[(blockIdx.y * rows + first_row + row) * kChunk + threadIdx.x % 32] = sum;
+  }
+}
 
 __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ Prefill op) {
   release_and_await();
   const int head = (blockIdx.x * blockDim.x + threadIdx.x) / kHeadLanes,
             lane = threadIdx.x % kHeadLanes;
   if (head >= op.rule.convolved_heads()) return;
-  const int channel = head * kDeltaDim + 8 * lane, first = blockIdx.y * kConvolveTokens;
-  const Span span = *op.span;
-  const auto history = [&](int t) {
-    return reinterpret_cast<uint4*>(history_row(op.rule, op.state, span.seq_id, span.start + t) +
-                                    channel);
-  };
-  const auto input = [&](int t) {
-    return reinterpret_cast<const uint4*>(op.projected[min(t, span.count - 1)] + channel);
-  };
+  const int channel = head * kDeltaDim + 8 * lane, chunk = blockIdx.y * kConvolveTokens / kChunk,
+            first = blockIdx.y * kConvolveTokens % kChunk;
+  const DeltaBlock block = op.blocks[chunk];
+  if (!block.count) return;
+  const Span span = op.spans[block.span];
 
   uint4 inputs[kConvolveTokens + kTaps - 1];
 #pragma unroll
-  for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i) {
-    const int t = first + i - (kTaps - 1);
-    inputs[i] = i < kTaps - 1 && t < 0 ? *history(t) : *input(t);
-  }
+  for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i)
+    inputs[i] = op.input(block, span, first + i - (kTaps - 1), channel);
   Eight taps[kTaps];
 #pragma unroll
   for (int j = 0; j < kTaps; ++j)
     taps[j] = Eight::load(op.rule.convolution + j * op.rule.channels() + channel);
-  u8* out = op.vectors[head * op.chunks + first / kChunk].bytes;
+  u8* out = op.vectors[head * op.chunks + chunk].bytes;
 #pragma unroll
   for (int i = 0; i < kConvolveTokens; ++i) {
     Eight sum = {};
 #pragma unroll
     for (int j = 0; j < kTaps; ++j) sum = sum + Eight::unpack(inputs[i + j]) * taps[j];
     const uint4 vector = activate(sum, head < 2 * op.rule.key_heads).pack();
-    *reinterpret_cast<uint4*>(out + swizzled(first % kChunk + i, lane, kRowBytes)) =
-        first + i < span.count ? vector : uint4{};
+    *reinterpret_cast<uint4*>(out + swizzled(first + i, lane, kRowBytes)) =
+        first + i < block.count ? vector : uint4{};
   }
-  // The threads that read the old history are the ones to replace it.
-  if (first) return;
-  for (int t = max(0, span.count - (kTaps - 1)); t < span.count; ++t) *history(t) = *input(t);
+  if (first || block.snapshot < 0) return;
+  for (int back = 1; back < kTaps; ++back) op.save_input(block, span, back, channel, block.snapshot);
 }
 
 // A warp to each chunk of each value head.
@@ -89,15 +142,16 @@ __global__ void __launch_bounds__(32 * kSolveWarps)
   release_and_await();
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int head = blockIdx.x * kSolveWarps + threadIdx.x / 32, chunk = blockIdx.y;
-  if (head >= op.rule.value_heads) return;
+  const int count = op.blocks[chunk].count;
+  if (head >= op.rule.value_heads || !count) return;
   auto& coupling = couplings[threadIdx.x / 32];
   Solved& out = op.solved[head * op.chunks + chunk];
 
   float total = 0, beta = 0;
-  if (const int token = chunk * kChunk + lane; token < op.span->count) {
-    const float* gates = op.gates + size_t(token) * 2 * op.rule.value_heads + head;
+  if (lane < count) {
+    const float* gates = op.gates + (chunk * 2 * op.rule.value_heads + head) * kChunk + lane;
     total = log_decay(gates[0], op.rule.decay_rate[head], op.rule.dt_bias[head]);
-    beta = sigmoid(gates[op.rule.value_heads]);
+    beta = sigmoid(gates[op.rule.value_heads * kChunk]);
   }
 
   // Any order of the head's values will do for a dot product, so fragments load straight.
@@ -191,16 +245,24 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   Stage* stages = reinterpret_cast<Stage*>(shared);
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, head = blockIdx.y;
   const int first_value = 16 * (blockIdx.x * kScanWarps + threadIdx.x / 32);
-  const Vectors* vectors[3] = {&op.vectors_of(head, 0, 0), &op.vectors_of(head, 1, 0),
-                               &op.vectors_of(head, 2, 0)};
+  int first_chunk = 0, chunks = 0;
+  for (int i = lane; i < op.chunks; i += 32) {
+    if (op.blocks[i].count)
+      first_chunk += op.blocks[i].span < blockIdx.z, chunks += op.blocks[i].span == blockIdx.z;
+  }
+  first_chunk = __reduce_add_sync(kAllLanes, first_chunk), chunks = __reduce_add_sync(kAllLanes, chunks);
+  if (!chunks) return await_previous_kernel();
+  const Span span = op.spans[blockIdx.z];
+  const Vectors* vectors[3] = {&op.vectors_of(head, 0, first_chunk), &op.vectors_of(head, 1, first_chunk),
+                               &op.vectors_of(head, 2, first_chunk)};
   const auto fetch = [&](int chunk) {
-    if (threadIdx.x >= 32 || chunk >= op.chunks) return;
+    if (threadIdx.x >= 32 || chunk >= chunks) return;
     Stage& stage = stages[chunk % kScanStages];
     barriers[chunk % kScanStages].fill(lane, sizeof(Stage), [&](auto copy) {
 #pragma unroll
       for (int kind = 0; kind < 3; ++kind)
         copy(&stage.qkv[kind], vectors[kind] + chunk, sizeof(Vectors));
-      copy(&stage.solved, &op.solved[head * op.chunks + chunk], sizeof(Solved));
+      copy(&stage.solved, &op.solved[head * op.chunks + first_chunk + chunk], sizeof(Solved));
     });
   };
   if (threadIdx.x == 0) {
@@ -211,11 +273,30 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   fence_global_for_copies();
   for (int chunk = 0; chunk < kScanStages; ++chunk) fetch(chunk);
 
+  // The convolution has read the old history by now. A block of each head writes the new one.
+  const bool owns_key_head = head % (op.rule.value_heads / op.rule.key_heads) == 0;
+  for (int job = threadIdx.x / kHeadLanes; !blockIdx.x && job < 3 * min(kTaps - 1, span.count);
+       job += blockDim.x / kHeadLanes) {
+    const int channel = convolved_head(op.rule, head, job % 3) * kDeltaDim + 8 * (lane % kHeadLanes);
+    if (job % 3 == 2 || owns_key_head)
+      op.save_input(op.blocks[first_chunk + chunks - 1], span, 1 + job / 3, channel, span.seq_id);
+  }
+
   using Stored = StoredMatrix<kHalf>;
-  auto* matrix =
-      reinterpret_cast<typename Stored::Pair*>(Stored(op.state, op.span->seq_id, head).bytes) +
-      (first_value + g) * kDeltaDim / 2 + t;
+  const auto matrix_in = [&](int state_row) {
+    return reinterpret_cast<typename Stored::Pair*>(Stored(op.state, state_row, head).bytes) +
+           (first_value + g) * kDeltaDim / 2 + t;
+  };
   float s[kDeltaDim / 8][4];
+  const auto save = [&](int state_row) {
+    auto* matrix = matrix_in(state_row);
+#pragma unroll
+    for (int n = 0; n < kDeltaDim / 8; ++n) {
+      matrix[4 * n] = Stored::narrow(s[n][0], s[n][1]);
+      matrix[4 * n + 4 * kDeltaDim] = Stored::narrow(s[n][2], s[n][3]);
+    }
+  };
+  const auto* matrix = matrix_in(span.seq_id);
 #pragma unroll
   for (int n = 0; n < kDeltaDim / 8; ++n) {
     const float2 upper = Stored::widen(matrix[4 * n]),
@@ -223,7 +304,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
     s[n][0] = upper.x, s[n][1] = upper.y, s[n][2] = lower.x, s[n][3] = lower.y;
   }
 
-  for (int chunk = 0; chunk < op.chunks; ++chunk) {
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    const DeltaBlock block = op.blocks[first_chunk + chunk];
     barriers[chunk % kScanStages].wait(chunk / kScanStages % 2);
     const Stage& stage = stages[chunk % kScanStages];
     const u8 *queries = stage.qkv[0].bytes, *keys = stage.qkv[1].bytes,
@@ -276,21 +358,17 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
 
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const int j = i / 2, r = i % 2, token = chunk * kChunk + 8 * j + g;
+      const int j = i / 2, r = i % 2, token = 8 * j + g;
       const u32 pair =
           transpose_matrix(pack_pair(out[j][2 * r] * kQueryScale, out[j][2 * r + 1] * kQueryScale));
-      bf16* row = op.out + (size_t(token) * op.rule.value_heads + head) * kDeltaDim;
-      if (token < op.tokens) *reinterpret_cast<u32*>(row + first_value + 8 * r + 2 * t) = pair;
+      bf16* row = op.out + (size_t(block.row + token) * op.rule.value_heads + head) * kDeltaDim;
+      if (token < block.count) *reinterpret_cast<u32*>(row + first_value + 8 * r + 2 * t) = pair;
     }
     __syncthreads();
     fetch(chunk + kScanStages);
+    if (block.snapshot >= 0) save(block.snapshot);
   }
-
-#pragma unroll
-  for (int n = 0; n < kDeltaDim / 8; ++n) {
-    matrix[4 * n] = Stored::narrow(s[n][0], s[n][1]);
-    matrix[4 * n + 4 * kDeltaDim] = Stored::narrow(s[n][2], s[n][3]);
-  }
+  save(span.seq_id);
 }
 
 __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
@@ -299,6 +377,9 @@ __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
             width = op.rule.value_heads * kDeltaDim;
   if (column >= width) return;
   bf16* x = op.out + size_t(blockIdx.x) * width + column;
+  int tokens = 0;
+  for (int i = 0; i < op.sequences; ++i) tokens += op.spans[i].count;
+  if (blockIdx.x >= tokens) return Eight{}.store(x);
   const Eight z = Eight::load(op.projected[blockIdx.x] + op.rule.channels() + column);
   gated_norm(Eight::load(x), Eight::load(op.rule.gain + column % kDeltaDim), z, op.rule.eps)
       .store(x);
@@ -306,18 +387,21 @@ __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
 
 }  // namespace
 
-size_t delta_prefill_bytes(const DeltaRule& rule, int tokens) {
-  return ceil_div(tokens, kChunk) *
-         (rule.convolved_heads() * sizeof(Vectors) + rule.value_heads * sizeof(Solved));
+size_t delta_prefill_bytes(const DeltaRule& rule, int blocks) {
+  return blocks * (rule.convolved_heads() * sizeof(Vectors) +
+                   rule.value_heads * (sizeof(Solved) + 2 * kChunk * sizeof(float)));
 }
 
-void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const DeltaRule& rule,
-                   const DeltaState& state, Ptr<const Span> span, int tokens, Ptr<u8> scratch,
+void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+                   const DeltaState& state, Ptr<const Span> spans, int sequences,
+                   Ptr<const DeltaBlock> blocks, int chunks, int tokens, Ptr<u8> scratch,
                    Ptr<bf16> out, Stream stream) {
-  const int chunks = ceil_div(tokens, kChunk);
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
-  const Prefill op{gates, projected, rule, state, span, tokens, chunks, vectors, solved, out};
+  float* gates = reinterpret_cast<float*>(solved + rule.value_heads * chunks);
+  const Prefill op{x, projected, rule, state, spans, blocks, sequences, chunks, vectors, solved, gates, out};
+  launch(gates_kernel, dim3(ceil_div(2 * rule.value_heads, kGateRows), chunks), 32 * kGateWarps, 0,
+         stream, op);
   launch(
       convolve_kernel,
       dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kConvolveTokens),
@@ -325,7 +409,7 @@ void delta_prefill(Ptr<const float> gates, Rows<const bf16> projected, const Del
   launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0,
          stream, op);
   launch(state.is_half ? scan_kernel<true> : scan_kernel<false>,
-         dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads), 32 * kScanWarps,
+         dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads, sequences), 32 * kScanWarps,
          kScanStages * sizeof(Stage), stream, op);
   launch(gated_norm_kernel, dim3(tokens, ceil_div(rule.value_heads * kHeadLanes, 256)), 256, 0,
          stream, op);

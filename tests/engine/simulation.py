@@ -7,6 +7,8 @@ from capyflash.engine.cache.files import Files
 from capyflash.engine.cache.snapshot import as_key
 from capyflash.engine.scheduler import Scheduler
 from capyflash.engine.sequence import Sequence
+from capyflash.ops.batch import Span, kept_columns
+from capyflash.ops.draft_tree import depth_first
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import choose_speculation
@@ -36,7 +38,7 @@ class SimulatedRanks:
 
     def __init__(self, checks_pages=True):
         self.rows, self.tables, self.pending, self.swapped = {}, {}, {}, {}
-        self.prefilled = self.swaps = 0
+        self.prefilled = self.passes = self.swaps = 0
         self._checks_pages = checks_pages
 
     def run(self, step):
@@ -59,36 +61,53 @@ class SimulatedRanks:
                 saved = self.swapped.pop(seq_id)
                 self.rows.update(zip([(m.Store.PAGE, p) for p in pages], saved, strict=False))
                 self.tables[seq_id] = list(pages)
-            case m.Commit(seq_id, start, new_tokens):
-                self._commit(seq_id, len(new_tokens), start)
-            case m.Prefill(seq_id, start, tokens):
-                self._commit(seq_id, 0, start)
-                state = self.rows[m.Store.SEQUENCE, seq_id] = self._consume(seq_id, tokens)[-1]
-                self.result = (tokens[-1:], [next_token(state[1])])
-                self.prefilled += len(tokens)
+            case m.Commit(seq_id, start, new_tokens, skipped):
+                self._commit(Span(seq_id, start, 0, len(new_tokens), skipped))
+            case m.Prefill(pieces):
+                assert len(pieces) == 1 or sum(len(piece.tokens) for piece in pieces) <= 256
+                self.result = [self._prefill(piece) for piece in pieces]
+                self.passes += 1
             case m.Round(rows, width):
-                self.result = ([], [])
-                for row in rows:
-                    self._commit(row.seq_id, row.commit, row.start)
-                    inputs = [row.new_tokens[-1], *row.host_drafts]
-                    state = digest(self.rows[m.Store.SEQUENCE, row.seq_id][1], inputs)
-                    for _ in range(row.draft_count):  # a drafter that is right two times in three
-                        inputs.append(next_token(state) + (state % 3 == 0))
-                        state = digest(state, inputs[-1:])
-                    self.pending[row.seq_id] = self._consume(row.seq_id, inputs)
-                    padding = [0] * (width - row.count)
-                    self.result[0].extend(inputs + padding)
-                    self.result[1].extend(
-                        [next_token(s[1]) for s in self.pending[row.seq_id]] + padding
-                    )
+                assert all(row.count <= width for row in rows)
+                self.result = [self._verify(row, step.branches) for row in rows]
 
     def finish(self):
         return self.result
 
-    def _commit(self, seq_id, count, length):
-        if count:
-            self.rows[m.Store.SEQUENCE, seq_id] = self.pending[seq_id][count - 1]
-        assert self.rows[m.Store.SEQUENCE, seq_id][0] == length
+    def _prefill(self, piece):
+        self._commit(Span(piece.seq_id, piece.start, 0))
+        states = self._consume(piece.seq_id, piece.tokens)
+        for position, place in piece.cuts.items():
+            if place is not None:
+                self.rows[m.Store.STATE, place] = states[position - piece.start - 1]
+        self.rows[m.Store.SEQUENCE, piece.seq_id] = states[-1]
+        self.prefilled += len(piece.tokens)
+        return m.Columns([-1], [0], [next_token(states[-1][1])], [])
+
+    def _verify(self, row, branches):
+        self._commit(Span(row.seq_id, row.start, 0, row.commit, row.skipped))
+        tokens, parents = [row.anchor, *row.offers.tokens], [-1, *row.offers.parents]
+        states = [digest(self.rows[m.Store.SEQUENCE, row.seq_id][1], [row.anchor])]
+        if row.depth:  # a drafter that is right two times in three, or else has a runner-up
+            tokens, parents = tokens[:1], parents[:1]
+            while len(tokens) < row.count:
+                sibling = branches and len(tokens) % 3 == 2
+                parents.append(parents[-1] if sibling else len(tokens) - 1)
+                state = states[parents[-1]]
+                tokens.append(next_token(state) + ((state % 3 == 0) != sibling))
+                states.append(digest(state, tokens[-1:]))
+        else:
+            for token, parent in zip(tokens[1:], parents[1:], strict=True):
+                states.append(digest(states[parent], [token]))
+        nodes, skipped = zip(*depth_first(parents), strict=True)
+        self.pending[row.seq_id] = inputs = [tokens[node] for node in nodes]
+        assert 64 * len(self.tables[row.seq_id]) >= row.start + len(inputs)
+        return m.Columns(inputs, [*skipped], [next_token(states[node]) for node in nodes], [])
+
+    def _commit(self, span):
+        if kept := [self.pending[span.seq_id][column] for column in kept_columns(span)]:
+            self.rows[m.Store.SEQUENCE, span.seq_id] = self._consume(span.seq_id, kept)[-1]
+        assert self.rows[m.Store.SEQUENCE, span.seq_id][0] == span.start
 
     def _consume(self, seq_id, tokens):
         length, state, total = self.rows[m.Store.SEQUENCE, seq_id]
@@ -112,11 +131,11 @@ class Simulation:
         self.plan, self.ranks = plan, SimulatedRanks(checks_pages)
         self.allocator = Allocator(settings, plan, TURN, Files(b"", [], None), self.ranks.run)
         speculation = choose_speculation(settings, {"mtp"})
-        self.scheduler = Scheduler(self.ranks, settings, speculation, self.allocator)
-        self._matches = (4,) if speculation.ngram_drafts else ()
+        self.scheduler = Scheduler(self.ranks, settings, speculation, self.allocator, plan, 1003)
+        self._copies = speculation.copies
 
     def submit(self, request):
-        self.scheduler.waiting.append(Sequence(request, self.plan.max_context, self._matches))
+        self.scheduler.waiting.append(Sequence(request, self.plan.max_context, self._copies))
         return self.scheduler.waiting[-1]
 
     def drain(self):

@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.kills_a_rank
-@setups("gpu-mailbox", "gpu-nccl")
+@setups("gpu-peer", "gpu-mailbox", "gpu-nccl")
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_gpu_rank_fails_the_reply_and_sends_no_wrong_token(model, setup, fault):
     with start(model, prefix_reuse=False, stall_timeout_seconds=10, **setup) as core:
@@ -63,7 +63,7 @@ def test_a_mailbox_that_hangs_in_its_first_graph_gives_way_to_nccl(
 
     monkeypatch.setattr(MailboxGroup, "gather", twice_in_a_graph)
     with start(model, stall_timeout_seconds=6, **setup) as core:
-        assert core.transport == "nccl" and "starting again over NCCL" in caplog.text
+        assert core.transport == "nccl" and "first steps failed over the mailbox" in caplog.text
         assert generate(core, [1, 2, 3], 8).tokens == expected
 
 

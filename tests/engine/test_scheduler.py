@@ -4,10 +4,13 @@ import random
 
 import pytest
 
+from capyflash.engine.cache.snapshot import as_key
 from capyflash.engine.draft_policy import Acceptance, DraftPolicy
-from capyflash.engine.ngram import NgramIndex
+from capyflash.engine.ngram import Ngrams
 from capyflash.engine.request import FinishReason, Request
 from capyflash.runtime import messages as m
+from capyflash.runtime.settings import Settings
+from capyflash.runtime.speculation import choose_speculation
 from tests.driver import Recorder
 from tests.engine.simulation import TURN, Simulation, reply_to
 
@@ -36,6 +39,7 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
         kv_lease_window=rng.choice((1, 1, 100, 0)),
         spec=rng.choice(("off", "mtp", "auto")),
         ngram_draft_tokens=rng.choice((0, 9)),
+        draft_tree=(None, 0, 11)[seed % 3],
     )
     histories, sequences = [turn(rng, rng.randrange(200)) for _ in range(3)], []
     while len(sequences) < 400:
@@ -108,6 +112,18 @@ def test_prompts_that_arrive_together_compute_their_common_head_once(boundary):
     assert [s.outcome.token_ids for s in sequences] == [reply_to(p, 3) for p in prompts]
 
 
+@pytest.mark.parametrize(("device_states", "passes"), [(8, 2), (2, 4), (0, 3)])
+def test_short_prompts_share_steps_and_take_their_snapshots_inside_them(device_states, passes):
+    rng = random.Random(0)
+    simulation = Simulation(m.Plan(100, 1024, device_states, 8), max_concurrency=4)
+    prompts = [[*turn(rng, 40), *turn(rng, 40), TURN, 5] for _ in range(4)]
+    sequences = [simulation.submit(Request(prompt, Recorder(), max_new=3)) for prompt in prompts]
+    simulation.drain()
+    assert [s.outcome.token_ids for s in sequences] == [reply_to(p, 3) for p in prompts]
+    assert simulation.ranks.passes == passes
+    assert ask(simulation, prompts[-1]).cached_tokens == 82
+
+
 def test_chats_reuse_the_system_text_and_survive_a_rewritten_reply():
     rng, simulation = random.Random(0), Simulation(m.Plan(100, 4096, 2, 4, 50))
     system, opening = turn(rng, 700), [TURN, 5, 6]
@@ -156,27 +172,65 @@ def test_a_request_that_waits_too_long_fails_alone():
     assert len(first.request.listener.wait().tokens) == 9
 
 
-def test_ngrams_copy_the_longest_match_and_continue_loops():
-    tokens = [1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4]
-    assert NgramIndex(tokens, (4, 2)).propose(3) == [5, 9, 3]
-    assert NgramIndex(tokens, (2,)).propose(2) == [6, 1]
-    assert NgramIndex(tokens, (5,)).propose(2) == []
-    assert NgramIndex([7, 8, 7, 8], (2,)).propose(5) == [7, 8, 7, 8, 7]
+def searched(tokens):
+    ngrams = Ngrams(tokens, as_key(tokens), len(tokens) + 100)
+    ngrams.search()
+    return ngrams
 
 
-@pytest.mark.parametrize(("rate", "least"), [(0.0, 0.98), (0.5, 1.45), (0.9, 3.1)])
-def test_auto_never_loses_much_on_hard_text_and_gains_on_easy(rate, least):
-    rng, policy, acceptance = random.Random(0), DraftPolicy(tuple(range(6))), Acceptance()
-    for depth in [*range(6)] * 2:  # timings from a slow moment, which must not stick
-        policy.observe(1, depth, 1.3 if depth == 3 else 10)
-    for _ in range(400):
-        depth = policy.depth([Acceptance()], 1)
-        policy.observe(1, depth, 1 + 0.07 * depth)
-    tokens = steps = 0
-    for _ in range(1500):
-        depth = policy.depth([acceptance], 1)
-        accepted = next((n for n in range(depth) if rng.random() >= rate), depth)
-        policy.observe(1, depth, 1 + 0.07 * depth)
-        acceptance.observe(depth, accepted)
-        tokens, steps = tokens + accepted + 1, steps + 1 + 0.07 * depth
-    assert tokens / steps > least
+def test_ngrams_prefer_long_matches_branch_at_others_and_continue_loops():
+    ngrams = searched([1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4])
+    assert ngrams.matches == [(4, 4), (2, 8)] and ngrams.run(3) == [5, 9, 3]
+    tree = ngrams.tree(5, least_chance=0.02)
+    assert (tree.tokens, tree.parents) == ([5, 9, 3, 4, 6], [0, 1, 2, 3, 0])
+    assert not searched([1, 2, 3, 9, 3]).matches
+    assert searched([7, 8, 7, 8]).run(5) == [7, 8, 7, 8, 7]
+
+
+def test_ngrams_learn_that_short_matches_fail():
+    tokens = [1, 2, 3, 1, 2]
+    ngrams = searched(tokens)
+    trusted = ngrams.chance(2)
+    for token in range(10, 40):
+        tokens += [token, 1, 2]
+        ngrams.search()
+    assert ngrams.chance(2) < trusted / 4
+
+
+@pytest.mark.parametrize(
+    ("rate", "rescue", "column_cost", "least", "trees"),
+    [
+        (0.0, 0.0, 0.02, 0.98, False),
+        (0.5, 0.0, 0.02, 1.45, False),
+        (0.9, 0.0, 0.02, 3.1, False),
+        (0.5, 0.8, 0.01, 1.9, True),
+        (0.5, 0.8, 0.3, 0.98, False),
+    ],
+)
+def test_auto_never_loses_much_and_takes_trees_where_they_pay(
+    rate, rescue, column_cost, least, trees
+):
+    rng, policy, acceptance = random.Random(0), DraftPolicy(), Acceptance()
+    efforts = choose_speculation(Settings(model="", spec="auto"), {"mtp"}).efforts
+
+    def cost(effort):
+        return 1 + 0.05 * effort.depth + column_cost * effort.drafts
+
+    for effort in efforts * 2:  # timings from a slow moment, which must not stick
+        policy.observe(1, effort, 10 * cost(effort) if effort.depth in (0, 5) else cost(effort))
+    tokens = steps = with_trees = 0
+    for turn in range(4500):
+        effort = policy.choose(efforts, acceptance.expected_tokens, 1)
+        policy.observe(1, effort, cost(effort))
+        # A tree has room for a runner-up at each of its first depths, and follows it no further.
+        hits = next((n for n in range(effort.depth) if rng.random() >= rate), effort.depth)
+        missed, covered = (
+            hits < effort.depth,
+            effort.branches and hits < effort.drafts - effort.depth,
+        )
+        rescued = missed and covered and rng.random() < rescue
+        acceptance.observe(hits, missed, rescued, missed and covered and not rescued)
+        if turn >= 3000:
+            tokens, steps = tokens + 1 + hits + rescued, steps + cost(effort)
+            with_trees += effort.branches
+    assert tokens / steps > least and (with_trees > 750) == trees

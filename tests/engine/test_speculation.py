@@ -36,19 +36,13 @@ def drafting(capy_tiny, spec, **settings):
 
 def record_rounds(core):
     """The inputs of every later step of a lone request, and how many of them were kept."""
-    ranks, inputs, kept = core._ranks, [], []
-    finish, settle = ranks.finish, core._scheduler._settle
+    settle, kept = core._scheduler._settle, []
 
-    def recording_finish():
-        result = finish()
-        inputs.append(result[0])
-        return result
+    def recording_settle(sequence, row, columns, path, forced):
+        kept.append((columns.tokens[1:], len(path)))
+        settle(sequence, row, columns, path, forced)
 
-    def recording_settle(sequence, *arguments):
-        settle(sequence, *arguments)
-        kept.append((inputs[-1][1:], sequence.commit))
-
-    ranks.finish, core._scheduler._settle = recording_finish, recording_settle
+    core._scheduler._settle = recording_settle
     return kept
 
 
@@ -151,9 +145,9 @@ def mixed_requests(core, cases, length, together):
 VARIANTS = [
     ("off", {}),
     ("mtp", {"draft_tokens": 1}),
-    ("mtp", {"draft_tokens": 5, "lm_head_draft": True, "ngram_draft_tokens": 15}),
-    ("dflash", {"draft_tokens": 15}),
-    ("dflash2", {"lm_head_draft": True}),
+    ("mtp", {"draft_tree": 15, "lm_head_draft": True, "ngram_draft_tokens": 15}),
+    ("dflash", {"draft_tokens": 15, "ngram_draft_tokens": 7}),
+    ("dflash2", {"draft_tree": 11, "lm_head_draft": True}),
     ("auto", {}),
     ("off", {"ngram_draft_tokens": 40}),
 ]

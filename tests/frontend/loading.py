@@ -53,7 +53,6 @@ def grammar_allows(frontend, output, tools=None, prefill=None, **options):
         if mask is not None and not mask[token // 8] >> token % 8 & 1:
             return False
         constraint.advance(token)
-    assert constraint.failure() is None
     return True
 
 

@@ -1,13 +1,15 @@
 """Gated DeltaNet: chunks, rounds, and the replay of the tokens that a round kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from capyflash.doctor.kernels.deviation import Deviation, near
+from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
-from capyflash.ops.delta_net import RECORD_FLOATS, DeltaRule, DeltaState, delta_net
+from capyflash.ops.batch import Batch, Kind, Span
+from capyflash.ops.delta_net import DeltaRule, DeltaState, delta_blocks, delta_net, record_floats
 from capyflash.ops.norm import Norm
 
 Heads = tuple[int, int, int]
@@ -17,7 +19,7 @@ WIDTH = 20
 
 
 class Layer:
-    """The same parameters on any device."""
+    """The same parameters on any device. Its states have two sequences, and two snapshots."""
 
     def __init__(self, device: torch.device, shape: Heads, dtype: torch.dtype = torch.float32):
         keys, values, self.hidden = shape
@@ -31,34 +33,65 @@ class Layer:
         taps, rates, biases, gain = (tensor.to(device) for tensor in small)
         self.rule = DeltaRule(keys, values, gates, taps, rates, biases, Norm(gain, 1e-6))
         self.state = DeltaState(
-            torch.zeros(2, 2, values, 128, 128, dtype=dtype, device=device)[:, 1],
-            activations(torch.zeros(2, WIDTH + 3, channels), device),
-            torch.zeros(2, WIDTH, values, RECORD_FLOATS, device=device),
+            torch.zeros(4, 2, values, 128, 128, dtype=dtype, device=device)[:, 1],
+            activations(torch.zeros(4, 4, channels), device),
+            torch.zeros(2, WIDTH, values, record_floats(device), device=device),
         )
 
     def inputs(self, tokens: int) -> Tensor:
         return normal(tokens, self.hidden + self.columns)
 
-    def __call__(self, inputs: Tensor, spans: Spans, prefill: bool = False) -> Tensor:
+    def round(self, inputs: Tensor, spans: Spans, skipped: Sequence[int] = ()) -> Tensor:
+        """`skipped` is the first sequence's tree."""
+        batch = batch_of(spans, len(inputs) // len(spans), self.device)
+        trees = torch.zeros(len(spans), batch.width, dtype=torch.int32)
+        trees[0, : len(skipped)] = torch.tensor(skipped)
+        return self._run(inputs, replace(batch, skipped=trees.to(self.device)))
+
+    def prefill(
+        self, inputs: Tensor, spans: Spans, cuts: Mapping[int, int] | None = None
+    ) -> Tensor:
+        """`cuts` are the first span's."""
+        own = [Span(*span) for span in spans]
+        blocks = [*delta_blocks(own, [cuts or {}, *[{}] * (len(own) - 1)]), (0,) * 5]
+        tables = [torch.tensor(t, dtype=torch.int32, device=self.device) for t in (own, blocks)]
+        return self._run(
+            inputs, Batch(tables[0], len(inputs), Kind.SHORT_PREFILL, blocks=tables[1])
+        )
+
+    def _run(self, inputs: Tensor, batch: Batch) -> Tensor:
         x, projected = activations(inputs, self.device).tensor_split((self.hidden,), dim=1)
-        batch = batch_of(spans, len(x) // len(spans), self.device, prefill)
         return delta_net(x.contiguous(), projected, self.rule, batch, self.state)
 
 
 def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]:
-    ours, torchs = (Layer(device, shape, dtype) for device in (GPU, CPU))
-    steps: list[tuple[Spans, int, bool]] = [
-        ([(1, 0, 2)], 2, True),
-        ([(1, 2, 256)], 256, True),
-        ([(1, 258, 45)], 96, True),
-        ([(0, 0, 1)], 8, True),
-        ([(1, 303, 1, 0)], 1, False),
-        ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, False),
-        ([(1, 307, WIDTH, 3), (0, 9, 2, 8)], WIDTH, False),
-        ([(1, 325, 3, 18), (0, 11, 0, 2)], 4, False),
+    layers = [Layer(device, shape, dtype) for device in (GPU, CPU)]
+
+    def compare(case: str, outputs: list[Tensor]) -> Iterator[Deviation]:
+        ours, torchs = (layer.state for layer in layers)
+        yield near(case, outputs[0], outputs[1], 0.012)
+        yield near(f"state after the {case}", ours.matrix, torchs.matrix, 0.008)
+        yield same(f"history after the {case}", ours.history.float(), torchs.history)
+
+    prefills: list[tuple[Spans, int, dict[int, int]]] = [
+        ([(1, 0, 2)], 2, {}),
+        ([(1, 2, 256)], 256, {3: 2, 250: 3}),
+        ([(1, 258, 45), (0, 0, 1), (0, 0, 0)], 64, {290: -1, 300: 2}),
     ]
-    for spans, width, prefill in steps:
-        inputs = ours.inputs(len(spans) * width)
-        case = f"{'prefill' if prefill else 'round'} of {width}"
-        yield near(case, ours(inputs, spans, prefill), torchs(inputs, spans, prefill), 0.012)
-        yield near(f"state after the {case}", ours.state.matrix, torchs.state.matrix, 0.008)
+    for spans, width, cuts in prefills:
+        inputs = layers[0].inputs(width)
+        yield from compare(
+            f"prefill of {width}", [one.prefill(inputs, spans, cuts) for one in layers]
+        )
+    tree = (0, 0, 0b10, 0b10, 0b1110, 0b1110, 0b101110, 0b101110)
+    rounds: list[tuple[Spans, int, Sequence[int]]] = [
+        ([(1, 303, 1, 0)], 1, ()),
+        ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, tree),
+        ([(1, 307, WIDTH, 3), (0, 5, 2, 4, tree[-1])], WIDTH, ()),
+        ([(1, 325, 3, 18), (0, 7, 0, 2)], 4, ()),
+    ]
+    for spans, width, skipped in rounds:
+        inputs = layers[0].inputs(len(spans) * width)
+        yield from compare(
+            f"round of {width}", [one.round(inputs, spans, skipped) for one in layers]
+        )

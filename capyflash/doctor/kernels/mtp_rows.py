@@ -14,7 +14,7 @@ def moves(size: int) -> Iterator[Deviation]:
     rows, left, memory, gain = normal(9, size), normal(9, size), normal(4, 2, 5, size), normal(size)
     results = []
     for device in (CPU, GPU):
-        batch = batch_of([(2, 0, 3), (0, 0, 1), (3, 0, 2)], 3, device)
+        batch = batch_of([(2, 0, 3), (0, 0, 1), (3, 0, 2, 0, 0b110)], 3, device)
         x, beside, whole = (activations(t.clone(), device) for t in (rows, left, memory))
         norm, states = Norm(gain.to(device), 1e-6), whole[:, 1]
         side_by_side = torch.cat(

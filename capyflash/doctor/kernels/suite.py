@@ -87,6 +87,7 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     },
     "draft convolution": {str(width): partial(norm.convolution, width) for width in (208, 5120)},
     "sampling": {f"{size} tokens": partial(sampling.tokens, size) for size in (90, 248320)},
+    "draft trees": {f"{size} tokens": partial(sampling.trees, size) for size in (90, 248320)},
     "mailbox kernels": {
         str(width): partial(norm.looped_back_mailbox, width) for width in (256, 5120)
     },

@@ -51,19 +51,28 @@ class PrefixCache:
 
     def keep(self, key: bytes, kind: Kind, seq_id: int, pages: list[Page]) -> Snapshot | None:
         """Snapshots a running sequence, unless everything else is worth more."""
-        ancestors = self.prefixes(key)
-        if ancestors and ancestors[0].key == key:
-            ancestors[0].kind = min(ancestors[0].kind, kind)
-            return ancestors[0]
-        if kind is Kind.PROMPT:
-            self._supersede(ancestors, key)
-        own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
-        reused = any(other.reused and other.kind is not Kind.HEAD for other in ancestors)
-        snapshot = Snapshot(key, kind, own, last_used=self._clock, reused=reused)
-        if not (state := self._claim_state(self._worth(snapshot))):
-            return None
-        self._run(m.Copy([((m.Store.SEQUENCE, seq_id), state)]))
-        self._add(snapshot, state)
+        if existing := self._find(key, kind):
+            return existing
+        if snapshot := self._place(key, kind, pages):
+            self._run(m.Copy([((m.Store.SEQUENCE, seq_id), snapshot.state)]))
+            self._add(snapshot, snapshot.state)
+        return snapshot
+
+    def open(self, key: bytes, kind: Kind, pages: list[Page]) -> Snapshot | None:
+        """A snapshot on the device whose state a prefill is about to write; `add` must follow.
+
+        Until then its place belongs to nothing in the cache, so nothing moves or evicts it.
+        """
+        if existing := self._find(key, kind):
+            kind = existing.kind  # The new one will replace it.
+        snapshot = self._place(key, kind, pages)
+        if not snapshot or snapshot.state[0] is m.Store.STATE:
+            return snapshot
+        self.free_states[snapshot.state[0]].append(snapshot.state[1])
+        return None
+
+    def add(self, snapshot: Snapshot) -> Snapshot:
+        self._replace(snapshot, snapshot.state)
         return snapshot
 
     def adopt(
@@ -136,6 +145,24 @@ class PrefixCache:
         self.snapshots.remove(snapshot)
         self.free_states[snapshot.state[0]].append(snapshot.state[1])
         self.pool.unhold(snapshot.pages)
+
+    def _find(self, key: bytes, kind: Kind) -> Snapshot | None:
+        existing = next((other for other in self.snapshots if other.key == key), None)
+        if existing:
+            existing.kind = min(existing.kind, kind)
+        return existing
+
+    def _place(self, key: bytes, kind: Kind, pages: list[Page]) -> Snapshot | None:
+        ancestors = self.prefixes(key)
+        if kind is Kind.PROMPT:
+            self._supersede(ancestors, key)
+        own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
+        reused = any(other.reused and other.kind is not Kind.HEAD for other in ancestors)
+        snapshot = Snapshot(key, kind, own, last_used=self._clock, reused=reused)
+        if not (state := self._claim_state(self._worth(snapshot))):
+            return None
+        snapshot.state = state
+        return snapshot
 
     def _add(self, snapshot: Snapshot, state: m.Place) -> None:
         snapshot.state = state

@@ -1,0 +1,26 @@
+"""Where a graph leaves the target's hidden states, for the drafter and the head to read later."""
+
+import torch
+
+from capyflash.device.extension import activation_dtype
+from capyflash.model.text import Features
+
+
+class KeptFeatures:
+    """Graphs share their memory, so nothing that one computes may stay there."""
+
+    def __init__(self, rows: int, hidden: int, taps: int, device: torch.device):
+        self._hidden, self._taps = (
+            torch.zeros(rows, width, dtype=activation_dtype(device), device=device)
+            for width in (hidden, taps * hidden)
+        )
+
+    def keep(self, features: Features) -> None:
+        rows = len(features.hidden)
+        self._hidden[:rows] = features.hidden
+        if features.taps:
+            self._taps[:rows] = torch.cat(features.taps, dim=1)
+
+    def first(self, rows: int) -> Features:
+        """The taps come side by side, as one."""
+        return Features(self._hidden[:rows], [self._taps[:rows]])

@@ -1,0 +1,139 @@
+"""Draft trees and shared prefills give the logits of plain, lone decoding."""
+
+import random
+
+import pytest
+import torch
+
+from capyflash.model.shortlist import Shortlist
+from capyflash.ops.batch import path_to
+from capyflash.ranks.leader import Ranks
+from capyflash.runtime import messages as m
+from capyflash.runtime.sampling import Sampling
+from capyflash.runtime.settings import Settings
+from tests import tiny_models
+from tests.capy_tiny import STOP_TOKENS, text_cases
+from tests.driver import generate, on_gpu, setups, start, submit
+
+SAMPLED = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, frequency_penalty=0.1, seed=5)
+
+
+@pytest.fixture
+def ranks(tmp_path, setup):
+    """Driven step by step. Sequence 0 has pages 0 and 1, and sequence 1 has pages 2 and 3."""
+    room = {"max_context": 128, "kv_capacity": 256, "max_concurrency": 2, "draft_tree": 15}
+    ranks = Ranks(
+        Settings(
+            model=str(tiny_models.write_qwen(tmp_path)),
+            kv_dtype="int8" if on_gpu(setup) else "bf16",
+            **room,
+            **setup,
+        )
+    )
+    with ranks.bound():
+        for seq_id in range(2):
+            ranks.run(m.Admit(seq_id, Sampling()))
+            ranks.run(m.MapPages(seq_id, 0, [2 * seq_id, 2 * seq_id + 1]))
+        yield ranks
+    ranks.close()
+
+
+def run(ranks, step, rows):
+    """The step's columns, and these rows of its logits."""
+    ranks.run(step)
+    ranks.run(m.Draw())
+    columns = ranks.finish()
+    return columns, [ranks.logits(m.GatherLogits(row)).cpu() for row in rows]
+
+
+def assert_same(ours, plain, setup):
+    torch.testing.assert_close(ours, plain, rtol=0, atol=0 if on_gpu(setup) else 1e-4)
+
+
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+def test_every_column_and_kept_path_of_a_random_tree(ranks, setup):
+    rng, length = random.Random(0), 55  # The trees cross from one page to the next.
+    prompt, base = rng.choices(range(200), k=length), (m.Store.STATE, 0)
+    for seq_id in range(2):
+        run(ranks, m.Prefill([m.Piece(seq_id, 0, prompt, sample=False)]), [])
+    commit = skipped = 0
+    for _ in range(3):
+        parents = [node if rng.random() < 0.5 else rng.randrange(node + 1) for node in range(15)]
+        drafts = m.Drafts(rng.choices(range(200), k=15), parents, [0.5] * 15)
+        row = m.Row(0, length, rng.randrange(200), [], commit, skipped, count=16, offers=drafts)
+        (tree,), logits = run(ranks, m.Round([row], 16, 0), range(16))
+        assert any(tree.skipped)
+
+        # Sequence 1 decodes every branch from a snapshot, and the path that is kept last.
+        ranks.run(m.Copy([((m.Store.SEQUENCE, 1), base)]))
+        leaves = [column for column, below in enumerate(tree.children()) if not below]
+        for last in (*leaves, kept := rng.randrange(1, 16)):
+            ranks.run(m.Copy([(base, (m.Store.SEQUENCE, 1))]))
+            for depth, column in enumerate(path := path_to(last, tree.skipped[last])):
+                row = m.Row(1, length + depth, tree.tokens[column], [], commit=min(depth, 1))
+                assert_same(logits[column], *run(ranks, m.Round([row], 1, 0), [0])[1], setup)
+        commit, skipped, length = len(path), tree.skipped[kept], length + len(path)
+        ranks.run(m.Commit(1, length, [0]))
+
+
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+def test_a_piece_has_the_same_logits_alone_and_beside_another(ranks, setup):
+    rng = random.Random(0)
+    first, second = (
+        m.Piece(n, 0, rng.choices(range(200), k=k), True) for n, k in ((0, 9), (1, 70))
+    )
+    alone = [run(ranks, m.Prefill([piece]), [0])[1][0] for piece in (first, second)]
+    for seq_id in range(2):
+        ranks.run(m.Admit(seq_id, Sampling()))
+    assert_same(run(ranks, m.Prefill([second, first]), [1, 0])[1], alone, setup)
+
+
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
+@pytest.mark.parametrize("spec", ["off", "mtp", "dflash", "dflash2"])
+def test_trees_of_every_size_give_the_text_of_plain_decoding(capy_tiny, spec, setup):
+    cases, drafter = text_cases(), str(capy_tiny / spec) if spec.startswith("dflash") else None
+    requests = [("story_a", SAMPLED), ("repeat_noise", Sampling()), ("story_c_system", Sampling())]
+
+    def outcomes(**settings):
+        with start(
+            capy_tiny / "model",
+            max_concurrency=3,
+            max_context=256,
+            kv_capacity=1024,
+            **settings,
+            **setup,
+        ) as core:
+            replies = [
+                submit(core, cases[name]["prompt_ids"], 30, sampling=rule)
+                for name, rule in requests
+            ]
+            return [reply.wait().outcome for reply in replies]
+
+    plain = [outcome.token_ids for outcome in outcomes()]
+    for size in (
+        range(1, 16) if on_gpu(setup) and "tp" not in setup else (1, 6, 15)[spec != "mtp" :]
+    ):
+        drafted = outcomes(spec=spec, drafter=drafter, draft_tree=size)
+        assert [outcome.token_ids for outcome in drafted] == plain and drafted[1].accepted
+
+
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
+def test_the_shortlist_takes_in_the_prompts_tokens(capy_tiny, setup, monkeypatch):
+    # The model is asked to repeat words that the shortlist, of the first 1,344 tokens, lacks.
+    case, rare = text_cases()["repeat_noise"], random.Random(0).sample(range(1400, 1860), 40)
+    prompt, noise = case["prompt_ids"], case["greedy_ids"][1:-1]
+    at = next(at for at in range(len(prompt)) if prompt[at : at + len(noise)] == noise)
+    prompt = [*prompt[:at], *rare, *prompt[at + len(noise) :]]
+
+    def acceptance(**settings):
+        with start(capy_tiny / "model", spec="mtp", **settings, **setup) as core:
+            outcome = generate(core, prompt, 40).outcome
+        assert len({*outcome.token_ids} & {*rare}) > 30
+        return outcome.accepted / outcome.drafted
+
+    full, shortlisted = acceptance(), acceptance(lm_head_draft=True)
+    print(f"accepted: {full:.3f} with the full head, {shortlisted:.3f} with the shortlist")
+    assert shortlisted >= 0.9 * full
+    if "tp" not in setup:
+        monkeypatch.setattr(Shortlist, "refill", lambda self: None)
+        assert acceptance(lm_head_draft=True) < 0.3 * full
