@@ -26,6 +26,7 @@ SECTIONS = {
     "stories": trees.stories,
     "concurrency": engine.concurrency,
     "agent": agent.turns,
+    "agent-pair": agent.turns_at_two_ranks,
     "long-context": engine.long_context,
     "pair": pair.rounds,
     "links": pair.links,

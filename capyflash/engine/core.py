@@ -8,12 +8,15 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
+
+import numpy as np
 
 from capyflash.engine.allocator import Allocator
 from capyflash.engine.cache.chats import SlotInfo, Transfer
@@ -75,6 +78,14 @@ def _prefill_progress(sequence: Sequence) -> PrefillProgress:
     return PrefillProgress(done, sequence.prompt_length, computed / seconds if seconds else 0.0)
 
 
+def _are_ids(values: Iterable[int], count: int) -> bool:
+    """On a long prompt, `min` and `max` would take milliseconds."""
+    try:
+        return bool((np.frombuffer(array("I", values), np.uint32) < count).all())
+    except OverflowError:
+        return False
+
+
 class Core:
     def __init__(self, settings: Settings, on_failure: Callable[[], None] = lambda: None):
         """`on_failure` is called if the engine fails later: on any thread, and perhaps twice."""
@@ -98,7 +109,7 @@ class Core:
         self.transport, self.drafter = ranks.transport, ranks.speculation.drafter
         self.budgets, self.rank_pids = ranks.budgets, ranks.pids
         self.device_names = [budget.device_name for budget in ranks.budgets]
-        files = Files(ranks.fingerprint, ranks.budgets, ranks.request)
+        files = Files(ranks.fingerprint, ranks.budgets, ranks.request, ranks.earlier_fingerprint)
         try:
             with ranks.bound():
                 self._allocator = Allocator(
@@ -297,7 +308,7 @@ class Core:
             raise RequestError("images and video need --vision", "vision_disabled")
         sampling, thinking = request.sampling, request.thinking
         for what, ids in (("prompt", request.prompt), ("logit_bias", sampling.logit_bias)):
-            if ids and not 0 <= min(ids) <= max(ids) < self.token_count:
+            if not _are_ids(ids, self.token_count):
                 message = f"{what} has token ids outside 0 to {self.token_count - 1}; check them"
                 raise RequestError(message, "invalid_prompt", what)
         for what, valid in (

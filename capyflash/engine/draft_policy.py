@@ -15,7 +15,7 @@ _COST_MEMORY = 0.8
 _LARGEST_COST_RISE = 1.2
 _RETIME_EVERY = 64
 _STALE_AFTER = 32
-# Until an effort has been timed, it is taken to cost this much more than the cheapest one that has.
+_IDLE_CHOICE_EVERY = 4
 _LEAST_COST_OF_A_DRAFT = 0.01
 _WORTH_RETIMING = 0.85
 """The share of the best rate from which an effort may be the best once it is timed again."""
@@ -77,6 +77,7 @@ class DraftPolicy:
         """For each size of batch. An effort that has been seen but not timed has 0."""
         self._measured_at: dict[tuple[int, Effort], int] = {}
         self._rounds = 0
+        self._idle = False
 
     def choose(
         self, efforts: Sequence[Effort], expected_tokens: Callable[[Effort], float], batch_size: int
@@ -86,13 +87,12 @@ class DraftPolicy:
         if len(efforts) == 1 or not timed.get(efforts[0]):
             return efforts[0]
         self._rounds += 1
-        cheapest = min(filter(None, timed.values()))
-        rates = {
-            effort: expected_tokens(effort)
-            / (timed.get(effort) or cheapest * (1 + _LEAST_COST_OF_A_DRAFT * effort.drafts))
-            for effort in efforts
-        }
+        # Where nothing is drafted, choosing takes a share of the round that would show.
+        if self._idle and self._rounds % _IDLE_CHOICE_EVERY:
+            return efforts[0]
+        rates = {e: expected_tokens(e) / (timed.get(e) or _least_cost(e, timed)) for e in efforts}
         best = max(rates, key=rates.__getitem__)
+        self._idle = not best.drafts and efforts[-1].depth > 0
         if self._rounds % _RETIME_EVERY:
             return best
         # One slow moment can make any effort look bad, so now and then all of them count as close.
@@ -109,3 +109,12 @@ class DraftPolicy:
             seconds = _COST_MEMORY * known + (1 - _COST_MEMORY) * seconds
         timed[effort] = 0.0 if known is None else seconds
         self._measured_at[key] = self._rounds
+
+
+def _least_cost(effort: Effort, timed: dict[Effort, float]) -> float:
+    """Of an effort that has not been timed, going by the lesser ones that have."""
+    return max(
+        seconds * (1 + _LEAST_COST_OF_A_DRAFT * (effort.drafts - other.drafts))
+        for other, seconds in timed.items()
+        if other.depth <= effort.depth and other.drafts <= effort.drafts
+    )

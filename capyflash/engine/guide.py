@@ -35,7 +35,7 @@ class Guide:
         self._drafts: Future[None] | None = None
         self._verdicts: dict[int, Verdict] = {}
         self.slow = False
-        """A slow guide's sequence joins a round only once its mask is known, and has no drafts."""
+        """A slow guide's sequence joins a round only once its mask is known, without drafts."""
         self.ask()
 
     def hear(self, token: int) -> None:
@@ -55,7 +55,7 @@ class Guide:
         if not anchor.done() and wait([anchor], patience).not_done:
             if time.monotonic() - self._asked_at > LIMIT_SECONDS:
                 raise RequestError(
-                    f"the output constraint took over {LIMIT_SECONDS:g} s for one token; simplify it"
+                    f"the output constraint took over {LIMIT_SECONDS:g} s for a token; simplify it"
                 )
             return False
         if error := anchor.exception():
@@ -67,8 +67,8 @@ class Guide:
 
     def explore(self, columns: Columns) -> None:
         """Starts on the masks after a round's drafts."""
-        self._verdicts = verdicts = {}
-        self._drafts = self._thread.submit(self._walk, self.ask(), columns, verdicts)
+        self._verdicts = {}
+        self._drafts = self._thread.submit(self._walk, self.ask(), columns, self._verdicts)
 
     def verdicts(self, deadline: float, patience: float) -> dict[int, Verdict]:
         """Those that are known by the deadline, by column. A draft that is not allowed has none."""

@@ -46,7 +46,8 @@ class Picking:
 
     def draw(self, patience: float) -> None:
         """Masks that take longer than `patience` are left out, and so are their columns."""
-        started, masks, tops = time.monotonic(), {}, []
+        started, tops = time.monotonic(), []
+        masks: dict[int, bytes] = {}
         for index, sequence in enumerate(self._sequences):
             if not sequence:
                 continue
@@ -63,7 +64,9 @@ class Picking:
         """Has the sequence output what it can; returns the columns that it went through."""
         sequence = self._sequences[index]
         assert sequence
-        logprobs = functools.partial(self._logprobs, index, columns, sequence.request.top_logprobs)
+        logprobs = functools.partial(
+            self._logprobs, index, columns, sequence.request.top_logprobs or 0
+        )
         return sequence.take(columns, self._verdicts.get(index), logprobs)
 
     def _describe_columns(self, index: int, sequence: Sequence) -> dict[int, bytes]:

@@ -7,7 +7,8 @@ from capyflash.engine.cache.marks import fork_mark
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, common_prefix
 from capyflash.engine.sequence import Sequence
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.runtime.messages import MAX_PIECE_CUTS, Plan
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.runtime.messages import MAX_PIECE_CUTS
 
 
 class Turn(NamedTuple):
@@ -26,8 +27,8 @@ class Turn(NamedTuple):
 class PromptTurns:
     """The oldest prompt and the shortest get equal time, so that neither can starve the other."""
 
-    def __init__(self, chunk: int, plan: Plan):
-        self._chunk, self._plan = chunk, plan
+    def __init__(self, chunk: int, device_states: int):
+        self._chunk, self._device_states = chunk, device_states
         self._owed_to_shortest = 0.0
         self._common = WeakKeyDictionary[Sequence, WeakKeyDictionary[Sequence, int]]()
         """For each waiting prompt, the tokens that it shares with each reader."""
@@ -42,7 +43,7 @@ class PromptTurns:
         for turn in (self._turn(reader) for reader in in_order if reader is not leader):
             tokens = sum(other.tokens for other in (*turns, turn))
             snapshots = sum(len(other.cuts) for other in (*turns, turn))
-            fits = tokens <= MAX_ROUND_TOKENS and snapshots <= self._plan.device_states
+            fits = tokens <= MAX_ROUND_TOKENS and snapshots <= self._device_states
             if fits and self._may_share(turn):
                 turns.append(turn)
         return turns
@@ -66,12 +67,12 @@ class PromptTurns:
         stop = min((reader.consumed // self._chunk + 1) * self._chunk, reader.prompt_length)
         marks = sorted(mark for mark in reader.marks or () if mark < stop)
         # A kernel can write a snapshot only to the device. Where that has no room, the piece ends.
-        inside = min(MAX_PIECE_CUTS, self._plan.device_states)
+        inside = min(MAX_PIECE_CUTS, self._device_states)
         return Turn(reader, [*marks[inside:], stop][0], marks[:inside])
 
     def _may_share(self, turn: Turn) -> bool:
         request = turn.reader.request
-        short = turn.tokens <= self._plan.short_tokens
+        short = turn.tokens <= EXPAND_ABOVE_TOKENS
         return short and not (request.pictures or request.prompt_logits)
 
     def _will_share(self, reader: Sequence, waiting: Sequence) -> bool:

@@ -40,7 +40,7 @@ class Scheduler:
         self.allocator = allocator
         self._ranks, self._settings, self._token_count = ranks, settings, token_count
         self._drafting = Drafting(speculation)
-        self._turns = PromptTurns(settings.prefill_chunk, plan)
+        self._turns = PromptTurns(settings.prefill_chunk, plan.device_states)
         self._ended: list[Sequence] = []
         self._decode_owed: float | None = None
         """Decode time owed to running replies before the next chunk. They always get a round."""

@@ -5,6 +5,7 @@ import hashlib
 import msgspec
 import torch
 
+from capyflash.executor.prefill_precision import bank_table_bytes
 from capyflash.executor.workspace import Workspace, estimate_workspace
 from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.formats.packing import TILE_ROWS
@@ -123,13 +124,18 @@ class Assembly:
         own = [layer.cache for layer in self.model.sublayers if isinstance(layer, Attention)]
         return own + (self.drafter.tree_caches if self.drafter else [])
 
-    def fingerprint(self) -> bytes:
-        """Equal only where stored pages and states would mean the same. Stored files hold it."""
+    def fingerprint(self, precisions: list[str] | None = None) -> bytes:
+        """Equal only where stored pages and states would mean the same. Stored files hold it.
+
+        `precisions` stand in for those in which the weights now read long prompts.
+        """
         settings, pools = self._settings, self.pools
         layout = (pools.device.type, pools.chain_width, pools.pages.used, pools.states.used)
         formats = (settings.kv_dtype, settings.gdn_state_fp16, self.speculation.drafter)
         maths = (self.model.config.layers, self.model.config.rms_norm_eps)
-        precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
+        if precisions is None:
+            precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
+            precisions += [bank.lossy.name for bank in self.model.banks if bank.lossy]
         rounding = (precisions, settings.tp_ar_payload)
         described = msgspec.json.encode((layout, formats, maths, rounding))
         return hashlib.sha256(described + self.loader.digest()).digest()
@@ -137,11 +143,12 @@ class Assembly:
     def budget(self, device_name: str, free: int) -> Budget:
         """`free` counts what this rank has not allocated, or has for its small parameters."""
         recurrent = [s.state.matrix for s in self.model.sublayers if isinstance(s, DeltaNet)]
+        tables = bank_table_bytes(self.model.banks, self._settings.prefill_precision)
         return Budget(
             device_name,
             free,
             weights=self.loader.nbytes,
-            workspace=self.workspace().total,
+            workspace=self.workspace().total + tables,
             per_sequence=self.pools.states.used + self.pools.scratch.used,
             per_state=self.pools.states.used,
             per_page=self.pools.pages.used,

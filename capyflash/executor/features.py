@@ -4,6 +4,14 @@ import torch
 
 from capyflash.device.extension import activation_dtype
 from capyflash.model.text import Features
+from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.runtime.speculation import Speculation
+
+
+def most_kept_rows(speculation: Speculation) -> int:
+    """A lone sequence's round is narrower than its longest short prefill."""
+    return MAX_ROUND_TOKENS if speculation.max_sequences > 1 else EXPAND_ABOVE_TOKENS
 
 
 class KeptFeatures:

@@ -31,12 +31,11 @@ class Prefiller:
         device: Device,
         group: Group,
         settings: Settings,
-        plan: m.Plan,
         kept: KeptFeatures,
         upload: Uploads,
     ):
         self._assembly, self._group, self._upload = assembly, group, upload
-        self._short_tokens, self._max_sequences = plan.short_tokens, settings.max_concurrency
+        self._max_sequences = settings.max_concurrency
         taps = assembly.drafter.tap_layers if assembly.drafter else []
         sums = Int8Sums(group) if settings.tp_ar_payload == "int8" else group
         self._forward = functools.partial(assembly.model, group=sums, tap_layers=taps)
@@ -50,7 +49,7 @@ class Prefiller:
         cuts = [self._open_snapshots(piece) for piece in pieces]
         ids = [token for piece in pieces for token in piece.tokens]
         tokens = self._tokens(pieces[0], ids)
-        if spans[0].count > self._short_tokens:
+        if spans[0].count > EXPAND_ABOVE_TOKENS:
             features = self._forward(self._lanes(spans[0], cuts[0], tokens))
         elif self._graphs and not pieces[0].pictures:
             features = self._graphs(spans, delta_blocks(spans, cuts), ids, replay)

@@ -11,14 +11,14 @@ from capyflash.device.devices import Device, Replay
 from capyflash.device.marker import Marker
 from capyflash.device.uploads import Uploads
 from capyflash.executor.assembly import Assembly
-from capyflash.executor.features import KeptFeatures
+from capyflash.executor.features import KeptFeatures, most_kept_rows
 from capyflash.executor.prefill import Prefiller
 from capyflash.executor.rounds import Rounds
 from capyflash.executor.sampler import Sample, Sampler
 from capyflash.executor.tables import Tables
 from capyflash.model.vision import position_offsets
 from capyflash.ops.attention import keep_paths
-from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Span, kept_columns
+from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.linear import linear_logits
 from capyflash.ops.sampling import Draws
 from capyflash.runtime import messages as m
@@ -45,8 +45,10 @@ class Runner:
         self._logits = self._all_logits[:, : len(self._model.vocabulary)]
         self._sampler = Sampler(self._model, assembly.sampler, group, len(self._logits))
         taps = len(self._drafter.tap_layers) if self._drafter else 0
-        kept = KeptFeatures(MAX_ROUND_TOKENS, self._model.config.hidden_size, taps, device.torch)
-        self._prefiller = Prefiller(assembly, device, group, settings, plan, kept, self.upload)
+        kept = KeptFeatures(
+            most_kept_rows(assembly.speculation), self._model.config.hidden_size, taps, device.torch
+        )
+        self._prefiller = Prefiller(assembly, device, group, settings, kept, self.upload)
         self._rounds = Rounds(assembly, group, self._tables, kept, self._logits)
 
         self._sample: Sample | None = None

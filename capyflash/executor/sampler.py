@@ -106,7 +106,9 @@ class Sampler:
         rows, top = self._scored
         if not rows:
             return []
-        named, best, ids = (part.tolist() for part in read_scores(self._scores_of(rows), top))
+        named, best, ids = (
+            part.tolist() for part in read_scores(self._scores_of(rows).numpy(), top)
+        )
         tops = ([*zip(*row, strict=True)] for row in zip(ids, best, strict=True))
         return [
             m.Scores(sample, watched, top)

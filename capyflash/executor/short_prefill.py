@@ -5,6 +5,7 @@ short turn. So such a step is padded to one of a few shapes, each of which has a
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,11 +18,12 @@ from capyflash.executor.features import KeptFeatures
 from capyflash.model.text import Features, Tokens
 from capyflash.ops.batch import MAX_ROUND_TOKENS, SPAN_INTS, Batch, Kind, Span
 from capyflash.ops.delta_net import BLOCK_INTS, BLOCK_TOKENS, Block
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.runtime.messages import MAX_PIECE_CUTS
 from capyflash.sizes import ceil_div
 
-WIDTHS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, MAX_ROUND_TOKENS)
-_SHARED_WIDTHS = (64, 128, 192, 224, MAX_ROUND_TOKENS)
+_WIDTHS = (8, 16, 32, 48, 64, 96, EXPAND_ABOVE_TOKENS)
+_SHARED_WIDTHS = (64, 128, 160, 208, MAX_ROUND_TOKENS)
 _PADDING = -1
 
 
@@ -42,7 +44,7 @@ class Shape(NamedTuple):
 def short_shapes(max_sequences: int) -> list[Shape]:
     """Smallest first."""
     shared = sorted({min(size, max_sequences) for size in (2, 4, 16)} - {1})
-    alone = [Shape(1, width) for width in WIDTHS]
+    alone = [Shape(1, width) for width in _WIDTHS]
     return alone + [Shape(size, width) for size in shared for width in _SHARED_WIDTHS]
 
 
@@ -67,8 +69,8 @@ class ShortPrefill:
             s for s in self._shapes if s.sequences >= len(spans) and s.width >= len(tokens)
         )
         values: list[int] = []
-        for records, size in zip((spans, blocks), shape.sections[:2], strict=True):
-            numbers = [number for record in records for number in record]
+        tables = ([*itertools.chain(*spans)], [*itertools.chain(*blocks)])
+        for numbers, size in zip(tables, shape.sections[:2], strict=True):
             values += numbers + [0] * (size - len(numbers))
         values += tokens + [_PADDING] * (shape.width - len(tokens))
         inputs = self._inputs[: len(values)].copy_(self._upload(values))

@@ -3,6 +3,7 @@
 from capyflash.executor.assembly import Assembly
 from capyflash.ops.attention import PAGE_TOKENS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.runtime import messages as m
 from capyflash.runtime.picture import TOKEN_PIXELS, Picture
 from capyflash.runtime.sampling import Sampling
@@ -18,7 +19,7 @@ def warm_up_steps(settings: Settings, assembly: Assembly, plan: m.Plan) -> list[
     passes: list[m.Step] = [m.Prefill([m.Piece(0, 0, [0] * chunk, sample=True)])]
     # Every sequence's table starts with page 0, so these pieces must stay within one page.
     length = min(
-        chunk, MAX_ROUND_TOKENS // sequences, PAGE_TOKENS if sequences > 1 else plan.short_tokens
+        chunk, MAX_ROUND_TOKENS // sequences, PAGE_TOKENS if sequences > 1 else EXPAND_ABOVE_TOKENS
     )
     passes.append(m.Prefill([m.Piece(n, 0, [0] * length, sample=True) for n in range(sequences)]))
     if settings.vision:

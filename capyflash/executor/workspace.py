@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from capyflash.device.extension import activation_dtype
+from capyflash.executor.features import most_kept_rows
 from capyflash.executor.short_prefill import short_shapes
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower
-from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.delta_net import BLOCK_TOKENS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.runtime.speculation import Speculation
@@ -19,7 +19,7 @@ LIBRARY_BYTES = 256 << 20
 # In bytes for each value of a token's hidden state: the float32 residual and, in BF16, its norm,
 # the sum that is being finished and the one that is being made.
 _STREAM_BYTES = 4 + 3 * 2
-_BYTES_PER_CAPTURED_SUBLAYER = 16 << 10
+_BYTES_PER_CAPTURED_SUBLAYER = 18 << 10
 _DRAFT_SUBLAYERS = 24
 _UNFUSED_FLOAT32 = 4
 """How many times more the CPU's ops take: they work in float32, and fuse nothing."""
@@ -71,13 +71,13 @@ def estimate_workspace(
     per_token = stream + (32 + 6 * taps) * hidden
     shapes = short_shapes(speculation.max_sequences)
     padded = shapes[-1].blocks * BLOCK_TOKENS - EXPAND_ABOVE_TOKENS
-    short = MAX_ROUND_TOKENS * per_token + max(
+    short = shapes[-1].width * per_token + max(
         layer.prefill_bytes(EXPAND_ABOVE_TOKENS) + padded * layer.bytes_per_token
         for layer in model.sublayers
     )
     a_round = round_tokens * per_token + logits
     a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
-    kept = logits + 2 * scale * MAX_ROUND_TOKENS * (1 + taps) * hidden
+    kept = logits + 2 * scale * most_kept_rows(speculation) * (1 + taps) * hidden
     return Workspace(
         prefill, kept + max(short, a_round) + _graph_bytes(model, speculation, len(shapes)), picture
     )

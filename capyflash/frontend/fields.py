@@ -23,7 +23,12 @@ _type_info: Callable[[Any], types.Type] = cache(types.type_info)
 
 def well_formed(text: str) -> str:
     """Replaces lone surrogates, which JavaScript clients make by cutting an emoji in half."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    try:
+        if not text.isascii():
+            text.encode()  # This finds out far sooner than the pattern does.
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text
 
 
 def parse_json(text: str) -> Any:
@@ -78,7 +83,7 @@ def _tidied(value: Any, info: types.Type, path: str) -> Any:
     for option in _options(info):
         match option, value:
             case types.StructType(), dict():
-                fields = (field for field in option.fields if _is_set(field, value.get(field.name)))
+                fields = (f for f in option.fields if f.name in value and _is_set(f, value[f.name]))
                 members = {
                     f.name: _tidied(value[f.name], f.type, _member(path, f.name)) for f in fields
                 }

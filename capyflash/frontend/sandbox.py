@@ -46,9 +46,6 @@ class Marks:
         self._partial = {opener: chr(_FIRST_PARTIAL_MARK + i) for i, opener in enumerate(openers)}
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._mark = re.compile(
-            "|".join([*self._whole.values(), *self._partial.values()]) or "(?!)"
-        )
         # A piece that opens with a letter could as well be a key or an ordinary word.
         tags = [control for control in controls if not control[0].isalnum()]
         self._prefixes = {tag[:length] for tag in tags for length in range(1, len(tag))}
@@ -73,9 +70,10 @@ class Marks:
     def controls_in(self, output: str) -> Iterator[tuple[re.Match[str], bool]]:
         """Each control token that begins at a mark, and whether a literal held all of it."""
         plain = self.plain(output)
-        for mark in self._mark.finditer(output):
-            if control := self._control.match(plain, mark.start()):
-                yield control, ord(mark[0]) < _FIRST_PARTIAL_MARK
+        marks = (*self._whole.values(), *self._partial.values())
+        for start in sorted(start for mark in marks for start in _places(mark, output)):
+            if control := self._control.match(plain, start):
+                yield control, ord(output[start]) < _FIRST_PARTIAL_MARK
 
     def search(self, text: str, method: str, *args: Any, **kwargs: Any) -> Any:
         """Calls a method of `str` as if nothing were marked. Pieces of `text` keep their marks."""
@@ -142,6 +140,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def _unmarked(self, test: Any) -> Callable[..., bool]:
         return lambda *operands: test(*self._marks.plain(operands))
+
+
+def _places(character: str, text: str) -> Iterator[int]:
+    """On a long chat this is many times faster than a regular expression."""
+    place = -1
+    while (place := text.find(character, place + 1)) >= 0:
+        yield place
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

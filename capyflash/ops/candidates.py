@@ -3,6 +3,9 @@
 Bit 31 stays clear, so that candidates can travel through the mailbox.
 """
 
+from typing import TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +13,8 @@ CANDIDATES = 64
 NO_CANDIDATE = -(2**63)
 NO_TOKEN = 0x7FFFFFFF
 """The id of `NO_CANDIDATE`, and so what is drawn where no token is allowed."""
+
+_Array = TypeVar("_Array", Tensor, np.ndarray)
 
 
 def encode(logits: Tensor, ids: Tensor | int) -> Tensor:
@@ -26,6 +31,6 @@ def merge_candidates(candidates: Tensor) -> tuple[Tensor, Tensor]:
     return decode(candidates[candidates != NO_CANDIDATE].sort(descending=True).values)
 
 
-def order_bits(bits: Tensor) -> Tensor:
+def order_bits(bits: _Array) -> _Array:
     """Makes the bits of float32 values sort as signed integers, and back."""
     return bits ^ (bits >> 31 & 0x7FFFFFFF)

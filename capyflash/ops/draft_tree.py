@@ -95,16 +95,16 @@ def score_lattice(
         logits, ids = (t[:width] for t in merge_candidates(candidates[:, row]))
         if not len(ids):
             continue
-        given = draws.tokens[draw.sequence, draw.column]
-        previous = torch.full((LATTICE_WIDTH + 1,), -1 if draw.column else int(given))
+        fed = draws.tokens[draw.sequence, draw.column]
+        previous = torch.full((LATTICE_WIDTH + 1,), -1 if draw.column else int(fed))
         if draw.column:
             previous[:_STRANGER] = out.tokens[draw.sequence, draw.column - 1]
         scores, expected = logits.expand(len(previous), -1), previous >= 0
         if selector:
             context = selector.predecessor[previous] * selector.hidden[:, row].sum(0)
             scores = scores + expected[:, None] * (context @ selector.successor[ids].T)
-        elif given >= 0:
-            expected = previous == given
+        elif fed >= 0:
+            expected = previous == fed
         chances = _chances(scores, ids, draw) * torch.where(expected, 1, _DETOUR)[:, None]
         out.tokens[draw.sequence, draw.column, : len(ids)] = ids
         out.chances[draw.sequence, draw.column, :, : len(ids)] = chances

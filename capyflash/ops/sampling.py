@@ -5,12 +5,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from capyflash.device.extension import native, stream
 from capyflash.ops.batch import Batch, path_to
-from capyflash.ops.candidates import CANDIDATES, NO_CANDIDATE, decode, encode, merge_candidates
+from capyflash.ops.candidates import (
+    CANDIDATES,
+    NO_CANDIDATE,
+    NO_TOKEN,
+    encode,
+    merge_candidates,
+    order_bits,
+)
 from capyflash.ops.rule import Rule
 from capyflash.sizes import ceil_div
 
@@ -223,12 +231,17 @@ def add_scores(
     candidates[:, SCORED_CANDIDATES:] = encode(torch.stack((own.logsumexp(1), *named), 1), 0)
 
 
-def read_scores(scores: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+def read_scores(scores: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Log-probabilities from all ranks' `[ranks, rows, CANDIDATES]`, on the host.
 
     They are those of the two named tokens, `[rows, 2]`, and then the `top` best with their ids.
+    This comes between two rounds, where torch's overhead would show.
     """
-    extras, _ = decode(scores[..., SCORED_CANDIDATES:])
-    total = extras[..., :1].logsumexp(0)
-    best, ids = decode(scores[..., :top].transpose(0, 1).flatten(1).topk(top).values)
-    return extras[..., 1:].amax(0) - total, best - total, ids
+
+    def logits_of(candidates: np.ndarray) -> np.ndarray:
+        return order_bits((candidates >> 32).astype(np.int32)).view(np.float32)
+
+    extras = logits_of(scores[..., SCORED_CANDIDATES:])
+    total = np.logaddexp.reduce(extras[..., :1])
+    best = np.sort(np.concatenate(scores[..., :top], axis=1))[:, ::-1][:, :top]
+    return extras[..., 1:].max(0) - total, logits_of(best) - total, NO_TOKEN - (best & NO_TOKEN)

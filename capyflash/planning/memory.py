@@ -70,8 +70,7 @@ def make_plan(
         raise SettingsError(_shortfall(settings, card, needed, headroom))
     tiers = _host_tier(settings, budgets, pages, host_free) if settings.prefix_reuse else (0, 0)
     mixed = len({budget.arithmetic for budget in budgets}) > 1
-    short = min(budget.short_tokens for budget in budgets)
-    return Plan(pages, min(context, pages * PAGE_TOKENS), states, *tiers, mixed, short)
+    return Plan(pages, min(context, pages * PAGE_TOKENS), states, *tiers, mixed)
 
 
 def describe(settings: Settings, plan: Plan, budgets: list[Budget], context_bytes: int = 0) -> str:

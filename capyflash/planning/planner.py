@@ -11,6 +11,7 @@ import torch
 
 from capyflash.device.host_memory import free_host_bytes
 from capyflash.executor.assembly import Assembly, open_model
+from capyflash.formats.matrix import Format
 from capyflash.planning.memory import make_plan
 from capyflash.runtime.messages import Budget, Plan
 from capyflash.runtime.settings import Settings
@@ -66,8 +67,17 @@ class Planner:
 
     def weight_bytes(self) -> int:
         """Of the text model alone, on one GPU."""
-        plain = msgspec.structs.replace(self._located, spec="off", drafter=None)
-        return self._assembly(plain, 0).loader.nbytes
+        return self._text_model().loader.nbytes
+
+    def is_weight_only(self) -> bool:
+        """Whether it is quantised, and its files say nothing of rounding the activations."""
+        model = self._text_model().model
+        weights = model.expandable + model.banks
+        formats = {segment.format for weight in weights for segment in weight.segments}
+        return formats != {Format.DENSE} and all(w.activation_bits == 16 for w in weights)
+
+    def _text_model(self) -> Assembly:
+        return self._assembly(msgspec.structs.replace(self._located, spec="off", drafter=None), 0)
 
     def _assembly(self, settings: Settings, rank: int, device: str = "meta") -> Assembly:
         """On torch's `meta` device a rank is laid out as on a GPU, with no memory behind it."""

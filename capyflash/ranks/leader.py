@@ -161,10 +161,10 @@ class Ranks:
         where = ", ".join(f"{budget.weights >> 20} MiB on {device}" for budget, device in shares)
         log.info("loading %s: %s", name, where)
         self.worker.progress = self._progress_logger()
-        loaded = [
-            reply.fingerprint for reply in self._ask(self.plan) if isinstance(reply, m.Loaded)
-        ]
-        self.fingerprint = hashlib.sha256(b"".join(loaded)).digest()
+        loaded = [reply for reply in self._ask(self.plan) if isinstance(reply, m.Loaded)]
+        self.fingerprint = hashlib.sha256(b"".join(r.fingerprint for r in loaded)).digest()
+        earlier = b"".join(reply.earlier_fingerprint for reply in loaded)
+        self.earlier_fingerprint = hashlib.sha256(earlier).digest()
 
     def _warm_up(self) -> None:
         if self.worker.device.needs_warm_up:

@@ -46,8 +46,6 @@ class Plan(Message, frozen=True):
     host_pages: int = 0
     mixed: bool = False
     """Whether the ranks' devices differ in their arithmetic."""
-    short_tokens: int = 128
-    """The longest piece of a prompt that is read from packed weights, and may share its step."""
 
 
 class Store(IntEnum):
@@ -151,7 +149,8 @@ class Piece(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Prefill(Message, frozen=True):
-    """Short pieces without pictures may come together, up to `MAX_ROUND_TOKENS` in all."""
+    """Pieces that need no expansion and have no pictures may come together, up to
+    `MAX_ROUND_TOKENS` in all."""
 
     pieces: list[Piece]
 
@@ -295,6 +294,7 @@ class Done(Message, frozen=True):
 
 class Loaded(Message, frozen=True):
     fingerprint: bytes
+    earlier_fingerprint: bytes = b""
 
 
 class Refused(Message, frozen=True):

@@ -12,7 +12,7 @@ from capyflash.runtime import messages as m
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
 from tests import tiny_models
-from tests.capy_tiny import STOP_TOKENS, text_cases
+from tests.capy_tiny import text_cases
 from tests.driver import generate, on_gpu, setups, start, submit
 
 SAMPLED = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, frequency_penalty=0.1, seed=5)

@@ -105,7 +105,7 @@ def tokens(vocabulary: int) -> Iterator[Deviation]:
         own, ids = logits.to(device), torch.arange(vocabulary, dtype=torch.int32, device=device)
         raw = top_candidates(own, ids, count, draws, least=5, raw=True)
         add_scores(own, ids, count, 0, (favourites[:2] % count).int().to(device), raw)
-        named, best, best_ids = read_scores(raw[None].cpu(), 5)
+        named, best, best_ids = map(torch.from_numpy, read_scores(raw[None].cpu().numpy(), 5))
         scores.append(torch.cat((named, best), dim=1))
         return {
             "counts": draws.state.counts,
@@ -118,7 +118,7 @@ def tokens(vocabulary: int) -> Iterator[Deviation]:
 
     got, want = on(GPU), on(CPU)
     yield from (same(case, got[case], want[case]) for case in want)
-    yield near("log-probabilities", *scores, 1e-5)
+    yield near("log-probabilities", scores[0], scores[1], 1e-5)
 
 
 def trees(vocabulary: int) -> Iterator[Deviation]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -28,8 +29,15 @@ _READ_SPEEDUP = 16
 
 class DiskCache:
     def __init__(self, root: Path, limit: int, files: Files, memory: PrefixCache, jobs: Jobs):
-        path = root.absolute() / f"v{VERSION}-{files.fingerprint.hex()[:24]}"
-        self._folder = DiskFolder(path, len(files.budgets))
+        def folder_of(fingerprint: bytes) -> Path:
+            return root.absolute() / f"v{VERSION}-{fingerprint.hex()[:24]}"
+
+        # Records are tagged with their folder's fingerprint, so an earlier cache keeps its own.
+        known = filter(None, (files.fingerprint, files.earlier_fingerprint))
+        self._fingerprint = next(
+            (f for f in known if os.path.isdir(folder_of(f))), files.fingerprint
+        )
+        self._folder = DiskFolder(folder_of(self._fingerprint), len(files.budgets))
         self._index = DiskIndex(sum(files.state_sizes), sum(files.page_sizes))
         self._limit, self._files, self._memory, self._jobs = limit, files, memory, jobs
         try:
@@ -164,5 +172,5 @@ class DiskCache:
         return self._changes.run(lambda: None)
 
     def _record(self, part: str, place: m.Place) -> m.Record:
-        tag = hashlib.sha256(self._files.fingerprint + part.encode()).digest()[:16]
+        tag = hashlib.sha256(self._fingerprint + part.encode()).digest()[:16]
         return m.Record(place, tag, [(path, 0) for path in self._folder.paths_of(part)])

@@ -18,6 +18,8 @@ class Files:
     """A hash of the weights, and of every setting that changes what a page or a state holds."""
     budgets: list[m.Budget]
     transfer: Callable[[m.Export | m.Import | m.Flush], m.Refused | None]
+    earlier_fingerprint: bytes | None = None
+    """What 0.1 wrote under the same command line, where it prefilled in another precision."""
 
     @property
     def state_sizes(self) -> list[int]:

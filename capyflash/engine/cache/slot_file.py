@@ -175,7 +175,7 @@ def _read_index(path: Path, files: Files) -> tuple[bytes, Index]:
         raise damaged from None
     if zlib.crc32(encoded) != checksum or not index.snapshots:
         raise damaged
-    if index.fingerprint != files.fingerprint:
+    if index.fingerprint not in (files.fingerprint, files.earlier_fingerprint):
         raise _refused("it was saved with other weights or settings")
     for length, _, pages in index.snapshots:
         if (

@@ -1,6 +1,7 @@
 """A sequence's pages and recurrent state at one length. The state cannot be rewound from there."""
 
 import hashlib
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -30,7 +31,7 @@ class Kind(IntEnum):
 
 def as_key(tokens: Sequence[int], pictures: Sequence[Picture] = ()) -> bytes:
     """The tokens as bytes. A picture's are replaced by its hash, in values too large for ids."""
-    words = np.array(tokens, np.uint32)
+    words = np.frombuffer(array("I", tokens), np.uint32)  # Three times as fast as `np.array`.
     for picture in pictures:
         digest = hashlib.sha256(b"%d %d " % (picture.rows, picture.columns))
         digest.update(picture.pixels)
