@@ -12,6 +12,7 @@ import msgspec
 
 from capyflash.api import locate
 from capyflash.cli.arguments import Arguments
+from capyflash.cli.bench_setup import describe_setup
 from capyflash.device.bandwidth import read_ceiling
 from capyflash.engine.core import Core
 from capyflash.engine.request import Outcome, Request
@@ -52,7 +53,8 @@ class Stopwatch:
 
 
 def run(arguments: Arguments) -> None:
-    settings, flags = locate(arguments.settings()), arguments.flags
+    stated, flags = arguments.settings(), arguments.flags
+    settings = locate(stated)
     prompt_tokens, new_tokens = flags["prompt_tokens"], flags["new_tokens"]
     concurrency = flags["concurrency"]
     context = settings.max_context or prompt_tokens + new_tokens
@@ -68,10 +70,14 @@ def run(arguments: Arguments) -> None:
         settings = msgspec.structs.replace(settings, device="cpu")
     # Only rank 0's card: this process must never hold a context on the other.
     ceiling = read_ceiling(devices[0]) if devices[0].type == "cuda" else None
+    # The setup comes first, so that it has the memory that was free before the start.
+    named = {name: getattr(stated, name) for name in ("model", "drafter")}
+    setup = describe_setup(msgspec.structs.replace(settings, **named), devices)
     with Core(settings) as core:
         figures = measure(core, prompt_tokens, new_tokens, concurrency, ceiling)
+        setup["arithmetic"] = [budget.arithmetic for budget in core.budgets]
     if flags["json"]:
-        print(json.dumps(figures))
+        print(json.dumps(figures | setup))
         return
     for name, value in figures.items():
         if value is not None:
