@@ -16,7 +16,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.comm.mailbox import MailboxGroup
+from capyflash.comm.routes import HostMemory
 from capyflash.device.host_memory import shared_file
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.norm import Norm
@@ -91,7 +92,7 @@ def soak(memory: HostMemory, exchanges: int, rng: random.Random) -> int:
     script.play(MailboxGroup(0, memory, looped_back=True), 0, rng)
     torch.cuda._sleep(1)
     torch.cuda.synchronize()
-    memory.bytes.zero_()
+    memory.host.zero_()
 
     groups = [MailboxGroup(rank, memory) for rank in range(2)]
     streams = [torch.cuda.Stream() for _ in groups]

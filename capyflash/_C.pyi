@@ -14,6 +14,7 @@ from torch import Tensor
 
 TARGETS: str
 MAILBOX_COUNTERS: int
+BULK_SIGNALS: int
 
 def load_kernels() -> int: ...
 def bind_device(index: int) -> None: ...
@@ -338,16 +339,29 @@ def grow_tree(
 
 class Mailbox:
     def __init__(
-        self, own: int, peer: int, uses: Tensor, rank: int, width: int, patience_ns: int
+        self,
+        outbox: int,
+        inbox: int,
+        gave_up: int,
+        uses: Tensor,
+        rank: int,
+        width: int,
+        blocks: int,
+        patience_ns: int,
     ) -> None: ...
 
 class BulkExchange:
-    def __init__(self, outbox: Tensor, inbox: Tensor, sending: int, receiving: int) -> None: ...
+    def __init__(
+        self, own_signals: int, peer_signals: int, sending: int, receiving: int
+    ) -> None: ...
     def start(
-        self, mailbox: Mailbox, number: int, own: Tensor, other: Tensor, stream: int
+        self, own: Tensor, outbox: int, inbox: int, other: Tensor | None, pieces: int, stream: int
     ) -> None: ...
     def finish(self, stream: int) -> None: ...
 
+def create_shareable(size: int) -> int: ...
+def map_shareable(descriptor: int, size: int) -> int: ...
+def unmap_shareable(address: int, size: int) -> None: ...
 def mailbox_bytes(width: int) -> int: ...
 def exchange_add_norm(
     mailbox: Mailbox,

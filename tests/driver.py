@@ -7,13 +7,15 @@ import torch
 
 from capyflash.engine.core import Core
 from capyflash.engine.request import Request
+from capyflash.executor.transports import grants_peer_access
 from capyflash.runtime.settings import Settings
 
 CPU_SETUPS = {"cpu-tp1": {"device": "cpu"}, "cpu-tp2": {"device": "cpu", "tp": 2}}
 _PAIR = {"tp": 2, "devices": (0, 1 if torch.cuda.device_count() > 1 else 0)}
 GPU_SETUPS = {
     "gpu-tp1": {"device": 0},
-    "gpu-mailbox": _PAIR,
+    "gpu-peer": _PAIR,
+    "gpu-mailbox": {**_PAIR, "tp_peer_access": False},
     "gpu-nccl": {**_PAIR, "tp_mailbox": False},
 }
 
@@ -31,6 +33,14 @@ def setups(*names, emulated=()):
             if name in names or not names
         ],
     )
+
+
+def transport_of(setup):
+    """What should join two GPU ranks."""
+    if not setup.get("tp_mailbox", True):
+        return "nccl"
+    direct = setup.get("tp_peer_access", True) and grants_peer_access(*setup["devices"])
+    return "peer-access" if direct else "mailbox"
 
 
 def on_gpu(setup):

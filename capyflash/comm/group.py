@@ -46,7 +46,10 @@ class Group:
         return self.gather(x)[0]
 
     def swap(self, x: Tensor) -> Callable[[], Tensor]:
-        """Starts sending `x` to the other of two ranks; the result gives what that rank sent."""
+        """Starts sending `x` to the other of two ranks; the result gives what that rank sent.
+
+        That tensor is valid only until the next exchange starts.
+        """
         raise NotImplementedError
 
     def check(self) -> None:

@@ -18,9 +18,9 @@ def probe(
     """Raises `EngineError` unless sums of these sizes come out right. Both ranks call it."""
     norm = Norm(torch.ones(width, device=device), 1e-6)
     dtype = activation_dtype(torch.device(device))
-    for tokens in token_counts:
-        # Small integers, so that every sum is exact in BF16.
-        values = (torch.arange(tokens * width, device=device) % 61).view(1, tokens, width)
+    for turn, tokens in enumerate(token_counts):
+        # Sums of small integers are exact in BF16. They change each turn, to expose a stale one.
+        values = torch.arange(turn, turn + tokens * width, device=device).view(1, tokens, -1) % 61
         total, _ = group.all_reduce((values * (rank + 1)).to(dtype))(None, norm)
         right = torch.equal(total, 3.0 * values[0])
         group.check()

@@ -14,15 +14,19 @@ from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
 from capyflash.doctor.kernels.suite import FAMILIES, judge_family
 from capyflash.doctor.pinning import FIX_PINNING, locked_memory
+from capyflash.doctor.products import products
 from capyflash.doctor.transports import transport
 from capyflash.errors import SettingsError
+from capyflash.executor.transports import grants_peer_access
 from capyflash.ranks.cards import Card, find_cards
 
 _CPU = torch.device("cpu")
 _REPORT = "report this, with the output of `capyflash doctor --json`"
 _FIX_KERNEL = f"rebuild the extension and undo any overclock; if it stays, {_REPORT}"
+_FIX_PEER = "try iommu=pt, and turn PCIe ACS off; the engine falls back to the mailbox by itself"
 _FIX_MAILBOX = "check the locked memory, and try iommu=pt; the engine falls back to NCCL by itself"
 _FIX_NCCL = "NCCL_DEBUG=INFO says why; the engine needs NCCL only if the mailbox fails"
+_NO_PEER_ACCESS = "absent, as is usual on GeForce cards; the mailbox does not need it"
 
 
 def examine(devices: tuple[int, ...] | None) -> Iterator[Finding]:
@@ -65,13 +69,13 @@ def _on_gpus(first: Card, second: Card) -> Iterator[Finding]:
     """With one card, both ranks go on it. No process here ever touches two cards."""
     indices = (first.index, second.index)
     pair = [torch.device("cuda", index) for index in indices]
-    yield Check("peer access", partial(machine.peer_access, *indices), INSTALL_DRIVER).run()
     yield from isolated([Check("locked memory", partial(locked_memory, pair[0]), FIX_PINNING)])
     for device in dict.fromkeys(pair):
         judges = {name: partial(judge_family, name, device) for name in FAMILIES}
         judges["model against the CPU"] = partial(
             agreement, {"device": device.index}, {"device": "cpu"}
         )
+        judges["prefill products"] = partial(products, device)
         yield from isolated(
             Check(f"GPU {device.index}: {name}", judge, _FIX_KERNEL)
             for name, judge in judges.items()
@@ -84,11 +88,16 @@ def _on_gpus(first: Card, second: Card) -> Iterator[Finding]:
 
 def _transports(pair: list[torch.device]) -> list[Finding]:
     """One that works is enough, and makes the others' failures warnings."""
-    found = [*isolated([Check("mailbox", partial(transport, "mailbox", pair), _FIX_MAILBOX)])]
+    granted = grants_peer_access(pair[0].index, pair[1].index)
+    routes = [("peer access", "peer-access", _FIX_PEER)] if granted else []
+    routes.append(("mailbox", "mailbox", _FIX_MAILBOX))
+    found = []
+    for name, kind, fix in routes:
+        found += isolated([Check(name, partial(transport, kind, pair), fix)])
     for name, peer_access in (("NCCL", True), ("NCCL without peer access", False)):
         found += isolated([Check(name, partial(transport, "nccl", pair, peer_access), _FIX_NCCL)])
         if found[-1].status == "ok":
             break
     if any(finding.status == "ok" for finding in found):
-        return [f if f.status == "ok" else replace(f, status="warning") for f in found]
-    return found
+        found = [f if f.status == "ok" else replace(f, status="warning") for f in found]
+    return found if granted else [Finding("peer access", "ok", _NO_PEER_ACCESS), *found]

@@ -58,13 +58,3 @@ def link(card: Card) -> Verdict:
         cure = "this slows prefill at --tp 2; use a slot wired to the CPU, with no riser"
         return Verdict("warning", detail, cure)
     return Verdict("ok", detail)
-
-
-def peer_access(first: int, second: int) -> Verdict:
-    """Either answer is fine: the mailbox does without, and NCCL is tried both ways."""
-    if first == second:
-        return Verdict("skipped", "one card")
-    ways = [torch.cuda.can_device_access_peer(*ends) for ends in ((first, second), (second, first))]
-    if all(ways):
-        return Verdict("ok", "advertised; the NCCL check shows whether it works")
-    return Verdict("ok", "absent, as is usual on GeForce cards; the mailbox does not need it")

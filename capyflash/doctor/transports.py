@@ -8,12 +8,13 @@ from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
+from capyflash.comm.connect import open_mailbox
 from capyflash.comm.gloo import GlooGroup
 from capyflash.comm.group import Group
-from capyflash.comm.mailbox import HostMemory, MailboxGroup
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.device.devices import Device
@@ -29,21 +30,40 @@ _WIDTH = 5120
 _CHUNK_TOKENS = 512
 _EXCHANGES_A_STEP = 128
 _CHUNKS = 8
+_LEAVING_SECONDS = 2
+
+Transport = Literal["peer-access", "mailbox", "nccl", "gloo"]
 
 
-def transport(kind: str, devices: list[torch.device], peer_access: bool = True) -> Verdict:
-    """This process is rank 0. `kind` is mailbox, nccl or gloo."""
+class _Meeting(NamedTuple):
+    kind: Transport
+    devices: list[torch.device]
+    peer_access: bool
+    folder: Path
+    mailbox: str
+
+    def join(self, rank: int) -> Group:
+        if self.kind == "gloo":
+            return GlooGroup(rank, self.folder)
+        if self.kind == "nccl":
+            same_device = self.devices[0] == self.devices[1]
+            return NcclGroup(rank, self.folder / "nccl", same_device, self.peer_access)
+        return open_mailbox(self.kind, self.mailbox, self.folder, rank, _WIDTH, _CHUNK_TOKENS)
+
+
+def transport(kind: Transport, devices: list[torch.device], peer_access: bool = True) -> Verdict:
+    """This process is rank 0. `peer_access` says whether NCCL may use it."""
     ours, theirs = multiprocessing.Pipe()
     with tempfile.TemporaryDirectory(prefix="capyflash-") as folder, shared_file() as mailbox:
-        address = mailbox if kind == "mailbox" else folder
-        route = (kind, address, devices, peer_access)
-        peer = spawn(_second_rank, theirs, *route, name="capyflash-check")
+        meeting = _Meeting(kind, devices, peer_access, Path(folder), mailbox)
+        peer = spawn(_second_rank, theirs, meeting, name="capyflash-check")
         theirs.close()
         try:
-            step, chunk = _measure(0, ours, *route)
+            step, chunk = _measure(0, ours, meeting)
         except (EOFError, ConnectionError):
             raise EngineError("rank 1 died") from None
         finally:
+            peer.join(_LEAVING_SECONDS)
             peer.kill()
             peer.join()
     speed = _CHUNK_TOKENS * _WIDTH * activation_dtype(devices[0]).itemsize / chunk / 1e9
@@ -54,23 +74,15 @@ def transport(kind: str, devices: list[torch.device], peer_access: bool = True) 
     return Verdict("ok", detail)
 
 
-def _second_rank(
-    first: Connection, kind: str, address: str, devices: list[torch.device], peer_access: bool
-) -> None:
+def _second_rank(first: Connection, meeting: _Meeting) -> None:
     try:
-        _measure(1, first, kind, address, devices, peer_access)
+        _measure(1, first, meeting)
     except Exception as error:
         first.send(f"rank 1: {error}")
+    os._exit(0)  # The interpreter's teardown is slow.
 
 
-def _measure(
-    rank: int,
-    other: Connection,
-    kind: str,
-    address: str,
-    devices: list[torch.device],
-    peer_access: bool,
-) -> tuple[float, float]:
+def _measure(rank: int, other: Connection, meeting: _Meeting) -> tuple[float, float]:
     """Seconds an exchange, of one token and of a chunk."""
 
     def meet() -> None:
@@ -78,16 +90,10 @@ def _measure(
         if (failure := other.recv()) is not None:
             raise EngineError(failure)
 
-    device = Device(devices[rank], len(devices), "spin")
+    device = Device(meeting.devices[rank], len(meeting.devices), "spin")
     with device.bound():
         meet()
-        group: Group
-        if kind == "mailbox":
-            group = MailboxGroup(rank, HostMemory(address, _WIDTH, 2 * _CHUNK_TOKENS * _WIDTH))
-        elif kind == "nccl":
-            group = NcclGroup(rank, Path(address, "nccl"), devices[0] == devices[1], peer_access)
-        else:
-            group = GlooGroup(rank, Path(address))
+        group = meeting.join(rank)
         meet()
         sizes = (1, MAX_ROUND_TOKENS, _CHUNK_TOKENS)
         probe(group, rank, _WIDTH, sizes, device.torch)

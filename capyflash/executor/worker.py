@@ -7,27 +7,20 @@ from typing import assert_never
 import torch
 from msgspec.structs import replace
 
+from capyflash.comm.connect import open_mailbox, peer_access_bytes
 from capyflash.comm.gloo import GlooGroup
 from capyflash.comm.group import Group
-from capyflash.comm.mailbox import HostMemory, MailboxGroup
 from capyflash.comm.nccl import NcclGroup
 from capyflash.comm.probe import probe
 from capyflash.device.devices import Device
 from capyflash.errors import EngineError, SettingsError
-from capyflash.executor import short_prefill
 from capyflash.executor.assembly import Assembly
-from capyflash.executor.prefill_precision import set_prefill_precision
+from capyflash.executor.prefill_precision import precisions_without_int8, set_prefill_precision
 from capyflash.executor.runner import Runner
-from capyflash.ops.attention import PAGE_TOKENS
-from capyflash.ops.batch import MAX_ROUND_TOKENS
+from capyflash.executor.transports import mailbox_transports
 from capyflash.runtime import messages as m
-from capyflash.runtime.picture import TOKEN_PIXELS, Picture
-from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
-from capyflash.sizes import ceil_div
 from capyflash.weights.checkpoint import Checkpoint
-
-_PROBE_SECONDS = 5.0
 
 
 class Worker:
@@ -38,17 +31,12 @@ class Worker:
         self.group = Group()
         self.progress: Callable[[float], None] = lambda done: None
         self._checkpoint, self._settings, self._rank = checkpoint, settings, rank
-        self._same_device = len(set(devices)) == 1
+        self._devices = devices
 
     def answer(self, query: m.Query) -> m.Reply:
         match query:
             case m.Survey(token_count):
-                place = (self._rank, self.device.torch)
-                self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
-                free = self.device.free_bytes() + self.assembly.loader.small_bytes
-                budget = self.assembly.budget(self.device.name, free)
-                short_tokens = self.device.short_prefill_tokens
-                return replace(budget, arithmetic=self.device.arithmetic, short_tokens=short_tokens)
+                return self._survey(token_count)
             case m.Connect():
                 try:
                     self._connect(query)
@@ -90,56 +78,51 @@ class Worker:
                 self.runner.close()
             self.group.close()
 
+    def _survey(self, token_count: int) -> m.Budget:
+        place = (self._rank, self.device.torch)
+        self.assembly = Assembly(self._checkpoint, self._settings, *place, token_count)
+        free = self.device.free_bytes() + self.assembly.loader.small_bytes
+        budget = self.assembly.budget(self.device.name, free)
+        may_have_inbox = "peer-access" in mailbox_transports(self._settings, self._devices)
+        return replace(
+            budget,
+            workspace=budget.workspace + (self._inbox_bytes() if may_have_inbox else 0),
+            arithmetic=self.device.arithmetic,
+            short_tokens=self.device.short_prefill_tokens,
+        )
+
     def _connect(self, query: m.Connect) -> None:
         self.group.close()
         self.group = Group()
-        config = self.assembly.model.config
-        hidden, chunk = config.hidden_size, self._settings.prefill_chunk
+        hidden, chunk = self.assembly.model.config.hidden_size, self._settings.prefill_chunk
         if query.transport == "gloo":
             self.group = GlooGroup(self._rank, Path(query.address))
         elif query.transport == "nccl":
-            route = (self._same_device, query.peer_access)
+            route = (len(set(self._devices)) == 1, query.peer_access)
             self.group = NcclGroup(self._rank, Path(query.address), *route)
             probe(self.group, self._rank, hidden, (1, chunk))
         else:
-            bulk_tokens = max(chunk, MAX_ROUND_TOKENS + 1)
-            bulk_bytes = max(2 * bulk_tokens * hidden, 4 * config.vocab_size)
-            memory = HostMemory(query.address, hidden, bulk_bytes)
-            self.group = mailbox = MailboxGroup(self._rank, memory)
-            mailbox.set_patience(_PROBE_SECONDS)
-            probe(mailbox, self._rank, hidden, (1, MAX_ROUND_TOKENS, bulk_tokens))
+            meeting = (query.address, Path(query.folder), self._rank)
+            self.group = mailbox = open_mailbox(query.transport, *meeting, hidden, chunk)
             mailbox.set_patience(self._settings.stall_timeout_seconds)
 
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)
-        weights = self.assembly.model.expandable
-        set_prefill_precision(weights, self._settings.prefill_precision, self.device)
+        model, asked = self.assembly.model, self._settings.prefill_precision
+        set_prefill_precision(model.expandable, asked, self.device, model.banks)
         self.device.trim()
         self.assembly.allocate(plan.pages, plan.max_context, plan.device_states)
         self.group.mixed = plan.mixed
         self.runner = Runner(self.assembly, self.device, self.group, self._settings, plan)
-        self.device.reserve(self.assembly.workspace().prefill)
-        return m.Loaded(self.assembly.fingerprint())
+        workspace = self.assembly.workspace()
+        # By peer access the other rank's sums arrive in the inbox, and so need no temporaries.
+        spared = self._inbox_bytes() if self.group.transport == "peer-access" else 0
+        self.device.reserve(max(workspace.prefill - spared, workspace.picture))
+        earlier = None
+        if self._settings.stores_files:
+            earlier = precisions_without_int8(model.expandable, asked, self.device)
+        return m.Loaded(self.assembly.fingerprint(), self.assembly.fingerprint(earlier))
 
-
-def warm_up_steps(settings: Settings, assembly: Assembly, max_context: int) -> list[m.Step]:
-    """The largest steps first, so that memory which will ever be needed is claimed now."""
-    speculation = assembly.speculation
-    chunk = min(settings.prefill_chunk, max_context)
-    steps: list[m.Step] = [
-        m.Admit(seq_id, Sampling()) for seq_id in range(settings.max_concurrency)
-    ]
-    steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
-    lengths = dict.fromkeys((chunk, min(chunk, short_prefill.WIDTHS[-1])))
-    steps += [m.Prefill(0, 0, [0] * length, sample=True) for length in lengths]
-    if settings.vision:
-        size = min(chunk, 64)
-        picture = Picture(0, size, 1, bytes(3 * size * TOKEN_PIXELS**2))
-        steps.append(m.Prefill(0, 0, [0] * size, sample=False, pictures=(picture,)))
-    deepest = speculation.depths[-1]
-    shapes = [(settings.max_concurrency, speculation.round_width, deepest)]
-    shapes += [(1, depth + 1, depth) for depth in speculation.depths]
-    for sequences, width, depth in dict.fromkeys(shapes):
-        rows = [m.Row(seq_id, 1, 0, [0], [], 0) for seq_id in range(sequences)]
-        steps.append(m.Round(rows, width, depth))
-    return steps
+    def _inbox_bytes(self) -> int:
+        hidden = self.assembly.model.config.hidden_size
+        return peer_access_bytes(hidden, self._settings.prefill_chunk)

@@ -50,7 +50,7 @@ class Peer:
         self._watcher = threading.Thread(target=self._watch, args=(on_death,), daemon=True)
         self._watcher.start()
 
-    def send(self, message: m.Step | m.Query) -> None:
+    def send(self, message: m.Step | m.Query | m.Leave) -> None:
         if not self.dead.is_set():  # After that, any process could bind its address.
             self._socket.send(self._encoder.encode(message))
 
@@ -81,7 +81,8 @@ class Peer:
         self.kill()
 
     def close(self) -> None:
-        self.kill()
+        self.send(m.Leave())
+        self.end()
         self._watcher.join()
         self._process.join()
         self._process.close()

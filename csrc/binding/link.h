@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/tensor.h"
+#include "comm/bulk.h"
 #include "comm/mailbox.h"
 #include "rounding/rounding.h"
 #include "sampling/sampling.h"
@@ -14,10 +15,12 @@ inline void bind_mailbox(py::module_& m) {
 
   bind_class(
       m, "Mailbox",
-      [](uintptr_t own, uintptr_t peer, Tensor uses, int rank, int width, u64 patience_ns) {
-        return Mailbox{own, peer, uses.ptr<u32>({kMailboxCounters}), rank, width, patience_ns};
+      [](uintptr_t outbox, uintptr_t inbox, uintptr_t gave_up, Tensor uses, int rank, int width,
+         int blocks, u64 patience_ns) {
+        const Ptr<u32> counters = uses.ptr<u32>({kMailboxCounters});
+        return Mailbox{outbox, inbox, gave_up, counters, rank, width, blocks, patience_ns};
       },
-      "own", "peer", "uses", "rank", "width", "patience_ns");
+      "outbox", "inbox", "gave_up", "uses", "rank", "width", "blocks", "patience_ns");
 
   bind(
       m, "exchange_add_norm",
@@ -39,24 +42,35 @@ inline void bind_mailbox(py::module_& m) {
                           out.flat<i64>(2 * rows * kCandidates), stream);
       },
       "mailbox", "candidates", "out", "stream");
+}
 
-  const auto start = [](BulkExchange& exchange, const Mailbox& mailbox, u32 number, Tensor own,
-                        Tensor other, Stream stream) {
-    other.check(other.bytes() == own.bytes(), "must be as large as own");
-    exchange.start(mailbox, number, own.flat<const void>(kAny), other.flat<void>(kAny), own.bytes(),
-                   stream);
+inline void bind_bulk(py::module_& m) {
+  m.attr("BULK_SIGNALS") = BulkExchange::kSignals;
+  bind(m, "create_shareable", create_shareable, "size");
+  bind(m, "map_shareable", map_shareable, "descriptor", "size");
+  bind(m, "unmap_shareable", unmap_shareable, "address", "size");
+
+  const auto start = [](BulkExchange& exchange, Tensor own, uintptr_t outbox, uintptr_t inbox,
+                        OptionalTensor other, int pieces, Stream stream) {
+    const size_t bytes = own.bytes();
+    if (other) other.check(other.bytes() == bytes, "must be as large as own");
+    const void* from = own.flat<const void>(kAny);
+    void* to = other.flat<void>(kAny);
+    // If the stream's queue is full this blocks, and another thread must be able to end the wait.
+    const py::gil_scoped_release unlocked;
+    exchange.start(static_cast<const u8*>(from), reinterpret_cast<u8*>(outbox),
+                   reinterpret_cast<const u8*>(inbox), static_cast<u8*>(to), bytes, pieces, stream);
   };
   bind_class(
       m, "BulkExchange",
-      [](Tensor outbox, Tensor inbox, Stream sending, Stream receiving) {
-        const i64 bytes = outbox.size(0);
-        return new BulkExchange(outbox.ptr<u8>({bytes}), inbox.ptr<const u8>({bytes}), bytes,
-                                sending, receiving);
+      [](uintptr_t own_signals, uintptr_t peer_signals, Stream sending, Stream receiving) {
+        return new BulkExchange(own_signals, peer_signals, sending, receiving);
       },
-      "outbox", "inbox", "sending", "receiving")
+      "own_signals", "peer_signals", "sending", "receiving")
       .def("start",
-           with_names("start", +start, "self", "mailbox", "number", "own", "other", "stream"),
-           py::arg("mailbox"), py::arg("number"), py::arg("own"), py::arg("other"),
+           with_names("start", +start, "self", "own", "outbox", "inbox", "other", "pieces",
+                      "stream"),
+           py::arg("own"), py::arg("outbox"), py::arg("inbox"), py::arg("other"), py::arg("pieces"),
            py::arg("stream"))
       .def("finish", &BulkExchange::finish, py::arg("stream"));
 }

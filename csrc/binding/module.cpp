@@ -46,6 +46,7 @@ PYBIND11_MODULE(_C, m) {
   bind_delta_net(m);
   bind_sampling(m);
   bind_mailbox(m);
+  bind_bulk(m);
   bind_payloads(m);
 }
 

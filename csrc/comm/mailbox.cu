@@ -12,34 +12,33 @@
 namespace capy {
 namespace {
 
-// Spinning blocks must all be resident at once, on a card with as few as 36 SMs.
-constexpr int kMostBlocks = 32;
 constexpr int kPollsPerClockRead = 256;
 
 using Words = ulonglong2;
 constexpr int kCandidateWords = kCandidates / 2;
 
-struct Area {
-  volatile u32 gave_up;
-  alignas(128) volatile u32 bulk_number;
-  alignas(128) Words candidates[2][kGatherRows][kCandidateWords];
+struct Box {
+  Words candidates[2][kGatherRows][kCandidateWords];
   // Then the sums: [2][kMailboxRows][width / 8].
 };
 
-__device__ Area* area(uintptr_t address) { return reinterpret_cast<Area*>(address); }
+__device__ Box* box(uintptr_t address) { return reinterpret_cast<Box*>(address); }
 
+// Returns false if the rank has given up.
 template <class Ready>
-__device__ void wait_until(const Mailbox& mailbox, Ready ready) {
+__device__ bool wait_until(const Mailbox& mailbox, Ready ready) {
+  volatile u32& gave_up = *reinterpret_cast<u32*>(mailbox.gave_up);
   u64 started = 0;
   for (int polls = 1; !ready(); ++polls) {
     if (polls % kPollsPerClockRead) continue;
     const u64 now = wall_nanoseconds();
     if (!started) started = now;
-    if (area(mailbox.own)->gave_up || now - started > mailbox.patience_ns) {
-      area(mailbox.own)->gave_up = 1;
-      return;
+    if (gave_up || now - started > mailbox.patience_ns) {
+      gave_up = 1;
+      return false;
     }
   }
+  return true;
 }
 
 template <int kFlagBit>
@@ -51,12 +50,18 @@ struct Channel {
     store_system(cell, {words.x & ~kFlag | flag(use), words.y & ~kFlag | flag(use)});
   }
 
-  __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use) {
-    Words words;
-    wait_until(mailbox, [&] {
-      words = load_system(cell);
+  // `words` is what the cell held when it was last read. A rank that gives up gets its `own` words,
+  // since later kernels may use them as indices before the host learns of the failure.
+  __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use, Words words,
+                                  Words own) {
+    const auto arrived = [&] {
       return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
-    });
+    };
+    const auto poll = [&] {
+      words = load_system(cell);
+      return arrived();
+    };
+    if (!arrived() && !wait_until(mailbox, poll)) return own;
     return {words.x & ~kFlag, words.y & ~kFlag};
   }
 };
@@ -73,36 +78,37 @@ struct Sums : Channel<14> {
   }
 
   __device__ static Words* cell(uintptr_t address, int width, int row, u32 use) {
-    return reinterpret_cast<Words*>(area(address) + 1) +
+    return reinterpret_cast<Words*>(box(address) + 1) +
            (use % 2 * kMailboxRows + row) * (width / 8) + threadIdx.x;
   }
 };
 
+// A block asks for one row and sends the next before it waits, so both directions of a link work.
 __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox, AddNorm op) {
   const Eight gains = op.load_gain();
   await_previous_kernel();
   release_next_kernel();
   const int width = mailbox.width, tokens = op.parts.tokens;
   u32* uses = mailbox.uses;
-  Words own;
-  // Backwards, so that `own` is left holding the row that is finished first.
-  for (int row = blockIdx.x + (tokens - 1 - blockIdx.x) / gridDim.x * gridDim.x; row >= 0;
-       row -= gridDim.x) {
+  const auto send = [&](int row) -> Words {
+    if (row >= tokens) return {};
     const u32 use = uses[row];
-    own = Sums::encode(op.load_parts(row));
-    if (op.active()) Sums::send(Sums::cell(mailbox.own, width, row, use), use, own);
-  }
+    const Words own = Sums::encode(op.load_parts(row));
+    if (op.active()) Sums::send(Sums::cell(mailbox.outbox, width, row, use), use, own);
+    return own;
+  };
+  Words own = send(blockIdx.x);
   for (int row = blockIdx.x; row < tokens; row += gridDim.x) {
-    if (row != blockIdx.x) {
-      __syncthreads();
-      own = Sums::encode(op.load_parts(row));
-    }
+    if (row != blockIdx.x) __syncthreads();
     const u32 use = uses[row];
+    const Words* cell = Sums::cell(mailbox.inbox, width, row, use);
+    Words peer = op.active() ? load_system(cell) : own;
+    const Words next = send(row + gridDim.x);
     const Eight residual = op.load_residual(row);
-    const Words peer =
-        op.active() ? Sums::receive(mailbox, Sums::cell(mailbox.peer, width, row, use), use) : own;
+    if (op.active()) peer = Sums::receive(mailbox, cell, use, peer, own);
     op.finish(row, residual + add_shares(Sums::decode(own), Sums::decode(peer)), gains);
     if (threadIdx.x == 0) uses[row] = use + 1;
+    own = next;
   }
 }
 
@@ -117,33 +123,22 @@ __global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidate
   for (int row = first; row < rows; row += warps) {
     const u32 use = uses[row];
     const Words own = candidates[row * kCandidateWords + lane];
-    Channel<31>::send(&area(mailbox.own)->candidates[use % 2][row][lane], use, own);
+    Channel<31>::send(&box(mailbox.outbox)->candidates[use % 2][row][lane], use, own);
     own_out[row * kCandidateWords + lane] = own;
   }
   for (int row = first; row < rows; row += warps) {
     const u32 use = uses[row];
-    peer_out[row * kCandidateWords + lane] =
-        Channel<31>::receive(mailbox, &area(mailbox.peer)->candidates[use % 2][row][lane], use);
+    const int at = row * kCandidateWords + lane;
+    const Words* cell = &box(mailbox.inbox)->candidates[use % 2][row][lane];
+    peer_out[at] = Channel<31>::receive(mailbox, cell, use, load_system(cell), own_out[at]);
     __syncwarp();
     if (lane == 0) uses[row] = use + 1;
   }
 }
 
-__global__ void announce_bulk_kernel(Mailbox mailbox, u32 number) {
-  await_previous_kernel();
-  __threadfence_system();
-  area(mailbox.own)->bulk_number = number;
-}
-
-__global__ void await_bulk_kernel(Mailbox mailbox, u32 number) {
-  await_previous_kernel();
-  wait_until(mailbox, [&] { return int(area(mailbox.peer)->bulk_number - number) >= 0; });
-  __threadfence_system();
-}
-
 }  // namespace
 
-size_t mailbox_bytes(int width) { return sizeof(Area) + 2 * kMailboxRows * width * sizeof(bf16); }
+size_t mailbox_bytes(int width) { return sizeof(Box) + 2 * kMailboxRows * width * sizeof(bf16); }
 
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
                        Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
@@ -151,7 +146,7 @@ void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> res
   require(parts.width == mailbox.width && parts.tokens <= kMailboxRows,
           "the sum does not fit the mailbox");
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream,
+  launch(exchange_add_norm_kernel, std::min(parts.tokens, mailbox.blocks), op.threads(), 0, stream,
          mailbox, op);
 }
 
@@ -163,25 +158,11 @@ void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int ro
     const auto share = [&](int rank) {
       return reinterpret_cast<Words*>(out.data + (size_t(rank) * rows + first) * kCandidates);
     };
-    launch(gather_candidates_kernel, std::min(ceil_div(count, kWarps), kMostBlocks),
+    launch(gather_candidates_kernel, std::min(ceil_div(count, kWarps), mailbox.blocks),
            dim3(32, kWarps), 0, stream, mailbox,
            reinterpret_cast<const Words*>(candidates.data + size_t(first) * kCandidates), count,
            share(mailbox.rank), share(1 - mailbox.rank));
   }
-}
-
-void BulkExchange::start(const Mailbox& mailbox, u32 number, Ptr<const void> own, Ptr<void> other,
-                         size_t bytes, Stream stream) {
-  require(bytes <= capacity_, "the share does not fit the mailbox");
-  ready_.record(stream);
-  ready_.hold_up(sending_);
-  start_copy(outbox_, own, bytes, sending_);
-  launch(announce_bulk_kernel, 1, 1, 0, sending_, mailbox, number);
-  sent_.record(sending_);
-  sent_.hold_up(receiving_);
-  launch(await_bulk_kernel, 1, 1, 0, receiving_, mailbox, number);
-  start_copy(other, inbox_, bytes, receiving_);
-  received_.record(receiving_);
 }
 
 }  // namespace capy

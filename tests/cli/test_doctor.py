@@ -12,6 +12,7 @@ from capyflash.doctor import examination
 from capyflash.doctor.contexts import judge_listing
 from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
+from capyflash.doctor.products import judge_rates
 from capyflash.ranks.cards import find_cards
 from tests.cli import accidents, fake_gpus
 from tests.cli.fake_gpus import card
@@ -46,13 +47,13 @@ def test_a_check_that_hangs_is_given_up():
 def examined(monkeypatch, tmp_path):
     """The checks that need a real card pass, unless they are named as broken."""
 
-    def run(cards, devices=None, broken=()):
+    def run(cards, devices=None, broken=(), peer_access=False):
         def pretend(checks):
             for check in checks:
                 yield check.failed("") if check.name in broken else Finding(check.name, "ok", "")
 
         fake_gpus.install(monkeypatch, tmp_path, cards)
-        monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: False)
+        monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: peer_access)
         monkeypatch.setattr(examination, "isolated", pretend)
         return {finding.check: finding for finding in examination.examine(devices)}
 
@@ -87,7 +88,7 @@ def test_the_cards_that_are_examined(examined):
     cards = [card(capability=(8, 6)), card(), card()]
     assert {"GPU 0", "GPU 1", "GPU 2"} & examined(cards).keys() == {"GPU 1", "GPU 2"}
     alone = examined(cards, devices=(2,))
-    assert "GPU 1" not in alone and alone["peer access"].status == "skipped"
+    assert "GPU 1" not in alone and "GPU 2: attention" in alone
 
 
 def test_one_working_transport_is_enough(examined):
@@ -95,6 +96,21 @@ def test_one_working_transport_is_enough(examined):
     for broken, expected in ((2, ["warning", "warning", "ok"]), (3, ["failed"] * 3)):
         found = examined([card(), card()], broken=transports[:broken])
         assert [found[name].status for name in transports] == expected
+
+
+def test_peer_access_is_tried_only_where_the_driver_grants_it(examined):
+    for granted, status in ((False, "ok"), (True, "warning")):
+        found = examined([card(), card()], broken=["peer access"], peer_access=granted)
+        assert found["peer access"].status == status
+    assert "falls back to the mailbox" in found["peer access"].fix
+
+
+def test_a_prefill_product_that_the_card_should_have_is_missed():
+    rates = {"bf16": 88.2, "int8": 301.0}
+    assert judge_rates(rates, ("int8",))[:2] == ("ok", "bf16 88 TFLOP/s, int8 301 TFLOP/s")
+    lacking = judge_rates(rates, ("nvfp4", "int8"))
+    assert lacking.status == "warning" and lacking.detail.endswith("no working nvfp4")
+    assert judge_rates({"int8": 301.0}, ("int8",)).status == "failed"
 
 
 def test_a_broken_driver_is_quoted_and_the_exit_status_is_1(command, examined, tmp_path, capsys):
@@ -132,4 +148,5 @@ def test_stray_contexts(monkeypatch, tmp_path, apps, status, detail):
 @pytest.mark.gpu
 def test_the_whole_command_on_this_machines_cards(command):
     checks = command("doctor", "--json")["checks"]
-    assert {"mailbox", "tp 2 against tp 1"} < {c["check"] for c in checks if c["status"] == "ok"}
+    passed = {check["check"] for check in checks if check["status"] == "ok"}
+    assert {"GPU 0: prefill products", "peer access", "mailbox", "tp 2 against tp 1"} < passed

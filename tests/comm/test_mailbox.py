@@ -1,81 +1,142 @@
-"""Both ranks as two streams of one process, where they really run at the same time."""
+"""The mailbox between two real processes, on each of its routes."""
 
-from contextlib import closing
+import multiprocessing
+import threading
+from contextlib import closing, contextmanager
 
 import pytest
 import torch
 
-from capyflash.comm.mailbox import HostMemory, MailboxGroup
+from capyflash.comm.connect import open_mailbox
+from capyflash.comm.mailbox import MailboxGroup
+from capyflash.comm.routes import HostMemory
+from capyflash.device.devices import Device
 from capyflash.device.host_memory import shared_file
 from capyflash.errors import EngineError
 from capyflash.ops.norm import Norm, add_norm
+from capyflash.ranks import peer
 
-pytestmark = pytest.mark.gpu
-WIDTH = 5120
+pytestmark = [pytest.mark.gpu, pytest.mark.emulated]
+routes = pytest.mark.parametrize("transport", ["mailbox", "peer-access"])
+# The emulator is slow, and only a wide share travels in several pieces.
+WIDTH, CHUNK, MANY = (5120, 2048, 2000) if torch.cuda.is_available() else (72, 600, 2)
+KEY_SHAPES = [(2, 64), (2, 3, 2, 32), (2, 1200 * 64), (2, 5, 64)]
+CARDS = (0, 1 if torch.cuda.device_count() > 1 else 0)
 
 
-@pytest.fixture
-def groups():
+@contextmanager
+def rank_of_pair(rank, transport, path, folder):
+    with (
+        Device(torch.device("cuda", CARDS[rank]), 2, "auto").bound(),
+        closing(open_mailbox(transport, path, folder, rank, WIDTH, CHUNK)) as group,
+    ):
+        group.set_patience(60)
+        try:
+            yield group
+        finally:
+            group.abort()
+
+
+def second_rank(first, script, *meeting):
+    first.send("started")
+    with rank_of_pair(1, *meeting) as group:
+        first.send(script(group, 1))
+        first.recv()
+
+
+@contextmanager
+def pair(transport, folder, script):
+    """Rank 0's group, while another process plays `script` as rank 1."""
+    ours, theirs = multiprocessing.Pipe()
     with shared_file() as path:
-        memory = HostMemory(path, WIDTH, 600 * 2 * WIDTH)
-    # Loading a kernel waits for running ones, which here would be waiting for it.
-    alone = MailboxGroup(0, memory, looped_back=True)
-    norm = Norm(torch.ones(WIDTH, device="cuda"), 1e-6)
-    for tokens in (1, 300):
-        alone.all_reduce(torch.ones(1, tokens, WIDTH, device="cuda").bfloat16())(None, norm)
-    alone.gather(torch.zeros(1, 64, dtype=torch.int64, device="cuda"))
-    torch.cuda._sleep(1)
-    torch.cuda.synchronize()
-    memory.bytes.zero_()
-    yield [MailboxGroup(rank, memory) for rank in range(2)]
-    torch.cuda.synchronize()
-    memory.close()
+        other = peer.spawn(second_rank, theirs, script, transport, path, folder)
+        theirs.close()
+        try:
+            ours.recv()
+            with rank_of_pair(0, transport, path, folder) as group:
+                yield group, other, ours.recv
+            if other.is_alive():
+                ours.send("leave")
+                other.join(30)
+        finally:
+            other.kill()
+            other.join()
 
 
-def test_sums_are_right_and_the_same_on_both_ranks(groups):
-    torch.manual_seed(0)
-    streams = [torch.cuda.Stream() for _ in groups]
-    norm = Norm(torch.rand(WIDTH, device="cuda"), 1e-6)
-    for stream in streams:
-        with torch.cuda.stream(stream):
-            for size in (1 << 28, *[1 << 19] * 16):
-                torch.empty(size, dtype=torch.uint8, device="cuda")  # so that no call must allocate
-    for turn, tokens in enumerate([1, 8, 3, 256, 1, 600, 33, 257, 300, 1, 400, 2, 2, 2] * 2):
-        shares = (
-            torch.randn(2, 1, tokens, WIDTH, device="cuda") * 10.0 ** (turn % 9 - 4)
-        ).bfloat16()
-        residual = torch.randn(tokens, WIDTH, device="cuda")
-        keys = torch.randint(-(2**62), 2**62, (2, 5 * tokens, 64), device="cuda") & ~(1 << 31)
-        want = add_norm((shares[0] + shares[1]), residual, norm)
+def wrong_values(group, rank):
+    """Both ranks know both shares. A tuple of sizes is sums that are under way at once."""
+    rng = torch.Generator().manual_seed(0)
+    norm = Norm(torch.rand(WIDTH, generator=rng).cuda(), 1e-6)
+    halves = (CHUNK // 2 - 7, CHUNK // 2 + 7)
+    turns = [(1,), (8,), (256,), (CHUNK,), (33,), (257, 3), halves, (1,), (130,), halves, (2, 2)]
+    wrong = []
+    for turn, sizes in enumerate(turns):
+        scale = 10.0 ** (turn % 9 - 4)
+        shares = [scale * torch.randn(2, 1, size, WIDTH, generator=rng) for size in sizes]
+        shares = [both.bfloat16().cuda() for both in shares]
+        pending = [group.all_reduce(both[rank]) for both in shares]
+        for both, finish in zip(shares, pending, strict=True):
+            residual = torch.randn(both.shape[2:], generator=rng).cuda()
+            got, expected = finish(residual, norm), add_norm(both[0] + both[1], residual, norm)
+            wrong += [int((a != b).sum()) for a, b in zip(got, expected, strict=True)]
+    keys = [torch.randint(-(2**62), 2**62, shape, generator=rng) for shape in KEY_SHAPES]
+    floats = torch.randn(2, 3, CHUNK * WIDTH // 4 + 1, generator=rng)  # This outgrows the boxes.
+    for both in (*(words & ~(1 << 31) for words in keys), floats):
+        wrong.append(int((group.gather(both[rank].cuda()).cpu() != both).sum()))
+    group.check()
+    return wrong
+
+
+@routes
+def test_both_ranks_get_the_bits_that_one_rank_would(transport, tmp_path):
+    with pair(transport, tmp_path, wrong_values) as (group, _, answer):
+        assert group.transport == transport
+        assert set(wrong_values(group, 0)) == set(answer()) == {0}
+
+
+def stay_silent(group, rank):
+    pass
+
+
+@routes
+@pytest.mark.kills_a_rank
+def test_a_dead_rank_is_reported_and_its_memory_does_no_harm(transport, tmp_path):
+    with pair(transport, tmp_path, stay_silent) as (group, other, answer):
+        answer()
+        other.kill()
+        other.join()
+        norm = Norm(torch.ones(WIDTH, device="cuda"), 1e-6)
+        threading.Timer(0.2, group.abort).start()
+        # These are more exchanges than a card's queue holds.
+        share = torch.ones(1, 257, WIDTH, device="cuda").bfloat16()
+        for _ in range(MANY):
+            group.all_reduce(share)(None, norm)
         torch.cuda.synchronize()
-        results = []
-        for rank, (group, stream) in enumerate(zip(groups, streams, strict=True)):
-            with torch.cuda.stream(stream):
-                torch.cuda._sleep(200_000 * (turn % 3 == rank))
-                total = group.all_reduce(shares[rank])(residual, norm)
-                results.append((*total, group.gather(keys[rank])))
-        torch.cuda.synchronize()
-        for group, result in zip(groups, results, strict=True):
+        with pytest.raises(EngineError, match="stopped answering"):
             group.check()
-            wrong = [int((a != b).sum()) for a, b in zip(result, (*want, keys), strict=True)]
-            assert wrong == [0, 0, 0], tokens
 
 
-def test_a_silent_rank_is_reported_not_waited_for(groups):
-    groups[0].set_patience(0.05)
-    norm = Norm(torch.ones(WIDTH, device="cuda"), 1e-6)
-    groups[0].all_reduce(torch.ones(1, 2, WIDTH, device="cuda"))(None, norm)
-    torch.cuda.synchronize()
-    with pytest.raises(EngineError, match="stopped answering"):
-        groups[0].check()
-
-
-@pytest.mark.emulated
-def test_a_gather_may_have_any_shape_and_length():
+@contextmanager
+def alone(looped_back):
     with shared_file() as path:
-        memory = HostMemory(path, 64, 4096)
-    with closing(MailboxGroup(0, memory, looped_back=True)) as group:
-        for shape in [(64,), (3, 2, 32), (300, 64), (64 * 1200,), (2, 64)]:
-            words = torch.randint(-(2**62), 2**62, shape) & ~(1 << 31)
-            assert torch.equal(group.gather(words.cuda()).cpu(), torch.stack((words, words)))
-        group.check()
+        memory = HostMemory(path, WIDTH, 2 * 300 * WIDTH)
+    with closing(MailboxGroup(0, memory, looped_back)) as group:
+        yield group
+
+
+def test_a_kernel_that_gives_up_says_so_and_returns_no_strange_index():
+    with alone(looped_back=False) as group:
+        group.set_patience(0.01)
+        ids = torch.arange(5, 69, device="cuda")
+        assert torch.equal(group.gather(ids), ids.expand(2, -1))
+        with pytest.raises(EngineError, match="stopped answering"):
+            group.check()
+
+
+def test_shares_that_would_overwrite_each_other_are_refused():
+    with alone(looped_back=True) as group:
+        share = torch.randn(257, WIDTH, device="cuda").bfloat16()
+        receive = group.swap(share)
+        with pytest.raises(ValueError, match="does not fit"):
+            group.swap(share)
+        assert torch.equal(receive(), share)

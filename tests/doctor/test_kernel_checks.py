@@ -12,7 +12,7 @@ from capyflash.doctor.pinning import locked_memory
 GPU = torch.device("cuda", 0)
 WITHOUT_A_TORCH_VERSION = {
     *("bind_device", "set_device_flags", "set_stack_bytes", "load_kernels"),  # no kernels
-    *("allocate_pinned", "free_pinned"),
+    *("allocate_pinned", "free_pinned", "create_shareable", "map_shareable", "unmap_shareable"),
     "read_all",  # only reads, to time the memory
 }
 

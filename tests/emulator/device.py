@@ -1,5 +1,6 @@
 """Makes torch believe in one GPU, whose tensors are host memory that is marked as being there."""
 
+import ctypes
 import functools
 import sys
 import weakref
@@ -7,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -114,6 +116,11 @@ def pinning(make):
     return pinned_tensor
 
 
+def at_address(address, size):
+    array = (ctypes.c_ubyte * size).from_address(address)
+    return mark(torch.from_numpy(np.ctypeslib.as_array(array)))
+
+
 def replay(self, shape, enqueue):
     with mock.patch.object(Placement, "capturing", True):
         enqueue()
@@ -134,7 +141,7 @@ def ignore(*args, **kwargs):
 
 @contextmanager
 def emulated_gpu():
-    stream = SimpleNamespace(cuda_stream=0, synchronize=ignore)
+    stream = SimpleNamespace(cuda_stream=0, synchronize=ignore, record_event=lambda: stream)
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
@@ -158,6 +165,7 @@ def emulated_gpu():
         mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
+        mock.patch("capyflash.comm.routes._as_tensor", at_address),
         mock.patch("capyflash.ranks.peer.spawn", spawn_emulated),
         mock.patch.object(Graphs, "run", replay),
         on_stream(),

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests import tiny_models
 from tests.capy_tiny import drafted_cases
-from tests.driver import as_row, generate, on_gpu, setups, start, submit
+from tests.driver import as_row, generate, on_gpu, setups, start, submit, transport_of
 
 FILES = ("dense-groupwise", "dense-nvfp4", "dense-nvfp4-fp8")
 CPU_TOLERANCE = 1e-3
@@ -26,7 +26,7 @@ def test_capy_tiny(capy_tiny, setup):
         for case, reply in zip(cases, replies, strict=True):
             assert reply.wait().tokens == case["greedy_ids"], case["name"]
         if "tp" in setup and on_gpu(setup):
-            assert core.transport == ("mailbox" if setup.get("tp_mailbox", True) else "nccl")
+            assert core.transport == transport_of(setup)
 
 
 @setups()
