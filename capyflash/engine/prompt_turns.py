@@ -67,7 +67,9 @@ class PromptTurns:
         stop = min((reader.consumed // self._chunk + 1) * self._chunk, reader.prompt_length)
         marks = sorted(mark for mark in reader.marks or () if mark < stop)
         # A kernel can write a snapshot only to the device. Where that has no room, the piece ends.
-        inside = min(MAX_PIECE_CUTS, self._device_states)
+        # It also ends if what follows must round as it will in a prompt that resumes from there.
+        repeatable = reader.request.sampling.repeatable
+        inside = 0 if repeatable else min(MAX_PIECE_CUTS, self._device_states)
         return Turn(reader, [*marks[inside:], stop][0], marks[:inside])
 
     def _may_share(self, turn: Turn) -> bool:

@@ -54,8 +54,9 @@ def choose_sampling(
     options: Options, logit_bias: dict[int, float], *, greedy: bool, thinking: bool, experts: bool
 ) -> Sampling:
     """Fills what is still open from Qwen's presets."""
+    repeatable = options.seed is not None
     if greedy:
-        return Sampling(logit_bias=logit_bias)
+        return Sampling(logit_bias=logit_bias, repeatable=repeatable)
     temperature, top_p, presence = (1.0, 0.95, 1.5 * experts) if thinking else (0.7, 0.8, 1.5)
     if options.temperature == 0 or options.output_format:
         presence = 0.0  # A penalty would change the argmax, and fight JSON's punctuation.
@@ -70,6 +71,7 @@ def choose_sampling(
         min_p=_chosen(options.min_p, 0.0),
         top_p=_chosen(options.top_p, top_p),
         seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+        repeatable=repeatable,
     )
 
 

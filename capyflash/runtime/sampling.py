@@ -19,6 +19,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True):
     top_p: float = 1.0
     seed: int = 0
     """Taken modulo 2**64."""
+    repeatable: bool = False
+    """The same prompt must give the same bits again, though it will then start from a snapshot."""
 
 
 class Logprobs(msgspec.Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The scheduler and the prefix cache on simulated ranks."""
 
+import itertools
 import random
 
 import pytest
@@ -68,6 +69,30 @@ def test_random_traffic_gets_right_answers_and_leaks_nothing(seed):
     assert [sorted(rows) for rows in free] == [list(range(n)) for n in (*tiers, pages)]
     assert cache.pool.available == pages and not simulation.ranks.swapped
     assert sorted(simulation.allocator.free_seq_ids) == list(range(max_sequences))
+
+
+@pytest.mark.parametrize("spec", ["off", "mtp", "auto"])
+def test_rounds_keep_to_the_shapes_that_the_plan_counts(spec):
+    rng, shapes = random.Random(0), set()
+    settings = {"spec": spec, "ngram_draft_tokens": 20, "max_concurrency": 11}
+    simulation = Simulation(m.Plan(100, 512), False, **settings)
+    speculation, run = (
+        choose_speculation(Settings(model="", **settings), {"mtp"}),
+        simulation.ranks.run,
+    )
+
+    def recording(step):
+        if isinstance(step, m.Round):
+            shapes.add((speculation.padded_batch(len(step.rows)), step.width))
+        run(step)
+
+    simulation.ranks.run = recording
+    for _ in range(40):
+        prompt = rng.choices(range(2, 1002), k=400)
+        simulation.submit(Request(prompt, Recorder(), max_new=rng.randrange(1, 99)))
+    simulation.drain()
+    allowed = {*itertools.product(speculation.batch_sizes, speculation.widths)}
+    assert len(shapes) > 4 and shapes <= allowed and len(allowed) <= 63
 
 
 def test_replies_that_outgrow_the_pool_take_turns():

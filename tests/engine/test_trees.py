@@ -89,6 +89,27 @@ def test_a_piece_has_the_same_logits_alone_and_beside_another(ranks, setup):
 
 
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
+@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
+def test_snapshots_inside_a_piece_resume_well_and_a_seed_repeats_exactly(capy_tiny, spec, setup):
+    drafter = str(capy_tiny / spec) if spec == "dflash2" else None
+    with start(capy_tiny / "model", spec=spec, drafter=drafter, **setup) as core:
+        for name, repeatable in (
+            ("story_c_system", False),
+            ("tool_weather", False),
+            ("story_d_long_system", True),
+        ):
+            case, sampling = text_cases()[name], Sampling(repeatable=repeatable)
+            cold, warm = (
+                generate(core, case["prompt_ids"], 25, sampling=sampling, top_logprobs=1)
+                for _ in range(2)
+            )
+            assert warm.outcome.cached_tokens > len(case["prompt_ids"]) - 10
+            assert warm.tokens == cold.tokens == case["greedy_ids"][:25]
+            assert warm.outcome.rounds <= cold.outcome.rounds + on_gpu(setup)
+            assert warm.logprobs == cold.logprobs or not repeatable
+
+
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
 @pytest.mark.parametrize("spec", ["off", "mtp", "dflash", "dflash2"])
 def test_trees_of_every_size_give_the_text_of_plain_decoding(capy_tiny, spec, setup):
     cases, drafter = text_cases(), str(capy_tiny / spec) if spec.startswith("dflash") else None
