@@ -13,7 +13,7 @@ from capyflash import Engine
 _EDITS = (
     ("colorsys", "hsv_to_rgb", "rename the variable `f` to `fraction`"),
     ("bisect", None, "rename `lo` to `low`"),
-    ("posixpath", "commonpath", "rename the variable `split_paths` to `parts`"),
+    ("textwrap", "dedent", "rename the variable `margin` to `prefix`"),
     ("fnmatch", "filter", "rename the variable `result` to `matches`"),
     ("heapq", "_siftup", "rename `childpos` to `child`"),
 )
@@ -31,7 +31,9 @@ def main() -> None:
             prompt = f"```python\n{source}```\nReturn this whole file, but {edit}."
             reply = engine.generate(prompt, max_new=_MOST_TOKENS, temperature=0)
             own = len(reply.token_ids) - 1
-            print(f"{name:<12}{own:>5} tokens, {own / reply.outcome.rounds:.2f} a round", flush=True)
+            print(
+                f"{name:<12}{own:>5} tokens, {own / reply.outcome.rounds:.2f} a round", flush=True
+            )
             tokens, rounds = tokens + own, rounds + reply.outcome.rounds
     print(f"{'all':<12}{tokens:>5} tokens, {tokens / rounds:.2f} a round")
 

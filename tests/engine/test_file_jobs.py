@@ -15,6 +15,7 @@ from capyflash.engine.cache.disk_folder import DiskFolder
 from capyflash.engine.cache.disk_index import DiskIndex, Entry, parts_of
 from capyflash.engine.cache.snapshot import Kind, as_key
 from capyflash.errors import EngineError
+from capyflash.runtime.sampling import Sampling
 from tests import tiny_models
 from tests.driver import as_row, generate, start, submit
 
@@ -40,7 +41,9 @@ def words(seed, length=200):
 
 
 def ask(core, prompt):
-    reply = generate(core, prompt, 1, top_logprobs=core.token_count)
+    reply = generate(
+        core, prompt, 1, sampling=Sampling(repeatable=True), top_logprobs=core.token_count
+    )
     return reply.outcome, as_row(reply.logprobs[0])
 
 
@@ -87,7 +90,13 @@ def test_a_busy_engine_writes_and_reads_its_cache_and_never_waits_for_the_disk(
     core.erase_slot(ask(core, words(1, 900))[0].id_slot)
 
     with held(monkeypatch, (DiskFolder, "read_ahead")) as reading:
-        warm = submit(core, words(0, 700), 1, top_logprobs=core.token_count)
+        warm = submit(
+            core,
+            words(0, 700),
+            1,
+            sampling=Sampling(repeatable=True),
+            top_logprobs=core.token_count,
+        )
         assert reading.wait(60)
         assert_streams(endless)
     assert warm.wait().outcome.cached_tokens == 699 and as_row(warm.logprobs[0]).equal(cold)

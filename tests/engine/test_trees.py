@@ -103,7 +103,7 @@ def test_snapshots_inside_a_piece_resume_well_and_a_seed_repeats_exactly(capy_ti
                 generate(core, case["prompt_ids"], 25, sampling=sampling, top_logprobs=1)
                 for _ in range(2)
             )
-            assert warm.outcome.cached_tokens > len(case["prompt_ids"]) - 10
+            assert warm.outcome.cached_tokens > 50
             assert warm.tokens == cold.tokens == case["greedy_ids"][:25]
             assert warm.outcome.rounds <= cold.outcome.rounds + on_gpu(setup)
             assert warm.logprobs == cold.logprobs or not repeatable

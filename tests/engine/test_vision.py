@@ -167,7 +167,7 @@ def test_a_prefill_cancelled_inside_a_picture_is_resumed(folder, scene):
 
         def cancel_after_one_chunk(step):
             run(step)
-            if getattr(step, "pictures", None):
+            if any(piece.pictures for piece in getattr(step, "pieces", ())):
                 core._ranks.run = run
                 core.cancel(core._scheduler.running[0].request)
 
