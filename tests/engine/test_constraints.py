@@ -75,7 +75,7 @@ def drafters(capy_tiny):
     yield {"spec": "dflash", "drafter": str(capy_tiny / "dflash"), "ngram_draft_tokens": 9}
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", "gpu-nccl")
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-peer", "gpu-mailbox", "gpu-nccl")
 def test_every_kind_of_draw_is_the_oracles_with_every_drafter(capy_tiny, setup):
     penalties = {
         "presence_penalty": 0.7,

@@ -132,7 +132,7 @@ def test_norms_and_swiglu_round_for_their_products(tmp_path, monkeypatch, precis
     assert error(got, want) < {"int8": 0.02, "fp8": 0.05, "nvfp4": 0.15}[precision]
 
 
-@setups("cpu-tp2", "gpu-mailbox", "gpu-nccl", emulated=["gpu-mailbox"])
+@setups("cpu-tp2", "gpu-peer", "gpu-mailbox", "gpu-nccl", emulated=["gpu-mailbox"])
 def test_int8_payloads_touch_long_prompts_only(model, setup):
     exact, rounded = (
         last_rows(model, (256, 600), tp_ar_payload=name, **setup) for name in ("bf16", "int8")

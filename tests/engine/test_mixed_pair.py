@@ -51,7 +51,7 @@ def spoil_choices(admitted):
         setattr(Device, "arithmetic", property(lambda _: "other", lambda *_: None))  # noqa: B010
 
 
-@setups("cpu-tp2", "gpu-mailbox", "gpu-nccl")
+@setups("cpu-tp2", "gpu-peer", "gpu-mailbox", "gpu-nccl")
 def test_a_rank_that_would_choose_otherwise_follows_rank_zero(
     capy_tiny, tmp_path, in_rank_one, setup
 ):

@@ -46,7 +46,7 @@ def record_rounds(core):
     return kept
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-peer", "gpu-mailbox")
 @pytest.mark.parametrize("spec", DRAFTERS)
 def test_drafts_are_those_of_the_reference(capy_tiny, spec, setup):
     # On a CPU the long prompts only take time: 1k is already far past DFlash's window.

@@ -50,7 +50,7 @@ def assert_same(ours, plain, setup):
     torch.testing.assert_close(ours, plain, rtol=0, atol=0 if on_gpu(setup) else 1e-4)
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-peer", "gpu-mailbox", emulated=["gpu-tp1"])
 def test_every_column_and_kept_path_of_a_random_tree(ranks, setup):
     rng, length = random.Random(0), 55  # The trees cross from one page to the next.
     prompt, base = rng.choices(range(200), k=length), (m.Store.STATE, 0)

@@ -116,7 +116,7 @@ def test_quantised_tower(third_party, device):
     assert error(got, expected["vision.output"]) < (1e-5 if device == CPU else 0.02)
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1"])
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-peer", "gpu-mailbox", emulated=["gpu-tp1"])
 def test_logits_with_a_picture_across_chunks(folder, scene, setup):
     where = {"vision_device": setup.get("devices", (0, 1))[1]} if "tp" in setup else {}
     with start(folder, vision=True, prefill_chunk=128, **where, **setup) as core:
