@@ -1,6 +1,7 @@
 """`--profile auto`: the flags that suit these cards and this model, by the real memory planner."""
 
 import bisect
+import functools
 import logging
 
 from capyflash.flags.parser import FlagValues
@@ -48,12 +49,19 @@ def auto_profile(launch: Launch) -> FlagValues:
             best = search.best_fit(placements(cards, explicit, planner))
     if best.refusal:
         raise best.refusal
+    if "prefill_precision" in best.flags:
+        log.info("This model's activations are 16-bit, but int8 reads long prompts much faster")
     return best.flags | search.sizes(best)
 
 
 class _Search:
     def __init__(self, launch: Launch, planner: Planner) -> None:
         self._launch, self._explicit, self._planner = launch, launch.explicit, planner
+
+    @functools.cached_property
+    def _precision(self) -> FlagValues:
+        """`auto` leaves weight-only formats in BF16, at a quarter of a GeForce's int8 rate."""
+        return {"prefill_precision": "int8"} if self._planner.is_weight_only() else {}
 
     def features(self) -> FlagValues:
         """All that the model offers."""
@@ -87,7 +95,9 @@ class _Search:
 
     def _least_savings(self, splits: SplitSearch, placement: Placement) -> FlagValues:
         """The flags after each saving in turn, up to the first that hold enough context."""
-        steps = [self._left_open({**placement.flags, **_FINEST, **self.features()})]
+        steps = [
+            self._left_open({**placement.flags, **_FINEST, **self._precision, **self.features()})
+        ]
         enough = []
         for tokens, saving in _SAVINGS:
             if change := self._applicable(saving, steps[-1]):

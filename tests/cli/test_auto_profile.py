@@ -44,6 +44,17 @@ def test_two_16_gb_cards_get_more_context_than_profile_27b_with_nothing_given_up
     assert "--tp-split" not in chosen and "--gdn-state-fp16" not in chosen
 
 
+def test_weight_only_formats_get_int8_prefill_unless_the_user_chose(planned):
+    def chosen(recipe, *flags):
+        return planned("Qwen3.5-0.8B", "8000", "--random-weights", recipe, "--spec", "off", *flags)[
+            0
+        ]
+
+    assert "--prefill-precision int8" in chosen("groupwise-int")
+    assert "--prefill-precision" not in chosen("groupwise-int", "--prefill-precision", "bf16")
+    assert "--prefill-precision" not in chosen("nvfp4") + chosen("bf16")
+
+
 def split_of(chosen):
     shares = re.search(r"--tp-split (\d+),(\d+)", chosen)
     return tuple(map(int, shares.groups())) if shares else (8, 8)
