@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capyflash.device.extension import activation_dtype, native, sm_count, stream
 from capyflash.formats.packing import COLUMN_UNIT
-from capyflash.ops.rounded import Activations, RoundedProduct, Rounding, unrounded
+from capyflash.ops.rounded import Activations, Factors, RoundedProduct, Rounding, unrounded
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
 from capyflash.sizes import ceil_div
@@ -34,6 +34,13 @@ def linear(x: Activations, weight: Projection) -> Tensor:
     if weight.dense is not None:
         return vendor_gemm(x, weight.dense)
     return _gemm(x, weight, x.new_empty(len(x), weight.outputs), native.Epilogue.BF16)
+
+
+def linear_before_factors(x: Activations, weight: Projection) -> tuple[Tensor, Factors | None]:
+    """`linear` for a reader that can apply factors, as NVFP4's long prefills need."""
+    if isinstance(weight, RoundedProduct):
+        return weight.before_factors(x)
+    return linear(x, weight), None
 
 
 def linear_parts(x: Activations, weight: Projection) -> Tensor:

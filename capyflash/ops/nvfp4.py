@@ -14,10 +14,10 @@ from capyflash.ops.rounded import (
     LEAST_PEAK,
     MAX_COLUMNS,
     Activations,
+    Factors,
     Rounded,
     RoundedProduct,
     Rounding,
-    round_swiglu,
     round_tokens,
 )
 from capyflash.ops.vendor import vendor_gemm
@@ -52,12 +52,11 @@ class Nvfp4Product(RoundedProduct):
         self._weight = weight
 
     def __call__(self, x: Activations) -> Tensor:
-        tokens = round_tokens(x, "nvfp4")
-        return apply_factors(self._multiply(tokens), factors_of(tokens, self._weight))
+        return apply_factors(*self.before_factors(x))
 
-    def swiglu(self, x: Activations, rounding: Rounding) -> Rounded:
+    def before_factors(self, x: Activations) -> tuple[Tensor, Factors]:
         tokens = round_tokens(x, "nvfp4")
-        return round_swiglu(self._multiply(tokens), rounding, factors_of(tokens, self._weight))
+        return self._multiply(tokens), Factors(tokens.factors, self._weight.factors)
 
     def _multiply(self, tokens: Rounded) -> Tensor:
         (left, of_left), (right, of_right) = _operand(tokens), _operand(self._weight)
@@ -82,13 +81,9 @@ def round_to_nvfp4(x: Tensor) -> Tensor:
     return ((scaled / spacing).round() * spacing * steps).flatten(1)
 
 
-def factors_of(tokens: Rounded, weight: Rounded) -> "native.Factors":
-    return native.Factors(of_tokens=tokens.factors, of_columns=weight.factors)
-
-
-def apply_factors(product: Tensor, factors: "native.Factors") -> Tensor:
+def apply_factors(product: Tensor, factors: Factors) -> Tensor:
     """Scales, in place, each row by its token's factor and each column by its weight row's."""
-    native.apply_factors(product=product, factors=factors, stream=stream())
+    native.apply_factors(product=product, factors=factors.handle, stream=stream())
     return product
 
 

@@ -61,6 +61,15 @@ class Rounded:
 Activations = Tensor | Rounded
 
 
+class Factors:
+    """What a product's results still lack: each is to be multiplied by its token's factor and by
+    its column's. The GPU kernel that reads them does so on its way."""
+
+    def __init__(self, of_tokens: Tensor, of_columns: Tensor):
+        self.of_tokens, self.of_columns = of_tokens, of_columns
+        self.handle = native.Factors(of_tokens=of_tokens, of_columns=of_columns)
+
+
 class RoundedProduct:
     """A GPU's product with a rounded copy of a weight. It rounds tokens that are still BF16."""
 
@@ -68,9 +77,18 @@ class RoundedProduct:
         """`x @ weight.T` in BF16."""
         raise NotImplementedError
 
+    def before_factors(self, x: Activations) -> tuple[Tensor, Factors | None]:
+        """The same, but for any factors that would take a pass of their own."""
+        return self(x), None
+
     def swiglu(self, x: Activations, rounding: Rounding) -> Rounded:
         """`linear_swiglu`, rounded for the next product."""
-        return round_swiglu(self(x), rounding)
+        gate_up, factors = self.before_factors(x)
+        return round_swiglu(gate_up, rounding, factors)
+
+
+def handle_of(factors: Factors | None) -> "native.Factors | None":
+    return factors.handle if factors else None
 
 
 def unrounded(x: Activations) -> Tensor:
@@ -88,10 +106,10 @@ def round_tokens(x: Activations, rounding: Rounding) -> Rounded:
     return out
 
 
-def round_swiglu(
-    gate_up: Tensor, rounding: Rounding, factors: "native.Factors | None" = None
-) -> Rounded:
+def round_swiglu(gate_up: Tensor, rounding: Rounding, factors: Factors | None = None) -> Rounded:
     """`round_tokens(swiglu(gate_up))` in one kernel, which first applies any `factors`."""
     out = Rounded(rounding, gate_up.shape[0], gate_up.shape[1] // 2, gate_up)
-    native.round_swiglu(gate_up=gate_up, factors=factors, out=out.handle, stream=stream())
+    native.round_swiglu(
+        gate_up=gate_up, factors=handle_of(factors), out=out.handle, stream=stream()
+    )
     return out

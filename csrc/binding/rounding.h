@@ -1,6 +1,7 @@
 // The products in 8 or 4 bits, and what rounds their operands.
 #pragma once
 
+#include "binding/factors.h"
 #include "binding/weights.h"
 #include "int8/int8.h"
 #include "rounding/rounding.h"
@@ -30,13 +31,6 @@ inline Rounded make_rounded(std::string name, Tensor codes, OptionalTensor group
 inline void require_operand(const Rounded& operand, Rounding rounding, int rows, int columns) {
   require(operand.rounding == rounding && operand.rows == rows && operand.columns == columns,
           "a rounded operand has the wrong rounding or shape");
-}
-
-// Null factors if there are none.
-inline Factors factors_for(const Factors* factors, int tokens, int columns) {
-  require(!factors || (factors->tokens == tokens && factors->columns == columns),
-          "the factors belong to a product of another shape");
-  return factors ? *factors : Factors{};
 }
 
 inline void bind_rounding(py::module_& m) {

@@ -1,3 +1,4 @@
+// How a kernel applies the factors of `factors.h`.
 #pragma once
 
 #include "common/numeric.cuh"

@@ -12,9 +12,9 @@ from capyflash.ops.fp8 import Fp8Prefill, round_to_fp8
 from capyflash.ops.int8 import Int8Prefill, rotate, round_to_int8
 from capyflash.ops.linear import linear, rounded_swiglu, swiglu
 from capyflash.ops.norm import Norm, add_norm
-from capyflash.ops.nvfp4 import Nvfp4Prefill, apply_factors, factors_of, repack, round_to_nvfp4
+from capyflash.ops.nvfp4 import Nvfp4Prefill, apply_factors, repack, round_to_nvfp4
 from capyflash.ops.payload import add_payloads, pack_payload
-from capyflash.ops.rounded import Rounded, Rounding, round_swiglu, round_tokens, unrounded
+from capyflash.ops.rounded import Factors, Rounded, Rounding, round_swiglu, round_tokens, unrounded
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
 _TOKENS = EXPAND_ABOVE_TOKENS + 9
@@ -87,7 +87,7 @@ def nvfp4_operands(rows: int, columns: int) -> Iterator[Deviation]:
     yield near("rounded tokens", values_of(tokens), round_to_nvfp4(x.float().cpu()), 1e-6)
     product = normal(len(x), rows).cuda().bfloat16()
     want = product.float() * tokens.factors[:, None] * weight.factors
-    factors = factors_of(tokens, weight)
+    factors = Factors(tokens.factors, weight.factors)
     inner = values_of(round_swiglu(product, "int8", factors))
     yield near("factors in SwiGLU", inner, rotate(swiglu(want.cpu())), 0.015)
     yield near("factors", apply_factors(product, factors), want, 4e-3)
