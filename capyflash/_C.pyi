@@ -188,6 +188,7 @@ def attend(
     cache: KvCache,
     window: int,
     causal: bool,
+    eight_bits: bool,
     splits: int,
     blocks: int,
     partials: Tensor,

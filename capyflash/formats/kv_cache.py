@@ -9,6 +9,9 @@ from torch import Tensor
 
 from capyflash.formats.matrix import E2M1_VALUES
 
+TILE_TOKENS = 32
+"""The kernels read keys and values this many tokens at a time."""
+
 _LLOYD_EDGES = (0.25825, 0.52245, 0.79960, 1.09930, 1.43715, 1.84355, 2.40080)
 _LLOYD_LEVELS = (6.0, 18.0, 31.0, 44.0, 58.0, 75.0, 96.0, 127.0)
 
@@ -26,6 +29,11 @@ class Codec(IntEnum):
     def group(self, head_dim: int) -> int:
         """Values that share a scale."""
         return (head_dim, 64, head_dim, 32, 16, 64)[self]
+
+    @property
+    def top_code(self) -> int:
+        """The largest value before scaling."""
+        return {Codec.FP8: 448, Codec.INT4: 7, Codec.FP4: 6}.get(self, 127)
 
     def row_bytes(self, head_dim: int) -> int:
         code_bits, scale_bytes = ((16, 0), (8, 2), (8, 2), (4, 2), (4, 1), (4, 2))[self]
@@ -57,11 +65,23 @@ def round_trip(x: Tensor, codec: Codec, rotate: bool) -> Tensor:
     if codec is Codec.BF16:
         return x
     if rotate:
-        rotation = _hadamard(x.shape[-1])
-        return round_trip(x @ rotation, codec, rotate=False) @ rotation
+        return rotated(round_trip(rotated(x), codec, rotate=False))
     groups = x.unflatten(-1, (-1, codec.group(x.shape[-1])))
     codes, scales = _encode(groups, codec)
     return (codes * scales).flatten(-2)
+
+
+def rotated(x: Tensor) -> Tensor:
+    """Rows after the orthonormal Hadamard transform, which is its own inverse."""
+    return x @ _hadamard(x.shape[-1])
+
+
+def as_bytes(stored: Tensor, codec: Codec) -> tuple[Tensor, Tensor]:
+    """Rows that the codec holds exactly, as int8 codes and one scale for each row."""
+    codes, scales = _encode(stored.unflatten(-1, (-1, codec.group(stored.shape[-1]))), codec)
+    widest, stretch = scales.amax(-2), 127 / codec.top_code
+    factors = (scales * stretch / widest[..., None].clamp(min=1e-9)).half()
+    return (codes * factors).round().flatten(-2), widest / stretch
 
 
 def _encode(x: Tensor, codec: Codec) -> tuple[Tensor, Tensor]:
@@ -80,7 +100,7 @@ def _encode(x: Tensor, codec: Codec) -> tuple[Tensor, Tensor]:
         codes = torch.tensor(_LLOYD_LEVELS)[level] * torch.where(x < 0, -1, 1)
         scale = (x * codes).sum(-1, keepdim=True) / codes.square().sum(-1, keepdim=True)
         return codes, scale.half().float()
-    top = 127 if codec is Codec.INT8 else 7
+    top = codec.top_code
     scale = (peak / top).half().float()
     return (x / scale).nan_to_num(0, 0, 0).round().clamp(-top, top), scale
 

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
-from capyflash.formats.kv_cache import KvFormat, round_trip
+from capyflash.formats.kv_cache import TILE_TOKENS, Codec, KvFormat, round_trip
+from capyflash.ops.attention_bytes import attend_in_bytes
 from capyflash.ops.batch import Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.sizes import ceil_div
@@ -18,7 +19,6 @@ PAGE_TOKENS = 64
 HEAD_DIMS = (64, 128, 256)
 MAX_DECODE_SPLITS = 96
 
-_TILE_TOKENS = 32
 _ROUND_BLOCKS_PER_SM = 3
 _ROUND_SCRATCH_BYTES = 16 << 10
 _PREFILL_BLOCK_ROWS = 128
@@ -63,7 +63,7 @@ class KvCache:
     @functools.cached_property
     def tile_bytes(self) -> int:
         codecs = (self.format.key, self.format.value)
-        return _TILE_TOKENS * sum(codec.row_bytes(self.head_dim) for codec in codecs)
+        return TILE_TOKENS * sum(codec.row_bytes(self.head_dim) for codec in codecs)
 
     @functools.cached_property
     def _rows(self) -> Tensor:
@@ -181,6 +181,7 @@ def attend(
     cache: KvCache,
     window: int | None = None,
     causal: bool = True,
+    eight_bits: bool = False,
 ) -> Tensor:
     """`softmax(q kᵀ / sqrt(head_dim)) v * sigmoid(gate)`, as `[tokens, heads * head_dim]`.
 
@@ -189,7 +190,10 @@ def attend(
 
     In a round on the GPU, a token's result has the bits of plain decoding along its path, whatever
     the batch and its width.
+
+    `eight_bits` lets a long prefill over a quantised cache round as `attention_bytes.py` says.
     """
+    eight_bits &= batch.kind is Kind.LONG_PREFILL and cache.format.key is not Codec.BF16
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
         splits = _divide(batch, heads, cache, queries.device)
@@ -205,6 +209,7 @@ def attend(
             cache=cache.handle,
             window=window or 0,
             causal=causal,
+            eight_bits=eight_bits,
             splits=splits.count,
             blocks=splits.blocks,
             partials=queries.new_empty(*log_sums.shape, head_dim),
@@ -216,12 +221,16 @@ def attend(
     out = torch.zeros_like(queries)
     for span, rows in batch:
         first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.count
-        k, v = cache.read(span.seq_id, first, stop).permute(1, 2, 0, 3)[:, None]
-        history = span.start - first
-        mask = _visible(batch, rows, history, window, causal) if span.count > 1 else None
-        q = queries[rows].transpose(0, 1)[None]
-        attended = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-        out[rows] = attended[0].transpose(0, 1)
+        k, v = cache.read(span.seq_id, first, stop).permute(1, 2, 0, 3)
+        q, needs_mask = queries[rows].transpose(0, 1), span.count > 1 or eight_bits
+        mask = _visible(batch, rows, span.start - first, window, causal) if needs_mask else None
+        if eight_bits and mask is not None:
+            attended = attend_in_bytes(q, k, v, mask, first, cache.format)
+        else:
+            attended = F.scaled_dot_product_attention(
+                q[None], k[None], v[None], mask, enable_gqa=True
+            )[0]
+        out[rows] = attended.transpose(0, 1)
     return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
 
 
@@ -270,7 +279,7 @@ def decode_splits(cache: KvCache, device: torch.device) -> int:
 
 def _prefill_splits(tokens: int, start: int, heads: int, kv_heads: int, sms: int) -> int:
     blocks = kv_heads * ceil_div(tokens * heads // kv_heads, _PREFILL_BLOCK_ROWS)
-    tiles = (start + tokens // 2) // _TILE_TOKENS
+    tiles = (start + tokens // 2) // TILE_TOKENS
 
     def duration(splits: int) -> float:
         waves = ceil_div(blocks * splits, sms)

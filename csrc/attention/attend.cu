@@ -5,19 +5,9 @@
 namespace capy {
 namespace {
 
-constexpr int kPrefillThreads = 256;
+constexpr int kMergeThreads = 256;
 // A round's merge gives each pair several sets of a head's lanes, called ways.
 constexpr int kSplitWays = 8, kTailWays = 4, kWays = kSplitWays + kTailWays;
-
-template <class Element>
-__device__ __forceinline__ Eight unpack(uint4 pairs) {
-  if constexpr (std::is_same_v<Element, bf16>) return Eight::unpack(pairs);
-  const u32 words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
-  return Eight::of([&](int i) {
-    const __half2 pair = bits_as<__half2>(words[i / 2]);
-    return i % 2 ? __high2float(pair) : __low2float(pair);
-  });
-}
 
 // A lane's part of a weighted sum of vectors. The weights are relative to 2^peak.
 struct WeightedSum {
@@ -166,7 +156,7 @@ __global__ void __launch_bounds__(kHeadDim / 8 * kWays)
 
 // Block: a head's lanes, pairs.
 template <bool kPacked>
-__global__ void __launch_bounds__(kPrefillThreads)
+__global__ void __launch_bounds__(kMergeThreads)
     merge_prefill_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
   release_next_kernel();
   const int pair = blockIdx.x * blockDim.y + threadIdx.y;
@@ -181,7 +171,7 @@ __global__ void __launch_bounds__(kPrefillThreads)
 
 void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
-    constexpr int kLanes = kHeadDim / 8, kPairs = kPrefillThreads / kLanes;
+    constexpr int kLanes = kHeadDim / 8, kPairs = kMergeThreads / kLanes;
     if (op.batch.prefill) {
       launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
              dim3(kLanes, kPairs), 0, stream, op, gate, out);
@@ -195,8 +185,8 @@ void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
 }  // namespace
 
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
-            const KvCache& cache, int window, bool causal, const Splits& splits, Ptr<bf16> out,
-            Stream stream) {
+            const KvCache& cache, int window, bool causal, bool eight_bits, const Splits& splits,
+            Ptr<bf16> out, Stream stream) {
   require(causal || !batch.skipped.data, "attend: a tree must be causal");
   require(batch.prefill ? splits.spans_at_once > 0
                         : splits.count && splits.spans_at_once == batch.sequences,
@@ -207,7 +197,9 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Bat
   for (int first = 0; first < batch.sequences; first += splits.spans_at_once) {
     const int spans = std::min(splits.spans_at_once, batch.sequences - first);
     const Attend op{queries, heads, batch, cache, window, causal, splits, first, spans};
-    (batch.prefill ? attend_prefill : attend_round)(op, stream);
+    (!batch.prefill ? attend_round
+     : eight_bits   ? attend_prefill_bytes
+                    : attend_prefill)(op, stream);
     merge(op, gate, out, stream);
   }
 }

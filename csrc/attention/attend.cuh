@@ -67,6 +67,7 @@ struct Attend {
 
 void attend_round(const Attend& op, Stream stream);
 void attend_prefill(const Attend& op, Stream stream);
+void attend_prefill_bytes(const Attend& op, Stream stream);
 
 // Calls `body` with the head's size, and whether the cache is packed, as compile-time constants.
 template <class Body>
@@ -84,6 +85,16 @@ void with_cache_shape(const KvCache& cache, Body body) {
 // The type of queries, of decoded keys and values, and of the splits' results.
 template <bool kPacked>
 using ElementOf = std::conditional_t<kPacked, __half, bf16>;
+
+template <class Element>
+__device__ __forceinline__ Eight unpack(uint4 pairs) {
+  if constexpr (std::is_same_v<Element, bf16>) return Eight::unpack(pairs);
+  const u32 words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
+  return Eight::of([&](int i) {
+    const __half2 pair = bits_as<__half2>(words[i / 2]);
+    return i % 2 ? __high2float(pair) : __low2float(pair);
+  });
+}
 
 // A (token, query head) pair. These stay in shared memory, as registers are scarce.
 struct Row {
@@ -149,9 +160,8 @@ struct Softmax {
   float peak = -INFINITY, sum = 0;
 
   // Turns `score(0)`.. into weights, in place; returns what earlier output must be multiplied by.
-  template <int kHeadDim, int kLanes, class Score>
-  __device__ __forceinline__ float advance(Score score) {
-    const float scale = score_scale<kHeadDim>();
+  template <int kLanes, class Score>
+  __device__ __forceinline__ float advance(float scale, Score score) {
     float top = -INFINITY;
 #pragma unroll
     for (int i = 0; i < kTileTokens / kLanes; ++i) top = fmaxf(top, score(i));

@@ -54,7 +54,7 @@ struct Splits {
 };
 
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
-            const KvCache& cache, int window, bool causal, const Splits& splits, Ptr<bf16> out,
-            Stream stream);
+            const KvCache& cache, int window, bool causal, bool eight_bits, const Splits& splits,
+            Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

@@ -27,6 +27,9 @@ struct Plane {
            : codec == Codec::kFp4  ? 16
                                    : 64;
   }
+  __host__ __device__ constexpr int top_code() const {
+    return codec == Codec::kFp8 ? 448 : codec == Codec::kInt4 ? 7 : codec == Codec::kFp4 ? 6 : 127;
+  }
   __host__ __device__ constexpr int code_bytes() const {
     return kTileTokens * head_dim * bits() / 8;
   }
@@ -101,7 +104,7 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
     }
     scale = lanes.sum(fit, group) / lanes.sum(squares, group);
   } else {
-    const int top = codec == Codec::kInt8 ? 127 : 7;
+    const int top = plane.top_code();
     scale = peak / top;
     const float inverse = float(scale) ? 1 / float(scale) : 0;
 #pragma unroll
@@ -128,53 +131,94 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
   }
 }
 
+// Pair i of the codes 8 * chunk .. 8 * chunk + 7 of a packed row, without their scale.
+template <Codec kCodec>
+__device__ __forceinline__ __half2 code_pair(const u8* codes, int chunk, int i) {
+  constexpr u32 kBoth = 0x00010001, k1024 = 0x6400 * kBoth;  // FP16 counts by ones from 1024.
+  const auto minus = [](u32 a, u32 b) { return __hsub2(bits_as<__half2>(a), bits_as<__half2>(b)); };
+  if constexpr (Plane{kCodec}.bits() == 8) {
+    const uint2 both = reinterpret_cast<const uint2*>(codes)[chunk];
+    const u32 word = i < 2 ? both.x : both.y;
+    if constexpr (kCodec == Codec::kFp8) return e4m3_pair(word >> 16 * (i % 2));
+    return minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
+  } else {
+    const u32 word = reinterpret_cast<const u32*>(codes)[chunk];
+    const u32 nibbles = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
+    if constexpr (kCodec == Codec::kInt4) {
+      return minus(mask_or(nibbles, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
+    } else if constexpr (kCodec == Codec::kFp4) {
+      const u32 tiny = mask_or(shifted_signs, 0x8000 * kBoth, nibbles << 9 & 0x0e00 * kBoth);
+      return __hmul2(bits_as<__half2>(tiny), bits_as<__half2>(0x7400 * kBoth));  // 2^14
+    } else {
+      const u32 even = __byte_perm(kLloydLow, kLloydHigh, word & 0x7777);
+      const u32 odd = __byte_perm(kLloydLow, kLloydHigh, word >> 16 & 0x7777);
+      const u32 sizes = mask_or(__byte_perm(even, odd, 0x0400 + 0x0101 * i), 0xff * kBoth, k1024);
+      return bits_as<__half2>(
+          mask_or(shifted_signs, 0x8000 * kBoth, bits_as<u32>(minus(sizes, k1024))));
+    }
+  }
+}
+
+// A packed row's scales, as they are stored.
+template <Codec kCodec, int kHeadDim>
+struct RowScales {
+  static constexpr Plane kPlane{kCodec, kHeadDim};
+  static constexpr int kCount = kHeadDim / kPlane.group();
+  using Bits = std::conditional_t<kPlane.scale_bytes() == 1, u8, uint16_t>;
+
+  alignas(kCount * sizeof(Bits)) Bits bits[kCount];
+
+  __device__ static const RowScales& of(const u8* tile, int row) {
+    constexpr int kCodeBytes = kPlane.code_bytes();
+    return reinterpret_cast<const RowScales*>(tile + kCodeBytes)[row];
+  }
+
+  __device__ __half of_chunk(u32 chunk) const {
+    return value_of(bits[chunk / (kHeadDim / kCount / 8)]);
+  }
+
+  __device__ __half widest() const {
+    if constexpr (kCount == 1) {
+      return value_of(bits[0]);
+    } else {
+      using Pair = std::conditional_t<sizeof(Bits) == 1, uint16_t, u32>;
+      struct alignas(RowScales) Pairs {
+        Pair at[kCount / 2];
+      };
+      const Pairs pairs = *reinterpret_cast<const Pairs*>(this);
+      __half2 top;
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i) {
+        const __half2 pair =
+            sizeof(Bits) == 1 ? e4m3_pair(pairs.at[i]) : bits_as<__half2>(u32(pairs.at[i]));
+        top = i ? __hmax2(top, pair) : pair;
+      }
+      return __hmax(top.x, top.y);
+    }
+  }
+
+  __device__ static __half value_of(Bits bits) {
+    if constexpr (sizeof bits == 1) {
+      return __low2half(e4m3_pair(bits));
+    } else {
+      return bits_as<__half>(bits);
+    }
+  }
+};
+
 // Values 8 * chunk .. 8 * chunk + 7 of a plane's row: in FP16 if it is packed, else in BF16.
 template <Codec kCodec, int kHeadDim>
 __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int row, int chunk) {
-  constexpr Plane plane{kCodec, kHeadDim};
   if constexpr (kCodec == Codec::kBf16) {
     return *reinterpret_cast<const uint4*>(tile + swizzled(row, chunk, 2 * kHeadDim));
-  }
-  constexpr u32 kBoth = 0x00010001, k1024 = 0x6400 * kBoth;  // FP16 counts by ones from 1024
-  const auto minus = [](u32 a, u32 b) { return __hsub2(bits_as<__half2>(a), bits_as<__half2>(b)); };
-  const u8 *codes = tile + row * (kHeadDim * plane.bits() / 8), *scales = tile + plane.code_bytes();
-  const int group = row * (kHeadDim / plane.group()) + int(u32(chunk) / (plane.group() / 8));
-  __half2 pairs[4], scale;
-  if constexpr (kCodec == Codec::kFp4) {
-    scale = __low2half2(e4m3_pair(scales[group]));
   } else {
-    scale = __half2half2(reinterpret_cast<const __half*>(scales)[group]);
+    const u8* codes = tile + row * (kHeadDim * Plane{kCodec}.bits() / 8);
+    const __half2 scale = __half2half2(RowScales<kCodec, kHeadDim>::of(tile, row).of_chunk(chunk));
+    const auto pair = [&](int i) {
+      return bits_as<u32>(__hmul2(code_pair<kCodec>(codes, chunk, i), scale));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (plane.bits() == 8) {
-      const uint2 both = reinterpret_cast<const uint2*>(codes)[chunk];
-      const u32 word = i < 2 ? both.x : both.y;
-      if constexpr (kCodec == Codec::kInt8) {
-        pairs[i] = minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
-      } else {
-        pairs[i] = e4m3_pair(word >> 16 * (i % 2));
-      }
-    } else {
-      const u32 word = reinterpret_cast<const u32*>(codes)[chunk];
-      const u32 nibbles = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
-      if constexpr (kCodec == Codec::kInt4) {
-        pairs[i] = minus(mask_or(nibbles, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
-      } else if constexpr (kCodec == Codec::kFp4) {
-        const u32 tiny = mask_or(shifted_signs, 0x8000 * kBoth, nibbles << 9 & 0x0e00 * kBoth);
-        pairs[i] = __hmul2(bits_as<__half2>(tiny), bits_as<__half2>(0x7400 * kBoth));  // 2^14
-      } else {
-        const u32 even = __byte_perm(kLloydLow, kLloydHigh, word & 0x7777);
-        const u32 odd = __byte_perm(kLloydLow, kLloydHigh, word >> 16 & 0x7777);
-        const u32 sizes = mask_or(__byte_perm(even, odd, 0x0400 + 0x0101 * i), 0xff * kBoth, k1024);
-        pairs[i] = bits_as<__half2>(
-            mask_or(shifted_signs, 0x8000 * kBoth, bits_as<u32>(minus(sizes, k1024))));
-      }
-    }
-    pairs[i] = __hmul2(pairs[i], scale);
-  }
-  return {bits_as<u32>(pairs[0]), bits_as<u32>(pairs[1]), bits_as<u32>(pairs[2]),
-          bits_as<u32>(pairs[3])};
 }
 
 // Calls `body` with the codec as a compile-time constant.

@@ -23,7 +23,8 @@ struct StoredChunk {
   template <class Copy>
   __device__ __forceinline__ void each_piece(Plane plane, u8* tile, int row, int chunk, Copy copy) {
     if (plane.codec == Codec::kBf16)
-      return copy(codes, *reinterpret_cast<uint4*>(tile + swizzled(row, chunk, 2 * plane.head_dim)));
+      return copy(codes,
+                  *reinterpret_cast<uint4*>(tile + swizzled(row, chunk, 2 * plane.head_dim)));
     const int index = row * plane.head_dim / 8 + chunk;
     u32* words = reinterpret_cast<u32*>(tile) + index * plane.bits() / 4;
     copy(codes.x, words[0]);

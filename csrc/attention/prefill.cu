@@ -1,57 +1,22 @@
-// Attention for a prefill chunk, which has rows enough for a warp to own 16.
-//
-// All warps decode a packed tile together. The earlier half do their share a turn ahead, into a
-// second buffer, so that one half multiplies while the other decodes.
-#include "attention/tile_queue.cuh"
+// Attention for a prefill, with 16-bit products.
+#include "attention/prefill.cuh"
 #include "common/launch.cuh"
 
 namespace capy {
 namespace {
 
-constexpr int kRows = kPrefillRows, kWarps = kRows / 16;
+// Makes of a packed tile what a BF16 cache stores: swizzled 16-bit keys, and then values.
+template <int kHeadDim>
+struct HalfDecoder {
+  static constexpr int kPlaneBytes = kTileTokens * kHeadDim * 2, kBytes = 2 * kPlaneBytes;
 
-// Puts each turn's tile, as swizzled 16-bit keys and then values, in one of the first two buffers.
-template <int kHeadDim, bool kPacked>
-struct Tiles {
-  static constexpr int kPlaneBytes = kTileTokens * kHeadDim * 2;
-  static constexpr int kDecodedBytes = kPacked * 4 * kPlaneBytes;
-
-  const Attend& op;
-  TileQueue& queue;
-  u8* const shared;
-  const int turns;
-
-  __device__ u8* stages() const { return shared + kDecodedBytes; }
-
-  __device__ __forceinline__ void prime() {
-    if (!kPacked || !leads() || !turns) return;
-    decode(0);
-    meet_block();
-  }
-
-  __device__ __forceinline__ void acquire(int turn) {
-    if constexpr (!kPacked) return void(queue.await(op, stages(), turn));
-    if (turn + leads() < turns) decode(turn + leads());
-    if (!leads()) meet_block();
-    queue.recycle(op, stages(), turn);
-  }
-
-  __device__ __forceinline__ void release(int turn) {
-    if (!kPacked || (leads() && turn + 1 < turns)) meet_block();
-    if (!kPacked) queue.recycle(op, stages(), turn);
-  }
-
-  __device__ static bool leads() { return thread_index() < 16 * kWarps; }
-  __device__ u8* decoded(u32 turn) const { return shared + turn % 2 * 2 * kPlaneBytes; }
-
-  __device__ __forceinline__ void decode(int turn) {
-    const u8* packed = queue.await(op, stages(), turn);
-    decode_plane(op.cache.key, packed, decoded(turn));
-    decode_plane(op.cache.value, packed + op.cache.key_bytes, decoded(turn) + kPlaneBytes);
+  __device__ __forceinline__ static void decode(const KvCache& cache, const u8* packed, u8* out) {
+    decode_plane(cache.key, packed, out);
+    decode_plane(cache.value, packed + cache.key_bytes, out + kPlaneBytes);
   }
 
   __device__ __forceinline__ static void decode_plane(Codec codec, const u8* packed, u8* out) {
-    constexpr u32 kChunks = kHeadDim / 8, kRowsAtOnce = 32 * kWarps / kChunks;
+    constexpr u32 kChunks = kHeadDim / 8, kRowsAtOnce = kPrefillThreads / kChunks;
     constexpr int kEach = kTileTokens / kRowsAtOnce;
     const u32 thread = thread_index(), row = thread / kChunks, chunk = thread % kChunks;
     // All loads come before any store, which the compiler must assume could change them.
@@ -67,31 +32,49 @@ struct Tiles {
   }
 };
 
+// A BF16 cache needs no decoding, so the products read the queue's stages.
+struct StoredTiles {
+  static constexpr int kBufferBytes = 0;
+
+  const Attend& op;
+  TileQueue& queue;
+  u8* const shared;
+  const int turns;
+
+  __device__ void prime() {}
+  __device__ __forceinline__ void acquire(int turn) { queue.await(op, shared, turn); }
+
+  __device__ __forceinline__ void release(int turn) {
+    meet_block();
+    queue.recycle(op, shared, turn);
+  }
+};
+
 template <int kHeadDim, bool kPacked>
-__global__ void __launch_bounds__(32 * kWarps, 1)
+using Tiles = std::conditional_t<kPacked, DecodedTiles<HalfDecoder<kHeadDim>>, StoredTiles>;
+
+template <int kHeadDim, bool kPacked>
+__global__ void __launch_bounds__(kPrefillThreads, 1)
     attend_prefill_kernel(const __grid_constant__ Attend op) {
   using Element = ElementOf<kPacked>;
   constexpr int kRowBytes = 2 * kHeadDim, kOutChunks = kHeadDim / 8;
   extern __shared__ __align__(128) u8 shared[];
   __shared__ TileQueue queue;
-  __shared__ Row rows[kRows];
+  __shared__ Row rows[kPrefillRows];
 
-  const Share share(op, kRows);
+  const Share share(op, kPrefillRows);
   if (share.idle()) return;
-  share.describe(op, rows, kRows);
+  share.describe(op, rows, kPrefillRows);
   Tiles<kHeadDim, kPacked> tiles{op, queue, shared, share.turns};
-  queue.start(op, share, tiles.stages());
+  queue.start(op, share, shared + tiles.kBufferBytes);
   tiles.prime();
 
-  const auto row_of = [&](int r) {
-    return rows[thread_index() / 32 * 16 + 8 * r + thread_index() % 32 / 4];
-  };
   u32 q[kHeadDim / 16][4];
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const bool real = row_of(r).last_key >= 0;
-    const bf16* query = share.query(op, threadIdx.x / 32 * 16 + 8 * r + threadIdx.x % 32 / 4);
-    const uint4* source = reinterpret_cast<const uint4*>(query) + threadIdx.x % 4;
+    const bool real = rows[own_row(r)].result >= 0;
+    const uint4* source =
+        reinterpret_cast<const uint4*>(share.query(op, own_row(r))) + threadIdx.x % 4;
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
       const uint4 pairs = real ? source[4 * i] : uint4{};
@@ -122,21 +105,13 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
       }
     }
 
-    const int start = queue.first_key(turn);
-    const Row both[2] = {row_of(0), row_of(1)};
-    if (start < both[1].first_key ||
-        start + kTileTokens - 1 > min(both[0].last_key, both[1].last_key)) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int key = start + i / 4 * 8 + lane % 4 * 2 + i % 2, r = i % 4 / 2;
-        if (key < both[r].first_key || key > both[r].last_key) scores[i / 4][i % 4] = -INFINITY;
-      }
-    }
+    mask_scores(scores, rows, queue.first_key(turn),
+                [&](int j, int i) { return 8 * j + lane % 4 * 2 + i; });
     float fade[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      fade[r] = softmax[r].advance<kHeadDim, 4>(
-          [&](int i) -> float& { return scores[i / 2][2 * r + i % 2]; });
+      fade[r] = softmax[r].advance<4>(
+          score_scale<kHeadDim>(), [&](int i) -> float& { return scores[i / 2][2 * r + i % 2]; });
     }
     if (__any_sync(kAllLanes, fade[0] != 1 || fade[1] != 1)) {
 #pragma unroll
@@ -162,16 +137,8 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float total = lane_sum(softmax[r].sum, 4);
-    const i64 result = row_of(r).result;
-    if (result < 0) continue;
-    if (threadIdx.x % 4 == 0) op.splits.log_sums[result] = softmax[r].log_of(total);
-    if (!total) continue;
-    u32* partial = reinterpret_cast<u32*>(op.splits.partials + result * kHeadDim) + threadIdx.x % 4;
-    const float inverse = __fdividef(1, total);
-#pragma unroll
-    for (int c = 0; c < kOutChunks; ++c)
-      partial[4 * c] = pack_pair<Element>(out[c][2 * r] * inverse, out[c][2 * r + 1] * inverse);
+    store_result<Element, kHeadDim>(op, rows[own_row(r)], softmax[r],
+                                    [&](int c, int i) { return out[c][2 * r + i]; });
   }
 }
 
@@ -179,9 +146,9 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 
 void attend_prefill(const Attend& op, Stream stream) {
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
-    const size_t bytes = Tiles<kHeadDim, kPacked>::kDecodedBytes + 2 * op.cache.tile_bytes;
-    launch(attend_prefill_kernel<kHeadDim, kPacked>, op.grid(kRows), 32 * kWarps, bytes, stream,
-           op);
+    const size_t bytes = Tiles<kHeadDim, kPacked>::kBufferBytes + 2 * op.cache.tile_bytes;
+    launch(attend_prefill_kernel<kHeadDim, kPacked>, op.grid(kPrefillRows), kPrefillThreads, bytes,
+           stream, op);
   });
 }
 

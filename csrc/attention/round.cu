@@ -39,8 +39,8 @@ struct Round {
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       const Row row = shared.rows[8 * o + g];
-      const uint2* source =
-          reinterpret_cast<const uint2*>(share.query(op, 8 * o + g)) + 16 * warp + t / 2 * 8 + t % 2;
+      const uint2* source = reinterpret_cast<const uint2*>(share.query(op, 8 * o + g)) + 16 * warp +
+                            t / 2 * 8 + t % 2;
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair)
         queries[o][pair] = row.last_key >= 0 ? source[2 * pair] : uint2{};
@@ -109,8 +109,8 @@ struct Round {
         const int key = first_key + 4 * part + i;
         if (key < visible.first_key || key > visible.last_key) scores[i] = -INFINITY;
       }
-      const float fade =
-          state.advance<kHeadDim, kRowLanes>([&](int i) -> float& { return scores[i]; });
+      const float fade = state.advance<kRowLanes>(score_scale<kHeadDim>(),
+                                                  [&](int i) -> float& { return scores[i]; });
       shared.weights[row][part] = {pack_pair<Element>(scores[0], scores[1]),
                                    pack_pair<Element>(scores[2], scores[3])};
       if (part == 0) shared.factors[row] = fade;

@@ -75,8 +75,8 @@ inline void bind_attention(py::module_& m) {
   bind(
       m, "attend",
       [](Tensor queries, OptionalTensor gate, Tensor spans, int width, bool prefill,
-         OptionalTensor skipped, const KvCache& cache, int window, bool causal, int splits,
-         int blocks, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
+         OptionalTensor skipped, const KvCache& cache, int window, bool causal, bool eight_bits,
+         int splits, int blocks, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
         const int at_once = partials.size(0), results = partials.size(1);
@@ -88,11 +88,11 @@ inline void bind_attention(py::module_& m) {
                              partials.ptr<bf16>({at_once, results, size}),
                              log_sums.ptr<float>({at_once, results})};
         attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
-               gate.rows<const bf16>({tokens, heads * size}), batch, cache, window, causal, divided,
-               out.ptr<bf16>({tokens, heads * size}), stream);
+               gate.rows<const bf16>({tokens, heads * size}), batch, cache, window, causal,
+               eight_bits, divided, out.ptr<bf16>({tokens, heads * size}), stream);
       },
       "queries", "gate", "spans", "width", "prefill", "skipped", "cache", "window", "causal",
-      "splits", "blocks", "partials", "log_sums", "out", "stream");
+      "eight_bits", "splits", "blocks", "partials", "log_sums", "out", "stream");
 }
 
 }  // namespace capy::binding

@@ -2,15 +2,18 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from capyflash.doctor.kernels.attention import (
     Layer,
+    prefill_in_bytes,
     prefill_then_rounds,
     random_tree,
     window_in_a_ring,
 )
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import CPU, GPU, activations, batch_of, normal
+from capyflash.executor import attention_check
 from capyflash.formats.kv_cache import KV_FORMATS, Codec, round_trip
 from capyflash.ops import attention
 from capyflash.ops.batch import path_to
@@ -68,6 +71,7 @@ def test_rounds_are_batch_invariant(format):
 
 
 ON_THE_GPU = (pytest.mark.gpu, pytest.mark.emulated)
+QUANTISED = [format for format in KV_FORMATS if format != "bf16"]
 SIZES = {"bf16": 128, "int8": 256, "fp8": 64, "rk8v4": 64, "k8v4": 128, "nvfp4": 64, "rk4v4": 64}
 
 
@@ -150,6 +154,65 @@ def test_a_span_of_a_short_prefill_ignores_its_neighbours(monkeypatch, format):
     for span in filter(lambda span: span[2], spans):
         rows = slice(first, first := first + span[2])
         assert torch.equal(ours.short_prefill(qkv[rows], [span]), together[rows])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "format", "tokens"),
+    [
+        *(pytest.param((1, 1, SIZES[f]), f, 70, marks=pytest.mark.emulated) for f in QUANTISED),
+        *((SHAPES[shape], format, 700) for shape in SHAPES for format in QUANTISED),
+    ],
+)
+def test_prefill_in_bytes(shape, format, tokens):
+    torch.manual_seed(0)
+    assert not failures(prefill_in_bytes(shape, format, tokens))
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=ON_THE_GPU)])
+@pytest.mark.parametrize("lead", [7.0, 300.0])
+def test_bytes_keep_small_weights_beside_a_sink(device, lead):
+    """The first key's score is `lead` above the others', whose weights are thus below 1 / 1,000."""
+    torch.manual_seed(0)
+    size, history, count = 64, 1000, 20
+    direction = torch.ones(size) / size**0.5
+    q, k, v = normal(3, history + count, size, scale=0.1)
+    q, k[0], v[1:] = 0 * q + 8 * direction, lead * direction, v[1:] + 1
+    v[0], v[500] = -1, 0
+    layer = Layer(device, (1, 1, size), "int8")
+    qkv, rotary = torch.cat((q, k, v), 1), attention.Rotary(0 * layer.rotary.frequencies)
+    for rows in (slice(0, history), slice(history, history + count)):
+        part = activations(qkv[rows], device)
+        batch = batch_of([(0, rows.start, len(part))], len(part), device, prefill=True)
+        queries = attention.store_kv(part, 1, rotary, batch, layer.cache)
+    got = attention.attend(queries, None, batch, layer.cache, eight_bits=True)
+    want = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True)[0, history:]
+    assert (got.cpu() - want).abs().max() < 0.03
+
+
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=ON_THE_GPU)])
+def test_only_a_long_prefill_over_a_quantised_cache_is_in_bytes(device):
+    qkv, spans = normal(40, 256), [(0, 0, 40)]
+    for format in ("bf16", "int8"):
+        pair = [Layer(device, (1, 1, 64), format, eight_bits=asked) for asked in (True, False)]
+        assert torch.equal(*(layer(qkv, spans) for layer in pair))
+        assert torch.equal(*(layer.short_prefill(qkv, spans) for layer in pair))
+        assert torch.equal(*(layer(qkv, spans, True) for layer in pair)) == (format == "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize("fault", [None, "wrong", "nan", "raises"])
+def test_the_check_at_start_warns_of_a_faulty_kernel(monkeypatch, caplog, fault):
+    def faulty(*arguments, **options):
+        out = attention.attend(*arguments, **options)
+        if out.is_cuda and fault == "raises":
+            raise RuntimeError("no kernel image")
+        return out * {"wrong": 1.05, "nan": torch.nan}.get(fault, 1) if out.is_cuda else out
+
+    monkeypatch.setattr(attention_check, "attend", faulty)
+    assert attention_check.eight_bit_attention_works(KV_FORMATS["int8"], 64, GPU) == (not fault)
+    assert ("using 16 bits" in caplog.text) == bool(fault)
 
 
 def filled(shape, format, tokens):

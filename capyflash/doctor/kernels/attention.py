@@ -31,9 +31,10 @@ class Layer:
         window: int | None = None,
         causal: bool = True,
         pages: int = 40,
+        eight_bits: bool = False,
     ):
         self.heads, kv_heads, size = shape
-        self.device, self.options = device, (window, causal)
+        self.device, self.options = device, (window, causal, eight_bits)
         self.columns = 2 * (self.heads + kv_heads) * size
         generator = torch.Generator().manual_seed(1)
         page = KvCache.page_bytes(kv_heads, size, KV_FORMATS[format], device)
@@ -111,6 +112,14 @@ def prefill_then_rounds(shape: Heads, format: str, long: int = 300) -> Iterator[
         yield near(case, got, want, limit)
         kept = 12 - tree[-1].bit_count()
         span = (1, span[1] + kept, 12, kept, tree[-1])
+
+
+def prefill_in_bytes(shape: Heads, format: str, long: int = 150) -> Iterator[Deviation]:
+    ours, torchs = (Layer(device, shape, format, eight_bits=True) for device in (GPU, CPU))
+    for span in ((1, 0, long), (1, long, 37), (2, 0, 1)):
+        qkv = normal(span[2], ours.columns)
+        got, want = (layer(qkv, [span], prefill=True) for layer in (ours, torchs))
+        yield near(f"prefill of {span[2]}", got, want, 0.009)
 
 
 def window_in_a_ring(causal: bool) -> Iterator[Deviation]:

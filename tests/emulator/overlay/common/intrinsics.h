@@ -82,6 +82,11 @@ inline __nv_bfloat162 __hfma2(__nv_bfloat162 a, __nv_bfloat162 b, __nv_bfloat162
           fma(double(float(a.y)), double(float(b.y)), double(float(c.y)))};
 }
 
+inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+  return {__double2half(fma(double(float(a.x)), double(float(b.x)), double(float(c.x)))),
+          __double2half(fma(double(float(a.y)), double(float(b.y)), double(float(c.y))))};
+}
+
 inline void __syncthreads() { emulator::block_barrier(); }
 
 inline void __syncwarp(unsigned mask = ~0u) {
