@@ -73,22 +73,31 @@ __device__ inline u32 byte_pair(u32 bytes) {
 
 // A lane's share of 32 rows x 64 columns. Fragments are exact. FP16 scales are left out, since
 // a code times one does not fit BF16; the caller applies them in float32.
-template <Format F>
+//
+// Words that are loaded where they are used come singly, and meet bank conflicts. A kernel with
+// registers to spare has them all loaded early, in pairs.
+template <Format F, bool kLoadsEarly = false>
 class Slab {
  public:
   static constexpr bool kScalesAfter = F >= Format::kQ4, kHasMinimums = false;
   static constexpr int kGroups = F == Format::kQ8 || F == Format::kQ4Zeros ? 2 : 1;
 
-  __device__ Slab(const u8* bytes, int lane)
+  __device__ __forceinline__ Slab(const u8* bytes, int lane)
       : words_(reinterpret_cast<const uint2*>(bytes) + lane),
         scales_(reinterpret_cast<const uint2*>(bytes + 256 * kBits) +
                 (F == Format::kNvfp4 ? lane / 2 : lane / 4)),
-        zeros_(reinterpret_cast<const u32*>(bytes + 256 * kBits + 128) + lane / 4) {}
+        zeros_(reinterpret_cast<const u32*>(bytes + 256 * kBits + 128) + lane / 4) {
+    if constexpr (kLoadsEarly) {
+#pragma unroll
+      for (int i = 0; i < kBits; ++i) loaded_words_[i] = words_[32 * i];
+      if constexpr (F == Format::kNvfp4 || kScalesAfter) loaded_scales_ = *scales_;
+    }
+  }
 
   // The A operand of rows 16m.. in MMA step 0..3.
   __device__ __forceinline__ void fragment(int m, int step, u32 (&a)[4]) const {
     if constexpr (F == Format::kNvfp4) {
-      decode_nvfp4(word(m, step), half(*scales_, m), step / 2, a);
+      decode_nvfp4(word(m, step), scale_word(m, 0), step / 2, a);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) a[i] = pair(m, 4 * step + i);
@@ -97,7 +106,7 @@ class Slab {
 
   // Of rows 16m + g and 16m + g + 8.
   __device__ float2 scales(int m, int group) const {
-    return __half22float2(bits_as<__half2>(half(scales_[8 * group], m)));
+    return __half22float2(bits_as<__half2>(scale_word(m, group)));
   }
 
   // NVFP4 as it was stored, for row 16m + 8r + g in half h of the slab: this lane's eight codes,
@@ -118,7 +127,7 @@ class Slab {
   }
 
   __device__ float e2m1_scale(int m, int r, int h) const {
-    return __uint_as_float(((half(*scales_, m) >> 8 * (2 * h + r) & 255) + (118 << 3)) << 20);
+    return __uint_as_float(((scale_word(m, 0) >> 8 * (2 * h + r) & 255) + (118 << 3)) << 20);
   }
 
  private:
@@ -126,7 +135,12 @@ class Slab {
   using Pair = __nv_bfloat162;
 
   __device__ static u32 half(uint2 both, int m) { return m ? both.y : both.x; }
-  __device__ u32 word(int m, int index) const { return half(words_[32 * index], m); }
+  __device__ u32 word(int m, int index) const {
+    return half(kLoadsEarly ? loaded_words_[index] : words_[32 * index], m);
+  }
+  __device__ u32 scale_word(int m, int group) const {
+    return half(kLoadsEarly && group == 0 ? loaded_scales_ : scales_[8 * group], m);
+  }
 
   __device__ __forceinline__ u32 pair(int m, int j) const {
     const int index = j * kBits / 16, shift = j * kBits % 16;
@@ -179,6 +193,7 @@ class Slab {
 
   const uint2 *words_, *scales_;
   const u32* zeros_;
+  uint2 loaded_words_[kBits], loaded_scales_;
 };
 
 }  // namespace capy

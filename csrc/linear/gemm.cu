@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(kWarps * 32,
   Block block{gemm};
   const Segment& segment = segment_of(gemm.weight, block.first_tile);
   with_format(segment.format, [&]<Format F>() {
-    block.multiply(PlainDecoder<F>{}, segment, rings + block.warp * gemm.ring_bytes,
+    constexpr bool kLoadsEarly = Block::kTokens <= (F == Format::kNvfp4 ? 16 : 8);
+    block.multiply(PlainDecoder<F, kLoadsEarly>{}, segment, rings + block.warp * gemm.ring_bytes,
                    copies[block.warp]);
   });
   block.finish(rings, factors);

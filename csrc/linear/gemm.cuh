@@ -20,7 +20,7 @@ __host__ __device__ constexpr int stage_bytes(Format format) {
 }
 
 // What the main loop needs to know of a format.
-template <Format F>
+template <Format F, bool kLoadsEarly = false>
 struct PlainDecoder {
   static constexpr int kSlabs = stage_slabs(F), kStageBytes = stage_bytes(F);
   // Consecutive columns of a slab that a lane holds: 8 or 4.
@@ -28,7 +28,7 @@ struct PlainDecoder {
 
   // Called before the first slab is decoded.
   __device__ void await_tables() const {}
-  __device__ Slab<F> slab(const u8* stage, int index, int lane) const {
+  __device__ Slab<F, kLoadsEarly> slab(const u8* stage, int index, int lane) const {
     return {stage + index * slab_bytes(F), lane};
   }
 };

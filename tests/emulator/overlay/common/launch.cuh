@@ -5,6 +5,8 @@
 
 namespace capy {
 
+inline int prepare_launch(const void*, size_t) { return emulator::kTarget; }
+
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), dim3 grid, dim3 block, size_t shared_bytes, Stream,
             Args... args) {

@@ -13,7 +13,8 @@ namespace capy {
 
 #define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_90
 
-constexpr bool kHasBulkCopies = emulator::kTarget >= 90;
+constexpr int kTarget = emulator::kTarget;
+constexpr bool kHasBulkCopies = kTarget >= 90;
 
 constexpr u32 kAllLanes = 0xffffffff;
 
