@@ -163,6 +163,7 @@ class KvCache:
 
 def store_kv(
     qkv: Tensor,
+    factors: Factors | None,
     query_gain: Tensor | None,
     key_gain: Tensor | None,
     eps: float,
@@ -181,6 +182,7 @@ def keep_paths(spans: Tensor, caches: list[KvCache], stream: int) -> None: ...
 def attend(
     queries: Tensor,
     gate: Tensor | None,
+    factors: Factors | None,
     spans: Tensor,
     width: int,
     prefill: bool,

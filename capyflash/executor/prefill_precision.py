@@ -9,7 +9,9 @@ import torch
 
 from capyflash.device.devices import Device
 from capyflash.device.extension import activation_dtype
+from capyflash.executor.attention_check import eight_bit_attention_works
 from capyflash.formats.matrix import Format
+from capyflash.model.text import TextModel
 from capyflash.ops.fp8 import Fp8Prefill
 from capyflash.ops.int8 import PEAK_BYTES, Int8Prefill
 from capyflash.ops.linear import linear
@@ -56,6 +58,16 @@ def set_prefill_precision(
     if set(shares) - {"bf16"}:
         parts = (f"{size / shares.total():.0%} in {name}" for name, size in shares.most_common())
         log.info("long prompts are read %s; --prefill-precision bf16 rounds less", ", ".join(parts))
+
+
+def set_attention_precision(model: TextModel, asked: PrefillPrecision, device: Device) -> None:
+    """Over a quantised cache, every precision but `bf16` attends to long prompts in 8 bits."""
+    layers = model.attentions
+    if not layers or asked == "bf16" or (asked == "auto" and not device.fast_precisions):
+        return
+    works = eight_bit_attention_works(layers[0].cache.format, layers[0].head_size, device.torch)
+    for layer in layers:
+        layer.eight_bits = works
 
 
 def precisions_without_int8(

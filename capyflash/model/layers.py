@@ -29,7 +29,13 @@ from capyflash.ops.delta_net import (
     delta_net,
     record_floats,
 )
-from capyflash.ops.linear import Projection, linear, linear_parts, rounded_swiglu
+from capyflash.ops.linear import (
+    Projection,
+    linear,
+    linear_before_factors,
+    linear_parts,
+    rounded_swiglu,
+)
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
@@ -129,6 +135,8 @@ class Mlp(Sublayer):
 class Attention(Sublayer):
     window: int | None = None
     causal = True
+    eight_bits = False
+    """Whether a long prefill attends on the 8-bit tensor cores."""
 
     def __init__(self, loader: Loader, block: str, config: StackConfig):
         name, hidden, size = f"{block}/attention", config.hidden_size, config.head_size
@@ -159,29 +167,28 @@ class Attention(Sublayer):
         self.cache = pools.paged_cache(self.kv_heads, self.head_size, pools.kv_format)
         self.rotary = replace(self.rotary, offsets=pools.position_offsets)
 
-    def remember(
-        self, x: Activations, batch: Batch, input: Projection
-    ) -> tuple[Tensor, Tensor | None]:
-        """Caches the keys and values of `x`; returns its queries and gate."""
-        projected = linear(x, input)
-        queries = store_kv(projected, self.heads, self.rotary, batch, self.cache)
-        return queries, projected[:, -self.heads * self.head_size :] if self.gated else None
+    def remember(self, x: Activations, batch: Batch, input: Projection) -> None:
+        """Only caches the keys and values of `x`."""
+        store_kv(linear(x, input), self.heads, self.rotary, batch, self.cache)
 
     def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
-        queries, gate = self.remember(x, batch, input)
-        return attend(queries, gate, batch, self.cache, self.window, self.causal)
+        projected, factors = linear_before_factors(x, input)
+        queries = store_kv(projected, self.heads, self.rotary, batch, self.cache, factors)
+        gate = projected[:, -self.heads * self.head_size :] if self.gated else None
+        options = (self.window, self.causal, self.eight_bits)
+        return attend(queries, gate, batch, self.cache, *options, factors)
 
     def prefill_bytes(self, tokens: int) -> int:
         return super().prefill_bytes(tokens) + self._partial_bytes(
-            max(tokens, SPLIT_PREFILL_TOKENS)
+            max(tokens, 2 * SPLIT_PREFILL_TOKENS)
         )
 
     def round_bytes(self, tokens: int) -> int:
         return super().round_bytes(tokens) + self._partial_bytes(tokens * MAX_DECODE_SPLITS)
 
     def _partial_bytes(self, splits: int) -> int:
-        """Each split of each token's keys leaves a float32 result."""
-        return splits * 4 * self.heads * self.head_size
+        """Each split of each token's keys leaves a 16-bit result, and a float32 log of its sum."""
+        return splits * self.heads * (2 * self.head_size + 4)
 
 
 class DeltaNet(Sublayer):

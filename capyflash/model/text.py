@@ -91,6 +91,10 @@ class TextModel:
         return [weight for sublayer in self.sublayers for weight in sublayer.expandable]
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [sublayer for sublayer in self.sublayers if isinstance(sublayer, Attention)]
+
+    @property
     def banks(self) -> list[Weight]:
         return [weight for sublayer in self.sublayers for weight in sublayer.banks]
 

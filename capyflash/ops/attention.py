@@ -13,6 +13,7 @@ from capyflash.formats.kv_cache import TILE_TOKENS, Codec, KvFormat, round_trip
 from capyflash.ops.attention_bytes import attend_in_bytes
 from capyflash.ops.batch import Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import Factors, handle_of
 from capyflash.sizes import ceil_div
 
 PAGE_TOKENS = 64
@@ -101,16 +102,25 @@ class Rotary:
     """int32 `[seq_ids, tokens, 3]`: pair `i` turns by its token's index plus offset `i % 3`."""
 
 
-def store_kv(qkv: Tensor, query_heads: int, rotary: Rotary, batch: Batch, cache: KvCache) -> Tensor:
+def store_kv(
+    qkv: Tensor,
+    query_heads: int,
+    rotary: Rotary,
+    batch: Batch,
+    cache: KvCache,
+    factors: Factors | None = None,
+) -> Tensor:
     """Writes the batch's keys and values to the cache and returns its queries, for `attend` only.
 
     The columns of `qkv` start with all queries, all keys, all values. A tree's column is stored at
-    its span's start plus its index, until `keep_paths` moves it.
+    its span's start plus its index, until `keep_paths` moves it. On the GPU, `qkv` may still lack
+    `factors`.
     """
     queries = qkv.new_empty(len(qkv), query_heads, cache.head_dim)
     if qkv.is_cuda:
         native.store_kv(
             qkv=qkv,
+            factors=handle_of(factors),
             query_gain=rotary.query_norm.gain if rotary.query_norm else None,
             key_gain=rotary.key_norm.gain if rotary.key_norm else None,
             eps=rotary.key_norm.eps if rotary.key_norm else 0.0,
@@ -182,11 +192,13 @@ def attend(
     window: int | None = None,
     causal: bool = True,
     eight_bits: bool = False,
+    factors: Factors | None = None,
 ) -> Tensor:
     """`softmax(q kᵀ / sqrt(head_dim)) v * sigmoid(gate)`, as `[tokens, heads * head_dim]`.
 
     A query sees the keys up to its own, or if not causal up to its span's last, that are less
-    than `window` behind it. Of a tree it sees only its own path. Padding gives zeros.
+    than `window` behind it. Of a tree it sees only its own path. Padding gives zeros. In a prefill
+    on the GPU, the gate may be the last columns of a product that still lacks `factors`.
 
     In a round on the GPU, a token's result has the bits of plain decoding along its path, whatever
     the batch and its width.
@@ -202,6 +214,7 @@ def attend(
         native.attend(
             queries=queries,
             gate=gate,
+            factors=None if gate is None else handle_of(factors),
             spans=batch.spans,
             width=batch.width,
             prefill=batch.is_prefill,

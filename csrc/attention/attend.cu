@@ -1,6 +1,7 @@
 // Attention over the paged cache: a kernel for rounds or for prefill, then the merge of its splits.
 #include "attention/attend.cuh"
 #include "common/launch.cuh"
+#include "rounding/factors.cuh"
 
 namespace capy {
 namespace {
@@ -157,24 +158,29 @@ __global__ void __launch_bounds__(kHeadDim / 8 * kWays)
 // Block: a head's lanes, pairs.
 template <bool kPacked>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_prefill_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
+    merge_prefill_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, Factors factors,
+                         bf16* out) {
   release_next_kernel();
   const int pair = blockIdx.x * blockDim.y + threadIdx.y;
   if (pair >= op.batch.width * op.heads) return;
   const Merge<ElementOf<kPacked>> merge{op, pair / op.heads, pair % op.heads};
   const int own_span = merge.token.sequence - op.first_span;
   if (own_span < 0 || own_span >= op.spans) return await_previous_kernel();
-  const uint4 gates = merge.load_gate(gate);
+  uint4 gates = merge.load_gate(gate);
   const WeightedSum merged = merge.of_splits(0, 1);
+  if (factors.of_tokens) {
+    const int column = factors.columns - (op.heads - merge.head) * op.cache.head_dim;
+    gates = with_factors(Eight::unpack(gates), factors, merge.row, column + 8 * threadIdx.x).pack();
+  }
   merge.finish(merged.sum, merged.total, gate.data, gates, out);
 }
 
-void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
+void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out, Stream stream) {
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
     constexpr int kLanes = kHeadDim / 8, kPairs = kMergeThreads / kLanes;
     if (op.batch.prefill) {
       launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
-             dim3(kLanes, kPairs), 0, stream, op, gate, out);
+             dim3(kLanes, kPairs), 0, stream, op, gate, factors, out);
     } else {
       launch(merge_round_kernel<kHeadDim, kPacked>, dim3(op.heads, op.batch.rows()),
              dim3(kLanes, kWays), 0, stream, op, gate, out);
@@ -184,9 +190,10 @@ void merge(const Attend& op, Rows<const bf16> gate, bf16* out, Stream stream) {
 
 }  // namespace
 
-void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
-            const KvCache& cache, int window, bool causal, bool eight_bits, const Splits& splits,
-            Ptr<bf16> out, Stream stream) {
+void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
+            const Batch& batch, const KvCache& cache, int window, bool causal, bool eight_bits,
+            const Splits& splits, Ptr<bf16> out, Stream stream) {
+  require(batch.prefill || !factors.of_tokens, "attend: only a prefill takes factors");
   require(causal || !batch.skipped.data, "attend: a tree must be causal");
   require(batch.prefill ? splits.spans_at_once > 0
                         : splits.count && splits.spans_at_once == batch.sequences,
@@ -200,7 +207,7 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Bat
     (!batch.prefill ? attend_round
      : eight_bits   ? attend_prefill_bytes
                     : attend_prefill)(op, stream);
-    merge(op, gate, out, stream);
+    merge(op, gate, factors, out, stream);
   }
 }
 

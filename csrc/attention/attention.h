@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/views.h"
+#include "rounding/factors.h"
 
 namespace capy {
 
@@ -35,7 +36,7 @@ struct Batch {
 };
 
 // Queries leave in the attention kernel's own order and type: FP16 if the cache is packed.
-void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
+void store_kv(Rows<const bf16> qkv, Factors factors, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
               int frequency_count, float rope_scale, Rows<const int> offsets, const Batch& batch,
               const KvCache& cache, Ptr<bf16> queries, Stream stream);
@@ -53,8 +54,9 @@ struct Splits {
   float* log_sums;
 };
 
-void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, const Batch& batch,
-            const KvCache& cache, int window, bool causal, bool eight_bits, const Splits& splits,
-            Ptr<bf16> out, Stream stream);
+// The gate is the last columns of the product to which `factors` belong.
+void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
+            const Batch& batch, const KvCache& cache, int window, bool causal, bool eight_bits,
+            const Splits& splits, Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

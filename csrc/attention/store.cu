@@ -2,6 +2,7 @@
 #include "attention/batch.cuh"
 #include "attention/codecs.cuh"
 #include "common/launch.cuh"
+#include "rounding/factors.cuh"
 
 namespace capy {
 namespace {
@@ -10,6 +11,7 @@ constexpr int kThreads = 128;
 
 struct Store {
   Rows<const bf16> qkv;
+  Factors factors;
   int query_heads;
   const float *query_gain, *key_gain;
   float eps;
@@ -61,7 +63,8 @@ __global__ void __launch_bounds__(kThreads) store_kernel(const __grid_constant__
   await_previous_kernel();
   if (!active) return;
 
-  Eight x = Eight::load(op.qkv[row] + head * size + 8 * lanes.index);
+  const int column = head * size + 8 * lanes.index;
+  Eight x = with_factors(Eight::load(op.qkv[row] + column), op.factors, row, column);
   if (!is_value) {
     if (gain) x = x * rsqrtf(lanes.sum(x.dot(x), size) / size + op.eps) * gains;
     x = rope(lanes, x, frequencies, half_lanes, positions) *
@@ -87,7 +90,7 @@ int plane_bytes(Codec codec, int head_dim) {
   return plane.code_bytes() + kTileTokens * head_dim / plane.group() * plane.scale_bytes();
 }
 
-void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain,
+void store_kv(Rows<const bf16> qkv, Factors factors, int query_heads, Ptr<const float> query_gain,
               Ptr<const float> key_gain, float eps, Ptr<const float> frequencies,
               int frequency_count, float rope_scale, Rows<const int> offsets, const Batch& batch,
               const KvCache& cache, Ptr<bf16> queries, Stream stream) {
@@ -96,7 +99,7 @@ void store_kv(Rows<const bf16> qkv, int query_heads, Ptr<const float> query_gain
   const dim3 block(cache.head_dim / 8, kThreads * 8 / cache.head_dim);
   const dim3 grid(batch.rows(), ceil_div(query_heads + 2 * cache.heads, block.y));
   launch(store_kernel, grid, block, 0, stream,
-         Store{qkv, query_heads, query_gain, key_gain, eps, frequencies, frequency_count,
+         Store{qkv, factors, query_heads, query_gain, key_gain, eps, frequencies, frequency_count,
                rope_scale, offsets, batch, cache, queries});
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "binding/factors.h"
 #include "binding/tensor.h"
 
 namespace capy::binding {
@@ -46,22 +47,23 @@ inline void bind_attention(py::module_& m) {
 
   bind(
       m, "store_kv",
-      [](Tensor qkv, OptionalTensor query_gain, OptionalTensor key_gain, float eps,
-         Tensor frequencies, float rope_scale, OptionalTensor offsets, Tensor spans, int width,
-         bool prefill, OptionalTensor skipped, const KvCache& cache, Tensor queries,
+      [](Tensor qkv, const Factors* factors, OptionalTensor query_gain, OptionalTensor key_gain,
+         float eps, Tensor frequencies, float rope_scale, OptionalTensor offsets, Tensor spans,
+         int width, bool prefill, OptionalTensor skipped, const KvCache& cache, Tensor queries,
          Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 heads = queries.size(1), size = cache.head_dim;
         qkv.check(qkv.size(1) >= (heads + 2 * cache.heads) * size, "has too few columns");
         frequencies.check(2 * frequencies.size(0) <= size, "has more pairs than a head");
-        store_kv(qkv.rows<const bf16>({batch.rows(), kAny}), heads,
+        store_kv(qkv.rows<const bf16>({batch.rows(), kAny}),
+                 factors_for(factors, batch.rows(), qkv.size(1)), heads,
                  query_gain.ptr<const float>({size}), key_gain.ptr<const float>({size}), eps,
                  frequencies.ptr<const float>({kAny}), frequencies.size(0), rope_scale,
                  offsets.rows<const int>({kAny, kAny, 3}), batch, cache,
                  queries.ptr<bf16>({batch.rows(), heads, size}), stream);
       },
-      "qkv", "query_gain", "key_gain", "eps", "frequencies", "rope_scale", "offsets", "spans",
-      "width", "prefill", "skipped", "cache", "queries", "stream");
+      "qkv", "factors", "query_gain", "key_gain", "eps", "frequencies", "rope_scale", "offsets",
+      "spans", "width", "prefill", "skipped", "cache", "queries", "stream");
 
   bind(
       m, "keep_paths",
@@ -74,9 +76,10 @@ inline void bind_attention(py::module_& m) {
 
   bind(
       m, "attend",
-      [](Tensor queries, OptionalTensor gate, Tensor spans, int width, bool prefill,
-         OptionalTensor skipped, const KvCache& cache, int window, bool causal, bool eight_bits,
-         int splits, int blocks, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
+      [](Tensor queries, OptionalTensor gate, const Factors* factors, Tensor spans, int width,
+         bool prefill, OptionalTensor skipped, const KvCache& cache, int window, bool causal,
+         bool eight_bits, int splits, int blocks, Tensor partials, Tensor log_sums, Tensor out,
+         Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
         const int at_once = partials.size(0), results = partials.size(1);
@@ -88,11 +91,13 @@ inline void bind_attention(py::module_& m) {
                              partials.ptr<bf16>({at_once, results, size}),
                              log_sums.ptr<float>({at_once, results})};
         attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
-               gate.rows<const bf16>({tokens, heads * size}), batch, cache, window, causal,
-               eight_bits, divided, out.ptr<bf16>({tokens, heads * size}), stream);
+               gate.rows<const bf16>({tokens, heads * size}),
+               factors_for(factors, tokens, gate ? gate.rows<void>({kAny, kAny}).stride : 0), batch,
+               cache, window, causal, eight_bits, divided, out.ptr<bf16>({tokens, heads * size}),
+               stream);
       },
-      "queries", "gate", "spans", "width", "prefill", "skipped", "cache", "window", "causal",
-      "eight_bits", "splits", "blocks", "partials", "log_sums", "out", "stream");
+      "queries", "gate", "factors", "spans", "width", "prefill", "skipped", "cache", "window",
+      "causal", "eight_bits", "splits", "blocks", "partials", "log_sums", "out", "stream");
 }
 
 }  // namespace capy::binding

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kWarps = 4;
 
-// A warp to each slab. It writes codes if it has `peaks`, and else finds them: one kernel does both,
-// since each would be slow to compile.
+// A warp to each slab. It writes codes if it has `peaks`, and else finds them: one kernel does
+// both, since each would be slow to compile.
 __global__ void __launch_bounds__(kWarps * 32, 4)
     expand_kernel(const __grid_constant__ gguf::Weight weight, const bf16* peaks, Rounded out) {
   const int lane = threadIdx.x % 32, slab = blockIdx.x * kWarps + threadIdx.x / 32;
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kWarps * 32, 4)
   const Segment& segment = segment_of(weight.rows, tile);
   const RotatedSlabs slabs(segment, lane, gains);
   const size_t index = size_t(tile - segment.first_tile) * weight.rows.slabs() + slab;
-  slabs.rotate(segment.data, index, [&](int i, const float (&values)[16]) {
+  slabs.rotate(segment.data, index, [&](int i, const float(&values)[16]) {
     if (rows[i] >= out.rows) return;
     if (peaks) {
       *reinterpret_cast<uint4*>(out.int8_chunk(slab, rows[i], lane % 4)) = slabs.to_codes(values);

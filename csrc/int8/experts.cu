@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
       tokens[o] = *reinterpret_cast<const uint4*>(x.int8_chunk(slab, 0, 0) + place);
     }
     slabs.rotate(buffer_of(stage), slab % kStageSlabs,
-                 [&](int i, const float (&values)[16]) { codes[i] = slabs.to_codes(values); });
+                 [&](int i, const float(&values)[16]) { codes[i] = slabs.to_codes(values); });
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       if (o % 2 == 0 && o >= octets) break;  // An expert's last group is often mostly empty.

@@ -30,8 +30,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def experts_model(tmp_path_factory):
-    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    return tiny_models.write_qwen(tmp_path_factory.mktemp("experts"), experts=4, **layers)
+    depth = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    return tiny_models.write_qwen(tmp_path_factory.mktemp("experts"), experts=4, **depth)
 
 
 def last_rows(model, lengths, **settings):
@@ -113,8 +113,8 @@ def test_a_hybrid_with_experts_reads_a_prompt_in_eight_bits(experts_model, setup
 @pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
 def test_norms_and_swiglu_round_for_their_products(tmp_path, monkeypatch, precision):
     """Only the mixer's results need a pass of their own, and SwiGLU's after int8's own kernel."""
-    layers = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
-    model = tiny_models.write_qwen(tmp_path, linear_num_value_heads=2, **layers)
+    depth = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
+    model = tiny_models.write_qwen(tmp_path, linear_num_value_heads=2, **depth)
     if not products_work(precision, GPU):
         pytest.skip(f"this GPU has no {precision} products")
     widths, round_tokens = [], kernels().round_tokens

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from capyflash.doctor.kernels import experts, rounding
+from capyflash.doctor.kernels import experts, factors, rounding
 from capyflash.doctor.kernels.deviation import failures
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
 from capyflash.formats.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
@@ -52,6 +52,11 @@ def test_a_weight_may_mix_formats(interleaved):
 def test_int8_products(monkeypatch, shape, wide):
     monkeypatch.setattr("capyflash.ops.int8._takes_wide_tiles", lambda *_: wide)
     assert not failures(rounding.int8_prefill(*shape))
+
+
+@pytest.mark.parametrize("compare", [factors.in_attention])
+def test_readers_apply_factors(compare):
+    assert not failures(compare())
 
 
 def test_int8_sums_do_not_depend_on_the_other_tokens():

@@ -12,6 +12,7 @@ from capyflash.doctor.kernels import (
     attention,
     delta_net,
     experts,
+    factors,
     linear,
     mtp_rows,
     norm,
@@ -63,6 +64,7 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "NVFP4 operands": {
         str(shape): partial(rounding.nvfp4_operands, *shape) for shape in _FP4_SHAPES
     },
+    "NVFP4 factors": {"attention": factors.in_attention},
     "NVFP4 prefill": {str(shape): partial(rounding.nvfp4_prefill, *shape) for shape in _FP4_SHAPES},
     "int8 payload": {str(width): partial(rounding.payloads, width) for width in (208, 5120)},
     "MTP's rows": {str(width): partial(mtp_rows.moves, width) for width in (208, 5120)},
