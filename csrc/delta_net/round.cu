@@ -35,7 +35,6 @@ struct Column {
   Record record;
   float4 query[kQuads], value[kQuads];  // The output replaces the value.
   uint4 z[kHeadLanes];
-  float beta, key_dot_query, padding[2];
 };
 
 struct Shared {
@@ -43,8 +42,8 @@ struct Shared {
   float gain[kDeltaDim];
   uint4 past[kTaps - 1][3][kHeadLanes];  // The inputs before the pass's first column.
   float2 gate_sums[kMostTokens][kWarps];
+  float2 gates[kMostTokens];  // decay and beta
   u32 skipped[kMostTokens];
-  float decay_rate, dt_bias;
 };
 
 struct Round {
@@ -99,14 +98,20 @@ class StateTile {
     }
   }
 
-  // S k and S q, at value `4 * value_quad + key_lane % 4`.
-  __device__ float2 read(const float4* key, const float4* query) const {
-    float sums[8] = {};
+  // S k and S q, at value `4 * value_quad + key_lane % 4`, and then k q.
+  __device__ float3 read(const float4* key, const float4* query) const {
+    const auto add_product = [](float& sum, float4 a, float4 b) {
+      sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
+    };
+    float sums[8] = {}, overlap = 0;
 #pragma unroll
-    for (int i = 0; i < 32; ++i) {
-      const float4 s = s_[i % 4][i / 8], x = (i & 4 ? query : key)[i / 8 * 8 + key_lane];
-      sums[i % 8] = fmaf(s.w, x.w, fmaf(s.z, x.z, fmaf(s.y, x.y, fmaf(s.x, x.x, sums[i % 8]))));
+    for (int i = 0; i < 4; ++i) {
+      const float4 k = key[8 * i + key_lane], q = query[8 * i + key_lane];
+#pragma unroll
+      for (int n = 0; n < 8; ++n) add_product(sums[n], s_[n % 4][i], n < 4 ? k : q);
+      add_product(overlap, k, q);
     }
+    overlap = lane_sum(overlap, 8);
     // Each step halves the sums that a lane holds, until lane i has all of sum i.
 #pragma unroll
     for (int step = 4; step; step /= 2) {
@@ -118,7 +123,7 @@ class StateTile {
       }
     }
     const float other = __shfl_xor_sync(kAllLanes, sums[0], 4);
-    return key_lane & 4 ? float2{other, sums[0]} : float2{sums[0], other};
+    return key_lane & 4 ? float3{other, sums[0], overlap} : float3{sums[0], other, overlap};
   }
 
  private:
@@ -248,7 +253,6 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   const u32 own_skipped = has_tree ? op.skipped[blockIdx.y][threadIdx.x] : 0;
   sum_gates(op, span.count, head, shared);
   if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
-  if (threadIdx.x == 0) shared.decay_rate = decay_rate, shared.dt_bias = dt_bias;
   await_word_copies();
   if (tap < kTaps - 1) {
     shared.past[tap][kind][lane] = past_input;
@@ -258,6 +262,12 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 
   StateTile<kHalf> state;
   state.load(matrix);
+  __syncthreads();
+  if (threadIdx.x < span.count) {
+    float2 sums = {};
+    for (const float2 part : shared.gate_sums[threadIdx.x]) sums.x += part.x, sums.y += part.y;
+    shared.gates[threadIdx.x] = {__expf(log_decay(sums.x, decay_rate, dt_bias)), sigmoid(sums.y)};
+  }
   for (int first = 0; first < span.commit; first += op.pass_columns) {
     const int count = min(op.pass_columns, span.commit - first);
     copy_each(
@@ -286,23 +296,13 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
       for (int i = 0; i < 3; ++i) columns[team].record.inputs[i][lane] = inputs[i];
     }
     __syncthreads();
+    if (int(threadIdx.x) < count) columns[threadIdx.x].record.update.decay = shared.gates[first + threadIdx.x].x;
 
 #pragma unroll 1
     for (int job = team; job < 3 * count; job += kTeams) {
       Column& own = columns[job / 3];
       float4* vector = job % 3 == 0 ? own.query : job % 3 == 1 ? own.record.update.key : own.value;
       convolve(shared, columns, first, first + job / 3, job % 3, lane).store(&vector[2 * lane].x);
-    }
-    __syncthreads();
-    if (team < count) {
-      Column& own = columns[team];
-      const Eight key = Eight::load(&own.record.update.key[2 * lane].x);
-      const float product = key.dot(Eight::load(&own.query[2 * lane].x));
-      own.key_dot_query = lane_sum(product, kHeadLanes, half_warp_mask());
-      float2 sums = {};
-      for (const float2 part : shared.gate_sums[first + team]) sums.x += part.x, sums.y += part.y;
-      own.record.update.decay = __expf(log_decay(sums.x, shared.decay_rate, shared.dt_bias));
-      own.beta = sigmoid(sums.y);
     }
     __syncthreads();
 
@@ -317,12 +317,13 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
       }
       Column& own = columns[column - first];
       Update& update = own.record.update;
-      const float2 known = state.read(update.key, own.query);
+      const auto [decay, beta] = shared.gates[column];
+      const float3 known = state.read(update.key, own.query);
       if (state.key_lane < 4) {
         float& value = (&own.value[state.value_quad].x)[state.key_lane];
-        const float delta = own.beta * fmaf(-update.decay, known.x, value);
+        const float delta = beta * fmaf(-decay, known.x, value);
         (&update.delta[state.value_quad].x)[state.key_lane] = delta;
-        value = fmaf(delta, own.key_dot_query, __fmul_rn(update.decay, known.y));
+        value = fmaf(delta, known.z, __fmul_rn(decay, known.y));
       }
       __syncwarp();
       const int next = column + 1;

@@ -22,23 +22,37 @@ struct Ranking {
   }
 };
 
-// Writes the block's `count` largest, one after another. `count` is small: 1 if greedy, often 20.
-__device__ __forceinline__ void write_best(Candidate (&own)[kPerThread], int count,
+// Writes the block's `count` largest, best first. `count` is small: 1 if greedy, often 20.
+//
+// Each warp vouches for its share of that many, which gives a floor that few others pass. Those
+// are then ranked by counting. Logits that are nearly sorted let many pass, and only take longer.
+__device__ __forceinline__ void write_best(const Candidate (&own)[kPerThread], int count,
                                            Candidate* out) {
   constexpr int kWarps = kThreads / 32;
-  __shared__ Candidate bests[2][kWarps];
-  Candidate best = kNoCandidate, taken = INT64_MAX;
-  for (int n = 0; n < count; ++n) {
-    if (n == 0 || best == taken) {
-      best = kNoCandidate;
+  __shared__ Candidate floors[kWarps], passed[kSliceLogits];
+  __shared__ int passed_count;
+  Candidate best = kNoCandidate, floor;
 #pragma unroll
-      for (const Candidate c : own) best = c < taken && c > best ? c : best;
-    }
-    const Candidate of_warp = warp_best(best);
-    if (threadIdx.x % 32 == 0) bests[n % 2][threadIdx.x / 32] = of_warp;
-    __syncthreads();
-    taken = warp_best(bests[n % 2][threadIdx.x % kWarps]);
-    if (threadIdx.x == 0) out[n] = taken;
+  for (const Candidate c : own) best = max(best, c);
+  for (int n = 0; n < count; n += kWarps) {
+    floor = warp_best(best);
+    if (best == floor) best = kNoCandidate;
+  }
+  if (threadIdx.x % 32 == 0) floors[threadIdx.x / 32] = floor;
+  if (threadIdx.x == 0) passed_count = 0;
+  __syncthreads();
+#pragma unroll
+  for (const Candidate other : floors) floor = min(floor, other);
+#pragma unroll
+  for (const Candidate c : own) {
+    if (c >= floor && c != kNoCandidate) passed[atomicAdd(&passed_count, 1)] = c;
+  }
+  __syncthreads();
+  if (threadIdx.x >= passed_count && threadIdx.x < count) out[threadIdx.x] = kNoCandidate;
+  for (int i = threadIdx.x; i < passed_count; i += kThreads) {
+    int rank = 0;
+    for (int j = 0; j < passed_count && rank < count; ++j) rank += passed[j] > passed[i];
+    if (rank < count) out[rank] = passed[i];
   }
 }
 
@@ -127,10 +141,10 @@ __global__ void __launch_bounds__(kThreads)
   Candidate own[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
-    const int entry = i * kThreads + threadIdx.x, slice = entry / kCandidates;
-    own[i] = slice < slice_count && entry % kCandidates < count
-                 ? op.slices[row * slice_count * kCandidates + entry]
-                 : kNoCandidate;
+    // The slices' best entries go to different threads, or few threads would hold all the winners.
+    const int entry = i * kThreads + threadIdx.x % 32 * (kThreads / 32) + threadIdx.x / 32;
+    const int slice = entry % slice_count, place = entry / slice_count;
+    own[i] = place < count ? op.slices[(row * slice_count + slice) * kCandidates + place] : kNoCandidate;
   }
   out += row * kCandidates;
   if (threadIdx.x >= count && threadIdx.x < kCandidates) out[threadIdx.x] = kNoCandidate;

@@ -9,7 +9,8 @@ import pytest
 
 from capyflash.device.devices import Device
 from capyflash.errors import EngineError
-from capyflash.model import dflash, experts, heads
+from capyflash.executor import sampler
+from capyflash.model import dflash, experts, mtp
 from capyflash.ranks import peer
 from tests import tiny_models
 from tests.capy_tiny import drafted_cases, text_cases
@@ -38,14 +39,14 @@ def call_after(prepare, target, *args):
 
 def spoil_choices(admitted):
     """All that a rank works out for itself comes out otherwise, as it might on another card."""
-    pick, select, scores = heads.pick, dflash.select_drafts, experts.linear_logits
+    pick, select, scores = sampler.pick, dflash.Selector, experts.linear_logits
 
     def other_pick(candidates, draws, out):
         pick(candidates, draws, out)
         out.add_(1)
 
-    heads.pick = other_pick
-    dflash.select_drafts = lambda candidates, hidden, *rest: select(candidates, -9 * hidden, *rest)
+    sampler.pick = mtp.pick = other_pick
+    dflash.Selector = lambda hidden, *codebooks: select(-9 * hidden, *codebooks)
     experts.linear_logits = lambda x, router: -scores(x, router)
     if admitted:
         setattr(Device, "arithmetic", property(lambda _: "other", lambda *_: None))  # noqa: B010
@@ -68,7 +69,11 @@ def test_a_rank_that_would_choose_otherwise_follows_rank_zero(
 
     case = text_cases()["repeat_noise"]
     with start(
-        capy_tiny / "model", spec="dflash2", drafter=str(capy_tiny / "dflash2"), **setup
+        capy_tiny / "model",
+        spec="dflash2",
+        draft_tree=9,
+        drafter=str(capy_tiny / "dflash2"),
+        **setup,
     ) as core:
         reply = generate(core, case["prompt_ids"], len(case["greedy_ids"]))
     assert reply.tokens == case["greedy_ids"] and reply.outcome.accepted
@@ -82,8 +87,7 @@ def test_a_disagreement_is_an_error_and_not_text(tmp_path, in_rank_one, setup):
     with pytest.raises(EngineError, match="chose different tokens"), start(model, **setup) as core:
         reply = submit(core, [1, 2, 3], 8)
         reply.wait()
-    # A GPU notices in its warm-up. The first token comes from the prefill, and is rank 0's alone.
-    assert reply is None or len(reply.tokens) == 1
+    assert reply is None or not reply.tokens  # A GPU notices in its warm-up.
 
 
 def load_other_build(path):
