@@ -12,8 +12,8 @@ LONG_MATCH = 12
 _LONGEST_MATCH = 32
 _MOST_MATCHES, _MOST_SOURCES = 256, 12
 # Matches of at least each of these lengths, and the chance that one goes on, before any evidence.
-_LENGTHS = (2, 3, 4, 6, 8, LONG_MATCH, 20)
-_PRIORS = (0.3, 0.45, 0.55, 0.7, 0.8, 0.88, 0.95)
+_LENGTHS = (1, 2, 3, 4, 6, 8, LONG_MATCH, 20)
+_PRIORS = (0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.88, 0.95)
 _PRIOR_TRIALS, _MEMORY = 6.0, 0.98
 _CLASS_OF = [bisect_right(_LENGTHS, length) - 1 for length in range(2 * _LONGEST_MATCH + 64)]
 
@@ -46,7 +46,12 @@ class Ngrams:
         text[self._known : len(tokens)] = tokens[self._known :]
         self._known = count = len(tokens)
         lasts = np.flatnonzero(text[: count - 1] == tokens[-1]) + _LONGEST_MATCH
-        lasts = lasts[self._array[lasts - 1] == self._array[_LONGEST_MATCH + count - 2]]
+        # Matches of one token serve only where there are few longer ones.
+        pairs = lasts[self._array[lasts - 1] == self._array[_LONGEST_MATCH + count - 2]]
+        if len(pairs) >= _MOST_SOURCES:
+            lasts = pairs
+        elif len(lasts) > _MOST_MATCHES:
+            lasts = np.union1d(pairs, lasts[-_MOST_SOURCES:])
         self.matches = []
         if len(lasts := lasts[-_MOST_MATCHES:]):
             back = np.arange(_LONGEST_MATCH)

@@ -208,7 +208,7 @@ def test_ngrams_prefer_long_matches_branch_at_others_and_continue_loops():
     assert ngrams.matches == [(4, 4), (2, 8)] and ngrams.run(3) == [5, 9, 3]
     tree = ngrams.tree(5, least_chance=0.02)
     assert (tree.tokens, tree.parents) == ([5, 9, 3, 4, 6], [0, 1, 2, 3, 0])
-    assert not searched([1, 2, 3, 9, 3]).matches
+    assert searched([1, 2, 3, 9, 3]).matches == [(1, 3)] and not searched([1, 2, 3]).matches
     assert searched([7, 8, 7, 8]).run(5) == [7, 8, 7, 8, 7]
 
 
