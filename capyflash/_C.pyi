@@ -232,6 +232,7 @@ def delta_prefill_bytes(rule: DeltaRule, blocks: int) -> int: ...
 def delta_prefill(
     x: Tensor,
     projected: Tensor,
+    factors: Factors | None,
     rule: DeltaRule,
     state: DeltaState,
     spans: Tensor,

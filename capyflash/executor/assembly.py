@@ -136,6 +136,7 @@ class Assembly:
         if precisions is None:
             precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
             precisions += [bank.lossy.name for bank in self.model.banks if bank.lossy]
+            precisions += ["attention" for layer in self.model.attentions if layer.eight_bits]
         rounding = (precisions, settings.tp_ar_payload)
         described = msgspec.json.encode((layout, formats, maths, rounding))
         return hashlib.sha256(described + self.loader.digest()).digest()

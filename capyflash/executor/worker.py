@@ -15,7 +15,11 @@ from capyflash.comm.probe import probe
 from capyflash.device.devices import Device
 from capyflash.errors import EngineError, SettingsError
 from capyflash.executor.assembly import Assembly
-from capyflash.executor.prefill_precision import precisions_without_int8, set_prefill_precision
+from capyflash.executor.prefill_precision import (
+    precisions_without_int8,
+    set_attention_precision,
+    set_prefill_precision,
+)
 from capyflash.executor.runner import Runner
 from capyflash.executor.transports import mailbox_transports
 from capyflash.runtime import messages as m
@@ -110,6 +114,7 @@ class Worker:
         self.assembly.loader.load(self.progress)
         model, asked = self.assembly.model, self._settings.prefill_precision
         set_prefill_precision(model.expandable, asked, self.device, model.banks)
+        set_attention_precision(model, asked, self.device)
         self.device.trim()
         self.assembly.allocate(plan.pages, plan.max_context, plan.device_states)
         self.group.mixed = plan.mixed

@@ -244,7 +244,8 @@ class DeltaNet(Sublayer):
         commit_state(self.rule, batch, self.state)
 
     def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
-        return delta_net(unrounded(x), linear(x, input), self.rule, batch, self.state)
+        projected, factors = linear_before_factors(x, input)
+        return delta_net(unrounded(x), projected, self.rule, batch, self.state, factors)
 
 
 class ColumnProjection:

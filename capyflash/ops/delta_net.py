@@ -13,6 +13,7 @@ from torch import Tensor
 from capyflash.device.extension import activation_dtype, native, stream
 from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import Factors, handle_of
 
 HEAD_DIM = 128
 TAPS = 4
@@ -116,9 +117,15 @@ class DeltaState:
 
 
 def delta_net(
-    x: Tensor, projected: Tensor, rule: DeltaRule, batch: Batch, state: DeltaState
+    x: Tensor,
+    projected: Tensor,
+    rule: DeltaRule,
+    batch: Batch,
+    state: DeltaState,
+    factors: Factors | None = None,
 ) -> Tensor:
-    """The input of the output projection. `projected` is `x` as all q, all k, all v, all z.
+    """The input of the output projection. `projected` is `x` as all q, all k, all v, all z; in a
+    prefill on the GPU it may still lack `factors`.
 
         q, k, v = silu(convolution);  q, k /= sqrt(Σ x² + 1e-6)
         S *= exp(decay_rate * softplus(a + dt_bias));  S += sigmoid(b) (v - S k) kᵀ
@@ -149,6 +156,7 @@ def delta_net(
             native.delta_prefill(
                 x=x,
                 projected=projected,
+                factors=handle_of(factors),
                 rule=rule.handle,
                 state=state.handle,
                 spans=batch.spans,

@@ -1,6 +1,7 @@
 // Gated DeltaNet.
 #pragma once
 
+#include "binding/factors.h"
 #include "binding/tensor.h"
 #include "delta_net/delta_net.h"
 
@@ -55,17 +56,19 @@ inline void bind_delta_net(py::module_& m) {
 
   bind(
       m, "delta_prefill",
-      [](Tensor x, Tensor projected, const DeltaRule& rule, const DeltaState& state, Tensor spans,
-         Tensor blocks, Tensor scratch, Tensor out, Stream stream) {
+      [](Tensor x, Tensor projected, const Factors* factors, const DeltaRule& rule,
+         const DeltaState& state, Tensor spans, Tensor blocks, Tensor scratch, Tensor out,
+         Stream stream) {
         const i64 tokens = x.size(0), values = rule.value_heads * kDeltaDim, count = blocks.size(0);
         delta_prefill(x.ptr<const bf16>({tokens, rule.hidden}),
-                      projected.rows<const bf16>({tokens, rule.channels() + values}), rule, state,
+                      projected.rows<const bf16>({tokens, rule.channels() + values}),
+                      factors_for(factors, tokens, rule.channels() + values), rule, state,
                       spans_of(spans), spans.size(0),
                       blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}), count,
                       tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
                       out.ptr<bf16>({tokens, values}), stream);
       },
-      "x", "projected", "rule", "state", "spans", "blocks", "scratch", "out", "stream");
+      "x", "projected", "factors", "rule", "state", "spans", "blocks", "scratch", "out", "stream");
 }
 
 }  // namespace capy::binding

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/views.h"
+#include "rounding/factors.h"
 
 namespace capy {
 
@@ -39,9 +40,9 @@ struct DeltaBlock {
 
 size_t delta_prefill_bytes(const DeltaRule& rule, int blocks);
 
-void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
-                   const DeltaState& state, Ptr<const Span> spans, int sequences,
-                   Ptr<const DeltaBlock> blocks, int chunks, int tokens, Ptr<u8> scratch,
-                   Ptr<bf16> out, Stream stream);
+void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factors,
+                   const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans,
+                   int sequences, Ptr<const DeltaBlock> blocks, int chunks, int tokens,
+                   Ptr<u8> scratch, Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

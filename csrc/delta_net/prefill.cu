@@ -9,6 +9,7 @@
 #include "common/copy.cuh"
 #include "common/launch.cuh"
 #include "delta_net/rule.cuh"
+#include "rounding/factors.cuh"
 
 namespace capy {
 namespace {
@@ -30,6 +31,7 @@ struct Solved {
 struct Prefill {
   const bf16* x;
   Rows<const bf16> projected;
+  Factors factors;
   DeltaRule rule;
   DeltaState state;
   const Span* spans;
@@ -52,12 +54,20 @@ struct Prefill {
     return *reinterpret_cast<const uint4*>(row + channel);
   }
 
+  // That input with its factors. The history has them already.
+  __device__ uint4 completed(uint4 input, const DeltaBlock& block, int t, int channel) const {
+    if (!factors.of_tokens || block.offset + t < 0) return input;
+    const int row = block.row + min(t, block.count - 1);
+    return with_factors(Eight::unpack(input), factors, row, channel).pack();
+  }
+
   // Writes the input `back` tokens before a block's end to the history in a row of the states.
   __device__ void save_input(const DeltaBlock& block, const Span& span, int back, int channel,
                              int state_row) const {
     const int t = block.count - back;
     bf16* row = history_row(rule, state, state_row, span.start + block.offset + t);
-    *reinterpret_cast<uint4*>(row + channel) = input(block, span, t, channel);
+    *reinterpret_cast<uint4*>(row + channel) =
+        completed(input(block, span, t, channel), block, t, channel);
   }
 };
 
@@ -117,6 +127,11 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
 #pragma unroll
   for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i)
     inputs[i] = op.input(block, span, first + i - (kTaps - 1), channel);
+  if (op.factors.of_tokens) {
+#pragma unroll
+    for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i)
+      inputs[i] = op.completed(inputs[i], block, first + i - (kTaps - 1), channel);
+  }
   Eight taps[kTaps];
 #pragma unroll
   for (int j = 0; j < kTaps; ++j)
@@ -380,7 +395,9 @@ __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
   int tokens = 0;
   for (int i = 0; i < op.sequences; ++i) tokens += op.spans[i].count;
   if (blockIdx.x >= tokens) return Eight{}.store(x);
-  const Eight z = Eight::load(op.projected[blockIdx.x] + op.rule.channels() + column);
+  const int z_column = op.rule.channels() + column;
+  const Eight z = with_factors(Eight::load(op.projected[blockIdx.x] + z_column), op.factors,
+                               blockIdx.x, z_column);
   gated_norm(Eight::load(x), Eight::load(op.rule.gain + column % kDeltaDim), z, op.rule.eps)
       .store(x);
 }
@@ -392,14 +409,15 @@ size_t delta_prefill_bytes(const DeltaRule& rule, int blocks) {
                    rule.value_heads * (sizeof(Solved) + 2 * kChunk * sizeof(float)));
 }
 
-void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
-                   const DeltaState& state, Ptr<const Span> spans, int sequences,
-                   Ptr<const DeltaBlock> blocks, int chunks, int tokens, Ptr<u8> scratch,
-                   Ptr<bf16> out, Stream stream) {
+void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factors,
+                   const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans,
+                   int sequences, Ptr<const DeltaBlock> blocks, int chunks, int tokens,
+                   Ptr<u8> scratch, Ptr<bf16> out, Stream stream) {
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
   float* gates = reinterpret_cast<float*>(solved + rule.value_heads * chunks);
-  const Prefill op{x, projected, rule, state, spans, blocks, sequences, chunks, vectors, solved, gates, out};
+  const Prefill op{x, projected, factors, rule, state, spans, blocks,
+                   sequences, chunks, vectors, solved, gates, out};
   launch(gates_kernel, dim3(ceil_div(2 * rule.value_heads, kGateRows), chunks), 32 * kGateWarps, 0,
          stream, op);
   launch(

@@ -12,6 +12,7 @@ from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
 from capyflash.executor.prefill_precision import products_work, set_prefill_precision
 from capyflash.formats.matrix import Format
+from capyflash.model import layers
 from capyflash.ops.int8 import rotate, round_to_int8
 from capyflash.ops.nvfp4 import round_to_nvfp4
 from capyflash.ops.payload import add_payloads, pack_payload
@@ -139,6 +140,22 @@ def test_int8_payloads_touch_long_prompts_only(model, setup):
     )
     assert torch.equal(rounded[0], exact[0])
     assert 0 < error(rounded[1], exact[1]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "asked", "expected"),
+    [
+        ("int8", "int8", True),
+        ("int8", "bf16", False),
+        ("int8", "auto", False),
+        ("bf16", "int8", False),
+    ],
+)
+def test_the_cpu_attends_in_eight_bits_when_told_to(model, monkeypatch, kv_dtype, asked, expected):
+    seen, attend = set(), layers.attend
+    monkeypatch.setattr(layers, "attend", lambda *args: seen.add(args[6]) or attend(*args))
+    last_rows(model, (260,), device="cpu", kv_dtype=kv_dtype, prefill_precision=asked)
+    assert seen == {expected}
 
 
 def break_products(monkeypatch, broken):

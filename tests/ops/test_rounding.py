@@ -54,7 +54,7 @@ def test_int8_products(monkeypatch, shape, wide):
     assert not failures(rounding.int8_prefill(*shape))
 
 
-@pytest.mark.parametrize("compare", [factors.in_attention])
+@pytest.mark.parametrize("compare", [factors.in_delta_net, factors.in_attention])
 def test_readers_apply_factors(compare):
     assert not failures(compare())
 

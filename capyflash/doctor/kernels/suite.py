@@ -64,7 +64,7 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "NVFP4 operands": {
         str(shape): partial(rounding.nvfp4_operands, *shape) for shape in _FP4_SHAPES
     },
-    "NVFP4 factors": {"attention": factors.in_attention},
+    "NVFP4 factors": {"Gated DeltaNet": factors.in_delta_net, "attention": factors.in_attention},
     "NVFP4 prefill": {str(shape): partial(rounding.nvfp4_prefill, *shape) for shape in _FP4_SHAPES},
     "int8 payload": {str(width): partial(rounding.payloads, width) for width in (208, 5120)},
     "MTP's rows": {str(width): partial(mtp_rows.moves, width) for width in (208, 5120)},
@@ -77,6 +77,12 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
         f"{format}, heads of {shape[2]}": partial(attention.prefill_then_rounds, shape, format)
         for shape in ((2, 1, 64), (4, 1, 128), (6, 1, 256))
         for format in KV_FORMATS
+    },
+    "8-bit attention": {
+        f"{format}, heads of {shape[2]}": partial(attention.prefill_in_bytes, shape, format)
+        for shape in ((2, 1, 64), (4, 1, 128), (6, 1, 256))
+        for format in KV_FORMATS
+        if format != "bf16"
     },
     "windowed attention": {
         "causal": partial(attention.window_in_a_ring, True),
