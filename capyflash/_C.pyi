@@ -350,7 +350,6 @@ class Mailbox:
         uses: Tensor,
         rank: int,
         width: int,
-        blocks: int,
         patience_ns: int,
     ) -> None: ...
 

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from capyflash.comm.routes import Route
 from capyflash.device.extension import native, stream
-from capyflash.sizes import round_up
+from capyflash.sizes import ceil_div, round_up
 
 _SLOTS = 2
 _ALIGNMENT = 256
 _SIGNAL_BYTES = 8
-_PIECE_BYTES = 2 << 20
+# Smaller pieces cost the host more than they save of the link's time.
+_PIECE_BYTES = 4 << 20
 _EXCHANGES_A_MARK = 8
 
 
@@ -53,7 +54,7 @@ class BulkChannel:
         offset = slot * (self._capacity - size)
         if self._inbox_on_card is None:
             other = copy = torch.empty_like(x)
-            pieces = min(max(size // _PIECE_BYTES, 1), native.BULK_SIGNALS - 1)
+            pieces = min(ceil_div(size, _PIECE_BYTES), native.BULK_SIGNALS - 1)
         else:
             other = self._inbox_on_card[offset : offset + x.nbytes].view(x.dtype).view(x.shape)
             copy, pieces = None, 1

@@ -15,7 +15,7 @@ from capyflash.comm.bulk import BulkChannel
 from capyflash.comm.group import Group, Reduction
 from capyflash.comm.routes import HostMemory as HostMemory
 from capyflash.comm.routes import Route
-from capyflash.device.extension import native, sm_count, stream
+from capyflash.device.extension import native, stream
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.norm import Norm, add_norm, norm_outputs
@@ -49,7 +49,6 @@ class MailboxGroup(Group):
             uses=self._uses,
             rank=self._rank,
             width=self._route.width,
-            blocks=min(self._route.most_blocks, sm_count(self._uses.device)),
             patience_ns=int(seconds * 1e9),
         )
 

@@ -27,8 +27,6 @@ class Route:
     """
 
     transport: str
-    most_blocks: int
-    """More of a kernel's blocks than this would only crowd the link."""
     inbox: Tensor | None = None
     """The bulk part of this rank's inbox, if it is on the card."""
 
@@ -63,7 +61,6 @@ class HostMemory(Route):
     """It needs no peer access, and every byte crosses PCIe twice."""
 
     transport = "mailbox"
-    most_blocks = 32
 
     def __init__(self, path: str, width: int, bulk_bytes: int):
         super().__init__(path, width, bulk_bytes, boxes_on_host=True)
@@ -79,7 +76,6 @@ class PeerMemory(Route):
     """
 
     transport = "peer-access"
-    most_blocks = 64
 
     def __init__(self, path: str, width: int, bulk_bytes: int, rank: int, folder: Path):
         super().__init__(path, width, bulk_bytes, boxes_on_host=False)

@@ -16,11 +16,11 @@ inline void bind_mailbox(py::module_& m) {
   bind_class(
       m, "Mailbox",
       [](uintptr_t outbox, uintptr_t inbox, uintptr_t gave_up, Tensor uses, int rank, int width,
-         int blocks, u64 patience_ns) {
+         u64 patience_ns) {
         const Ptr<u32> counters = uses.ptr<u32>({kMailboxCounters});
-        return Mailbox{outbox, inbox, gave_up, counters, rank, width, blocks, patience_ns};
+        return Mailbox{outbox, inbox, gave_up, counters, rank, width, patience_ns};
       },
-      "outbox", "inbox", "gave_up", "uses", "rank", "width", "blocks", "patience_ns");
+      "outbox", "inbox", "gave_up", "uses", "rank", "width", "patience_ns");
 
   bind(
       m, "exchange_add_norm",

@@ -12,6 +12,8 @@
 namespace capy {
 namespace {
 
+// Spinning blocks must all be resident at once, on a card with as few as 36 SMs.
+constexpr int kMostBlocks = 32;
 constexpr int kPollsPerClockRead = 256;
 
 using Words = ulonglong2;
@@ -50,19 +52,15 @@ struct Channel {
     store_system(cell, {words.x & ~kFlag | flag(use), words.y & ~kFlag | flag(use)});
   }
 
-  // `words` is what the cell held when it was last read. A rank that gives up gets its `own` words,
-  // since later kernels may use them as indices before the host learns of the failure.
-  __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use, Words words,
-                                  Words own) {
-    const auto arrived = [&] {
-      return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
-    };
-    const auto poll = [&] {
+  // A rank that gives up gets its `own` words, since later kernels may use them as indices before
+  // the host learns of the failure.
+  __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use, Words own) {
+    Words words;
+    const bool arrived = wait_until(mailbox, [&] {
       words = load_system(cell);
-      return arrived();
-    };
-    if (!arrived() && !wait_until(mailbox, poll)) return own;
-    return {words.x & ~kFlag, words.y & ~kFlag};
+      return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
+    });
+    return arrived ? Words{words.x & ~kFlag, words.y & ~kFlag} : own;
   }
 };
 
@@ -83,32 +81,34 @@ struct Sums : Channel<14> {
   }
 };
 
-// A block asks for one row and sends the next before it waits, so both directions of a link work.
+// A block sends its next row before it waits for this one, so both directions of a link are busy.
 __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox, AddNorm op) {
+  struct Sent {
+    Words own;
+    u32 use;
+  };
   const Eight gains = op.load_gain();
   await_previous_kernel();
   release_next_kernel();
   const int width = mailbox.width, tokens = op.parts.tokens;
   u32* uses = mailbox.uses;
-  const auto send = [&](int row) -> Words {
+  const auto send = [&](int row) -> Sent {
     if (row >= tokens) return {};
     const u32 use = uses[row];
     const Words own = Sums::encode(op.load_parts(row));
     if (op.active()) Sums::send(Sums::cell(mailbox.outbox, width, row, use), use, own);
-    return own;
+    return {own, use};
   };
-  Words own = send(blockIdx.x);
+  Sent next = send(blockIdx.x);
   for (int row = blockIdx.x; row < tokens; row += gridDim.x) {
     if (row != blockIdx.x) __syncthreads();
-    const u32 use = uses[row];
-    const Words* cell = Sums::cell(mailbox.inbox, width, row, use);
-    Words peer = op.active() ? load_system(cell) : own;
-    const Words next = send(row + gridDim.x);
+    const auto [own, use] = next;
+    next = send(row + gridDim.x);
     const Eight residual = op.load_residual(row);
-    if (op.active()) peer = Sums::receive(mailbox, cell, use, peer, own);
+    const Words* cell = Sums::cell(mailbox.inbox, width, row, use);
+    const Words peer = op.active() ? Sums::receive(mailbox, cell, use, own) : own;
     op.finish(row, residual + add_shares(Sums::decode(own), Sums::decode(peer)), gains);
     if (threadIdx.x == 0) uses[row] = use + 1;
-    own = next;
   }
 }
 
@@ -130,7 +130,7 @@ __global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidate
     const u32 use = uses[row];
     const int at = row * kCandidateWords + lane;
     const Words* cell = &box(mailbox.inbox)->candidates[use % 2][row][lane];
-    peer_out[at] = Channel<31>::receive(mailbox, cell, use, load_system(cell), own_out[at]);
+    peer_out[at] = Channel<31>::receive(mailbox, cell, use, own_out[at]);
     __syncwarp();
     if (lane == 0) uses[row] = use + 1;
   }
@@ -146,7 +146,7 @@ void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> res
   require(parts.width == mailbox.width && parts.tokens <= kMailboxRows,
           "the sum does not fit the mailbox");
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  launch(exchange_add_norm_kernel, std::min(parts.tokens, mailbox.blocks), op.threads(), 0, stream,
+  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream,
          mailbox, op);
 }
 
@@ -158,7 +158,7 @@ void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int ro
     const auto share = [&](int rank) {
       return reinterpret_cast<Words*>(out.data + (size_t(rank) * rows + first) * kCandidates);
     };
-    launch(gather_candidates_kernel, std::min(ceil_div(count, kWarps), mailbox.blocks),
+    launch(gather_candidates_kernel, std::min(ceil_div(count, kWarps), kMostBlocks),
            dim3(32, kWarps), 0, stream, mailbox,
            reinterpret_cast<const Words*>(candidates.data + size_t(first) * kCandidates), count,
            share(mailbox.rank), share(1 - mailbox.rank));

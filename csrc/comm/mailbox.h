@@ -16,7 +16,6 @@ struct Mailbox {
   uintptr_t gave_up;
   Ptr<u32> uses;  // These are in device memory, so that a graph's replays count on.
   int rank, width;
-  int blocks;  // They wait for the other rank's, so all must fit the card at once.
   u64 patience_ns;
 };
 
