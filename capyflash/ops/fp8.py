@@ -32,6 +32,7 @@ class Fp8Prefill:
             if segment.format is Format.FP8 and weight.dense is None:
                 rows = slice(segment.rows.start, segment.rows.stop)
                 self.scales[rows] = weight.factors[rows].clamp(min=LEAST_PEAK)
+        self._scales_as_row = self.scales[None]
 
     @staticmethod
     def takes(weight: Weight) -> bool:
@@ -41,27 +42,25 @@ class Fp8Prefill:
         if (dense := self._weight.dense) is not None:
             rounded = round_to_fp8(dense)
             return lambda x: vendor_gemm(round_to_fp8(x), rounded)
-        return Fp8Product(self.codes(), self.scales)
+        return Fp8Product(self.codes(), self._scales_as_row)
 
     def codes(self) -> Tensor:
         weight = self._weight
-        codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.uint8)
+        codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.float8_e4m3fn)
         native.expand_fp8(weight=weight.handle, scales=self.scales, out=codes, stream=stream())
-        return codes.view(torch.float8_e4m3fn)
+        return codes
 
 
 class Fp8Product(RoundedProduct):
     """The vendor's GEMM, which applies the scales itself."""
 
     def __init__(self, codes: Tensor, scales: Tensor):
-        self._codes, self._scales = codes.T, scales[None]
+        self._codes, self._scales = codes.T, scales
 
     def __call__(self, x: Activations) -> Tensor:
         tokens = round_tokens(x, "fp8")
-        codes, scales = tokens.codes.view(torch.float8_e4m3fn), tokens.factors[:, None]
-        return torch._scaled_mm(
-            codes, self._codes, scales, self._scales, out_dtype=torch.bfloat16, use_fast_accum=True
-        )
+        operands = (tokens.codes, self._codes, tokens.factors, self._scales)
+        return torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def round_to_fp8(x: Tensor) -> Tensor:

@@ -59,8 +59,10 @@ class Nvfp4Product(RoundedProduct):
         return self._multiply(tokens), Factors(tokens.factors, self._weight.factors)
 
     def _multiply(self, tokens: Rounded) -> Tensor:
-        (left, of_left), (right, of_right) = _operand(tokens), _operand(self._weight)
-        return torch._scaled_mm(left, right.T, of_left, of_right, out_dtype=torch.bfloat16)
+        weight = self._weight
+        assert tokens.group_scales is not None and weight.group_scales is not None
+        operands = (tokens.codes, weight.codes.T, tokens.group_scales, weight.group_scales)
+        return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
 
 
 def repack(weight: Weight) -> Rounded:
@@ -85,8 +87,3 @@ def apply_factors(product: Tensor, factors: Factors) -> Tensor:
     """Scales, in place, each row by its token's factor and each column by its weight row's."""
     native.apply_factors(product=product, factors=factors.handle, stream=stream())
     return product
-
-
-def _operand(rows: Rounded) -> tuple[Tensor, Tensor]:
-    assert rows.group_scales is not None
-    return rows.codes.view(torch.float4_e2m1fn_x2), rows.group_scales.view(torch.float8_e4m3fn)

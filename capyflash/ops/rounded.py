@@ -19,10 +19,13 @@ MAX_COLUMNS = 32768
 LEAST_PEAK = 2**-60
 """It stands in for the largest value of a row of zeros, so that no factor is zero."""
 _FP4_GROUP, _FP4_SCALE_ROWS = 16, 128
+_CODE_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "nvfp4": torch.float4_e2m1fn_x2}
 
 
 class Rounded:
-    """Room for `[rows, columns]` as codes, with a float32 factor for each row.
+    """Room for `[rows, columns]` as codes, and float32 `[rows, 1]` factors.
+
+    The tensors have the dtypes and shapes that the vendor's GEMM takes, since views take time.
 
     - `int8` codes are rotated, and lie as `Rounded::int8_chunk` says in `csrc/rounding/`.
     - `fp8` codes are E4M3, in plain rows.
@@ -37,15 +40,15 @@ class Rounded:
     def __init__(self, rounding: Rounding, rows: int, columns: int, beside: Tensor):
         """It is allocated on the device of `beside`."""
         self.rounding, self.rows, self.columns = rounding, rows, columns
-        row_bytes = columns
+        row_bytes, dtype = columns, _CODE_DTYPES[rounding]
         if rounding == "int8":
             row_bytes = round_up(columns, SLAB_COLUMNS)
         elif rounding == "nvfp4":
             row_bytes = columns // 2
             groups = round_up(rows, _FP4_SCALE_ROWS) * columns // _FP4_GROUP
-            self.group_scales = beside.new_empty(groups, dtype=torch.uint8)
-        self.codes = beside.new_empty((rows, row_bytes), dtype=torch.uint8)
-        self.factors = beside.new_empty(rows, dtype=torch.float32)
+            self.group_scales = beside.new_empty(groups, dtype=torch.float8_e4m3fn)
+        self.codes = beside.new_empty((rows, row_bytes), dtype=dtype)
+        self.factors = beside.new_empty((rows, 1), dtype=torch.float32)
         self.handle = native.Rounded(
             rounding=rounding,
             codes=self.codes,
@@ -66,6 +69,7 @@ class Factors:
     its column's. The GPU kernel that reads them does so on its way."""
 
     def __init__(self, of_tokens: Tensor, of_columns: Tensor):
+        """Both are float32 `[count, 1]`."""
         self.of_tokens, self.of_columns = of_tokens, of_columns
         self.handle = native.Factors(of_tokens=of_tokens, of_columns=of_columns)
 

@@ -8,10 +8,16 @@
 
 namespace capy::binding {
 
+// A tensor of any dtype that has one byte to an element.
+inline Ptr<u8> bytes_of(const Tensor& tensor, Shape shape) {
+  tensor.check(tensor.bytes() == tensor.elements(), "must have elements of one byte");
+  return {static_cast<u8*>(tensor.ptr<void>(shape).data)};
+}
+
 inline Rounded make_rounded(std::string name, Tensor codes, OptionalTensor group_scales,
                             Tensor factors, int columns) {
   const int rows = codes.size(0);
-  Rounded out{Rounding::kFp8, {}, {}, factors.ptr<float>({rows}), rows, columns};
+  Rounded out{Rounding::kFp8, {}, {}, factors.ptr<float>({rows, 1}), rows, columns};
   require(columns % 8 == 0, "Rounded: columns must be a multiple of 8");
   int row_bytes = columns;
   if (name == "int8") {
@@ -20,11 +26,11 @@ inline Rounded make_rounded(std::string name, Tensor codes, OptionalTensor group
     require(columns % kSlabColumns == 0 && group_scales,
             "Rounded: NVFP4 needs group_scales, and columns in multiples of 64");
     out.rounding = Rounding::kNvfp4, row_bytes = columns / 2;
-    out.group_scales = group_scales.ptr<u8>({i64(out.padded_rows()) * columns / 16});
+    out.group_scales = bytes_of(group_scales, {i64(out.padded_rows()) * columns / 16});
   } else {
     require(name == "fp8", "Rounded: rounding must be int8, fp8 or nvfp4");
   }
-  out.codes = codes.ptr<u8>({rows, row_bytes});
+  out.codes = bytes_of(codes, {rows, row_bytes});
   return out;
 }
 
@@ -38,8 +44,9 @@ inline void bind_rounding(py::module_& m) {
   bind_class(
       m, "Factors",
       [](Tensor of_tokens, Tensor of_columns) {
-        return Factors{of_tokens.ptr<const float>({kAny}), of_columns.ptr<const float>({kAny}),
-                       int(of_tokens.size(0)), int(of_columns.size(0))};
+        return Factors{of_tokens.ptr<const float>({kAny, 1}),
+                       of_columns.ptr<const float>({kAny, 1}), int(of_tokens.size(0)),
+                       int(of_columns.size(0))};
       },
       "of_tokens", "of_columns");
 
@@ -63,7 +70,7 @@ inline void bind_rounding(py::module_& m) {
       m, "expand_fp8",
       [](const AnyWeight& weight, Tensor scales, Tensor out, Stream stream) {
         const auto divisors = scales.ptr<const float>({weight.rows.outputs});
-        const auto codes = out.ptr<u8>({weight.rows.outputs, weight.rows.inputs});
+        const auto codes = bytes_of(out, {weight.rows.outputs, weight.rows.inputs});
         if (has_gguf(weight)) return gguf::expand_fp8(weight, divisors, codes, stream);
         expand_fp8(weight.rows, divisors, codes, stream);
       },

@@ -15,10 +15,13 @@ constexpr float kLeastPeak = 0x1p-60f;
 // nearest integer, and leaves that in the low bits.
 constexpr float kIntegerBias = 0x1.8p23f;
 
-// The low bytes of four numbers to which kIntegerBias was added.
-__device__ inline u32 low_bytes(float a, float b, float c, float d) {
-  return __byte_perm(__byte_perm(__float_as_uint(a), __float_as_uint(b), 0x40),
-                     __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x40), 0x5410);
+// Byte `kByte` of each of four numbers.
+template <int kByte>
+__device__ inline u32 bytes_of(const float* x) {
+  const auto pair = [&](int i) {
+    return __byte_perm(__float_as_uint(x[i]), __float_as_uint(x[i + 1]), 0x40 + 0x11 * kByte);
+  };
+  return __byte_perm(pair(0), pair(2), 0x5410);
 }
 
 __device__ inline uint2 to_e4m3(const Eight& x) {
@@ -112,8 +115,7 @@ __device__ __forceinline__ void round_token(Eight (&pieces)[kPieces], int token,
       if (column >= out.slabs() * kSlabColumns) continue;
       const Eight x = Eight::of([&](int j) { return fmaf(pieces[i][j], inverse, kIntegerBias); });
       u8* chunk = out.int8_chunk(column / kSlabColumns, token, lane / 2 % 4);
-      reinterpret_cast<uint2*>(chunk)[lane % 2] = {low_bytes(x[0], x[1], x[2], x[3]),
-                                                   low_bytes(x[4], x[5], x[6], x[7])};
+      reinterpret_cast<uint2*>(chunk)[lane % 2] = {bytes_of<0>(x.v), bytes_of<0>(x.v + 4)};
     } else if constexpr (kRounding == Rounding::kFp8) {
       if (column >= out.columns) continue;
       *reinterpret_cast<uint2*>(out.codes + index) = to_e4m3(pieces[i] * inverse);

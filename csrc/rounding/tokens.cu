@@ -6,11 +6,13 @@
 namespace capy {
 namespace {
 
-constexpr int kPieces = kMostRoundedColumns / (8 * 1024);
+// With these an SM holds two of the 27B's widest tokens, so that one loads while the other rounds.
+constexpr int kPieces = 5, kRegisters = 72;
+static_assert(32 * ceil_div(kMostRoundedColumns, 32 * 8 * kPieces) * kRegisters <= 1 << 16);
 
 // A block to each token. All of a thread's loads are in flight before it uses the first.
 template <Rounding kRounding, bool kSwiglu>
-__global__ void __launch_bounds__(1024)
+__global__ void __maxnreg__(kRegisters)
     round_kernel(Rows<const bf16> x, Factors factors, Rounded out) {
   await_previous_kernel();
   release_next_kernel();
@@ -27,17 +29,21 @@ __global__ void __launch_bounds__(1024)
     loaded[i][0] = source[0];
     if constexpr (kSwiglu) loaded[i][1] = source[2];
   }
+  const auto swiglu = [&](Factors factors) {
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      const int column = source_of(i);
+      const Eight gate = with_factors(Eight::unpack(loaded[i][0]), factors, token, column),
+                  up = with_factors(Eight::unpack(loaded[i][kSwiglu]), factors, token, column + 16);
+      loaded[i][0] = Eight::of([&](int j) { return silu(gate[j]) * up[j]; }).pack();
+    }
+  };
+  // One branch around all pieces takes fewer registers than one in each.
+  if constexpr (kSwiglu) factors.of_tokens ? swiglu(factors) : swiglu({});
   Eight pieces[kPieces];
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    pieces[i] = Eight::unpack(loaded[i][0]);
-    if constexpr (kSwiglu) {
-      const Eight gate = with_factors(pieces[i], factors, token, source_of(i)),
-                  up = with_factors(Eight::unpack(loaded[i][1]), factors, token, source_of(i) + 16);
-      pieces[i] = as_stored(Eight::of([&](int j) { return silu(gate[j]) * up[j]; }));
-    }
-    if (piece_column(i) >= out.columns) pieces[i] = {};
-  }
+  for (int i = 0; i < kPieces; ++i)
+    pieces[i] = Eight::unpack(piece_column(i) < out.columns ? loaded[i][0] : uint4{});
   round_token<kRounding>(pieces, token, out);
 }
 

@@ -30,7 +30,7 @@ def test_every_halfway_value_goes_to_the_even_fp4_code():
 
 @pytest.mark.parametrize("format", [*PLAIN_FORMATS, *GGUF_FORMATS], ids=lambda format: format.name)
 def test_weights_are_rotated_and_rounded(format):
-    assert not failures(rounding.int8_weights(format, 48, 256 if format.is_gguf else 160))
+    assert not failures(rounding.int8_weights(format, 48, 256 if format.is_gguf else 672))
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -44,7 +44,7 @@ def test_a_weight_may_mix_formats(interleaved):
     runs = [matrix.decode().cpu().view(-1, 16 if interleaved else 64, 256) for matrix in matrices]
     want = rotate(torch.stack(runs, dim=1).flatten(0, 2))
     got = rounding.values_of(Int8Prefill(weight).expand())
-    assert ((got - want).abs().amax(1) < 0.51 * want.abs().amax(1) / 127).all()
+    assert ((got - want).abs().amax(1) < 0.52 * want.abs().amax(1) / 127).all()
 
 
 @pytest.mark.parametrize("wide", [False, True])

@@ -45,6 +45,6 @@ def in_attention() -> Iterator[Deviation]:
 
 def _product(tokens: int, columns: int) -> tuple[Tensor, Factors, Tensor]:
     results = normal(tokens, columns).cuda()
-    factors = Factors(*((2.0 ** torch.randint(-2, 2, (n,))).cuda() for n in (tokens, columns)))
-    complete = results * factors.of_tokens[:, None] * factors.of_columns
+    factors = Factors(*((2.0 ** torch.randint(-2, 2, (n, 1))).cuda() for n in (tokens, columns)))
+    complete = results * factors.of_tokens * factors.of_columns.T
     return results.bfloat16(), factors, complete.bfloat16()

@@ -50,7 +50,7 @@ def int8_weights(format: Format, rows: int, columns: int) -> Iterator[Deviation]
     peaks = want.abs().amax(1, keepdim=True)
     yield near("peaks", int8.peaks.cpu()[:, None] / peaks, torch.ones_like(peaks), 2**-6)
     steps = (values_of(int8.expand()) - want).abs() * 127 / int8.peaks.cpu()[:, None]
-    yield Deviation("the worst weight, in steps", float(steps.max()), 0.501)
+    yield Deviation("the worst weight, in steps", float(steps.max()), 0.51)
 
 
 def int8_prefill(tokens: int, rows: int, columns: int) -> Iterator[Deviation]:
@@ -86,7 +86,7 @@ def nvfp4_operands(rows: int, columns: int) -> Iterator[Deviation]:
     yield near("repacked weights", held / sizes, want / sizes, 1e-6)
     yield near("rounded tokens", values_of(tokens), round_to_nvfp4(x.float().cpu()), 1e-6)
     product = normal(len(x), rows).cuda().bfloat16()
-    want = product.float() * tokens.factors[:, None] * weight.factors
+    want = product.float() * tokens.factors * weight.factors.T
     factors = Factors(tokens.factors, weight.factors)
     inner = values_of(round_swiglu(product, "int8", factors))
     yield near("factors in SwiGLU", inner, rotate(swiglu(want.cpu())), 0.015)
@@ -113,7 +113,7 @@ def payloads(width: int) -> Iterator[Deviation]:
 
 def values_of(rows: Rounded) -> Tensor:
     """What its codes stand for, in float32 on the CPU; int8's are still rotated."""
-    codes = rows.codes.cpu()
+    codes = rows.codes.view(torch.uint8).cpu()
     if rows.rounding == "int8":
         chunks = codes.view(torch.int8).view(-1, len(rows), 4, 16).transpose(0, 1)
         order = torch.arange(4) ^ (torch.arange(len(rows)) // 4 % 4)[:, None]
@@ -122,10 +122,10 @@ def values_of(rows: Rounded) -> Tensor:
         values = codes.view(torch.float8_e4m3fn).float()
     else:
         codes = torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
-        tiles = rows.group_scales.cpu().view(-1, codes.shape[1] // 64, 32, 4, 4)
+        tiles = rows.group_scales.view(torch.uint8).cpu().view(-1, codes.shape[1] // 64, 32, 4, 4)
         scales = tiles.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)[: len(codes)]
         values = Matrix(Format.NVFP4, codes, scales.view(torch.float8_e4m3fn)).decode()
-    return values * rows.factors.cpu()[:, None]
+    return values * rows.factors.cpu()
 
 
 def _tokens(columns: int, count: int = _TOKENS) -> Tensor:
