@@ -27,7 +27,8 @@ def model(capy_tiny):
 
 def flags_of(setup):
     spelled = {k: ",".join(map(str, v)) if k == "devices" else v for k, v in setup.items()}
-    return ["--vision", "--greedy", *(f"--{key}={value}" for key, value in spelled.items())]
+    flags = (f"--no-{k}" if v is False else f"--{k}={v}" for k, v in spelled.items())
+    return ["--vision", "--greedy", *(flag.replace("_", "-") for flag in flags)]
 
 
 def answer_of(case):

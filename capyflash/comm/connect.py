@@ -4,7 +4,7 @@ import threading
 from pathlib import Path
 from typing import Literal
 
-from capyflash.comm.mailbox import MailboxGroup
+from capyflash.comm.mailbox import PATIENCE_SECONDS, MailboxGroup
 from capyflash.comm.probe import probe
 from capyflash.comm.routes import HostMemory, PeerMemory
 from capyflash.errors import EngineError
@@ -18,7 +18,13 @@ _PADDING_BYTES = 512
 
 
 def open_mailbox(
-    transport: MailboxTransport, path: str, folder: Path, rank: int, width: int, chunk: int
+    transport: MailboxTransport,
+    path: str,
+    folder: Path,
+    rank: int,
+    width: int,
+    chunk: int,
+    patience: float = PATIENCE_SECONDS,
 ) -> MailboxGroup:
     """Both ranks call it. `chunk` is the most tokens whose sums will be under way at once.
 
@@ -35,11 +41,11 @@ def open_mailbox(
     try:
         probe(group, rank, width, (1, MAX_ROUND_TOKENS, MAX_ROUND_TOKENS + 1, chunk))
     except (EngineError, RuntimeError) as error:  # A driver may lack what the copy engines need.
-        group.abort()
         group.close()
         raise EngineError(str(error).partition(";")[0]) from error
     finally:
         deadline.cancel()
+    group.set_patience(patience)
     return group
 
 

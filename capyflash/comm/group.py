@@ -59,4 +59,4 @@ class Group:
         """Releases whatever waits for the other rank. Any thread may call it."""
 
     def close(self) -> None:
-        """Frees what the group holds."""
+        """Ends both ranks' waits, lets this rank's work run out, and frees what it holds."""

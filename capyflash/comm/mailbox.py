@@ -90,6 +90,7 @@ class MailboxGroup(Group):
         self._gave_up[:] = 1
 
     def close(self) -> None:
+        self.abort()
         torch.cuda.current_stream().synchronize()
         self._bulk.synchronize()
         self._route.close()

@@ -91,6 +91,7 @@ class NcclGroup(Group):
     def close(self) -> None:
         self.abort()
         self._aborter.join(_CLOSE_SECONDS)
+        torch.cuda.current_stream().synchronize()
 
     def _share_id(self, rank: int, rendezvous: Path) -> _UniqueId:
         if rank == 0:

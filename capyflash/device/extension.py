@@ -36,8 +36,8 @@ else:
 
 
 def stream() -> int:
-    # `torch.cuda.current_stream()` alone searches for the device, which takes as long as a launch.
-    return torch.cuda.current_stream(torch.cuda.current_device()).cuda_stream
+    # `torch.cuda.current_stream()` builds an object, which takes as long as a launch.
+    return torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
 
 
 @functools.cache

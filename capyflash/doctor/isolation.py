@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from capyflash.doctor.finding import Check, Finding
@@ -13,6 +14,7 @@ from capyflash.ranks.spawn import spawn
 
 DEADLINE_SECONDS = 180.0
 _EXIT_SECONDS = 10
+_LEAVING_SECONDS = 2
 
 
 def isolated(checks: Iterable[Check], deadline: float = DEADLINE_SECONDS) -> Iterator[Finding]:
@@ -37,20 +39,22 @@ def isolated(checks: Iterable[Check], deadline: float = DEADLINE_SECONDS) -> Ite
                     finding = check.failed(f"its process {_fate(child.exitcode)}")
                 yield finding
         finally:
-            child.kill()
-            child.join(_EXIT_SECONDS)  # one that is stuck in the driver cannot be killed
             ours.close()
+            child.end(min(deadline, _LEAVING_SECONDS))
+            child.join(_EXIT_SECONDS)  # One that is stuck in the driver cannot be killed.
 
 
 def _obey(parent: Connection) -> None:
-    os.dup2(2, 1)  # libraries print, and stdout is the report's
-    while True:
-        finding = parent.recv().run()
-        parent.send((finding, _cuda_is_usable()))
+    os.dup2(2, 1)  # Libraries print, and stdout is the report's.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            finding = parent.recv().run()
+            parent.send((finding, _cuda_is_usable()))
+    os._exit(0)  # The interpreter's teardown is slow.
 
 
 def _cuda_is_usable() -> bool:
-    """After a kernel's fault, every call in that process fails."""
+    """Waits for the card's work. After a kernel's fault, every call in that process fails."""
     torch = sys.modules.get("torch")
     try:
         if torch and torch.cuda.is_initialized():

@@ -5,6 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -30,7 +31,7 @@ _WIDTH = 5120
 _CHUNK_TOKENS = 512
 _EXCHANGES_A_STEP = 128
 _CHUNKS = 8
-_LEAVING_SECONDS = 2
+_LEAVING_SECONDS = 10
 
 Transport = Literal["peer-access", "mailbox", "nccl", "gloo"]
 
@@ -63,8 +64,8 @@ def transport(kind: Transport, devices: list[torch.device], peer_access: bool = 
         except (EOFError, ConnectionError):
             raise EngineError("rank 1 died") from None
         finally:
-            peer.join(_LEAVING_SECONDS)
-            peer.kill()
+            ours.close()  # Rank 1 may be waiting to meet this one.
+            peer.end(_LEAVING_SECONDS)
             peer.join()
     speed = _CHUNK_TOKENS * _WIDTH * activation_dtype(devices[0]).itemsize / chunk / 1e9
     detail = f"right sums; {step * 1e6:.1f} µs for one token, {speed:.3g} GB/s in bulk"
@@ -78,7 +79,8 @@ def _second_rank(first: Connection, meeting: _Meeting) -> None:
     try:
         _measure(1, first, meeting)
     except Exception as error:
-        first.send(f"rank 1: {error}")
+        with suppress(ConnectionError):  # Rank 0 has failed too.
+            first.send(f"rank 1: {error}")
     os._exit(0)  # The interpreter's teardown is slow.
 
 
@@ -93,19 +95,23 @@ def _measure(rank: int, other: Connection, meeting: _Meeting) -> tuple[float, fl
     device = Device(meeting.devices[rank], len(meeting.devices), "spin")
     with device.bound():
         meet()
-        group = meeting.join(rank)
-        meet()
-        sizes = (1, MAX_ROUND_TOKENS, _CHUNK_TOKENS)
-        probe(group, rank, _WIDTH, sizes, device.torch)
-        step = _exchanges(group, device, 1, _EXCHANGES_A_STEP)
-        replay = partial(device.replayer(graphs=True), "step", step)
-        seconds = (
-            _time(replay, device) / _EXCHANGES_A_STEP,
-            _time(_exchanges(group, device, _CHUNK_TOKENS, _CHUNKS), device) / _CHUNKS,
-        )
-        probe(group, rank, _WIDTH, sizes, device.torch)  # This also reports a wait that timed out.
-        meet()
+        with closing(meeting.join(rank)) as group:
+            meet()
+            sizes = (1, MAX_ROUND_TOKENS, _CHUNK_TOKENS)
+            probe(group, rank, _WIDTH, sizes, device.torch)
+            seconds = _seconds_an_exchange(group, device)
+            probe(group, rank, _WIDTH, sizes, device.torch)  # This reports a wait that timed out.
+            meet()
     return seconds
+
+
+def _seconds_an_exchange(group: Group, device: Device) -> tuple[float, float]:
+    step = _exchanges(group, device, 1, _EXCHANGES_A_STEP)
+    replay = partial(device.replayer(graphs=True), "step", step)
+    return (
+        _time(replay, device) / _EXCHANGES_A_STEP,
+        _time(_exchanges(group, device, _CHUNK_TOKENS, _CHUNKS), device) / _CHUNKS,
+    )
 
 
 def _exchanges(group: Group, device: Device, tokens: int, count: int) -> Callable[[], None]:

@@ -107,8 +107,8 @@ class Worker:
             probe(self.group, self._rank, hidden, (1, chunk))
         else:
             meeting = (query.address, Path(query.folder), self._rank)
-            self.group = mailbox = open_mailbox(query.transport, *meeting, hidden, chunk)
-            mailbox.set_patience(self._settings.stall_timeout_seconds)
+            patience = self._settings.stall_timeout_seconds
+            self.group = open_mailbox(query.transport, *meeting, hidden, chunk, patience)
 
     def _load(self, plan: m.Plan) -> m.Loaded:
         self.assembly.loader.load(self.progress)

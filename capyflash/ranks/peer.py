@@ -73,10 +73,7 @@ class Peer:
         self._process.kill()
 
     def end(self) -> None:
-        """Kills rank 1, unless it exits by itself in a moment. Any thread may call it.
-
-        Where processes share a card, killing one in a kernel can fault the others.
-        """
+        """Kills rank 1, unless it exits by itself in a moment. Any thread may call it."""
         self.dead.wait(self._leaving_seconds)
         self.kill()
 

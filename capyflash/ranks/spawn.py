@@ -6,6 +6,7 @@ fail once that directory has been deleted.
 
 import functools
 import io
+import multiprocessing.connection
 import os
 import pickle
 import signal
@@ -54,6 +55,14 @@ class Child:
 
     def kill(self) -> None:
         self._process.kill()
+
+    def end(self, seconds: float) -> None:
+        """Kills the process, unless it exits by itself in that time.
+
+        Where processes share a card, killing one in a kernel can fault the others.
+        """
+        multiprocessing.connection.wait([self.sentinel], seconds)
+        self.kill()
 
 
 def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child") -> Child:

@@ -14,6 +14,7 @@ from capyflash.doctor.finding import Check, Finding
 from capyflash.doctor.isolation import isolated
 from capyflash.doctor.products import judge_rates
 from capyflash.ranks.cards import find_cards
+from capyflash.ranks.spawn import Child
 from tests.cli import accidents, fake_gpus
 from tests.cli.fake_gpus import card
 
@@ -36,6 +37,13 @@ def test_a_check_that_raises_or_crashes_stops_no_other(capfd):
     assert crashed == Finding("a", "failed", "its process died of SIGKILL", "cure")
     assert first == second != third and third.status == "ok"
     assert not os.path.exists(f"/proc/{third.detail}") and not capfd.readouterr().out
+
+
+def test_a_checks_process_is_left_to_exit_by_itself(monkeypatch):
+    children = []
+    monkeypatch.setattr(Child, "kill", lambda child: children.append(child))
+    assert [f.status for f in isolated([Check("a", accidents.pid, "cure")])] == ["ok"]
+    assert [child.exitcode for child in children] == [0]
 
 
 def test_a_check_that_hangs_is_given_up():
@@ -146,6 +154,7 @@ def test_stray_contexts(monkeypatch, tmp_path, apps, status, detail):
 
 
 @pytest.mark.gpu
+@pytest.mark.kills_a_rank
 def test_the_whole_command_on_this_machines_cards(command):
     checks = command("doctor", "--json")["checks"]
     passed = {check["check"] for check in checks if check["status"] == "ok"}

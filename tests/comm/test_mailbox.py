@@ -28,13 +28,9 @@ CARDS = (0, 1 if torch.cuda.device_count() > 1 else 0)
 def rank_of_pair(rank, transport, path, folder):
     with (
         Device(torch.device("cuda", CARDS[rank]), 2, "auto").bound(),
-        closing(open_mailbox(transport, path, folder, rank, WIDTH, CHUNK)) as group,
+        closing(open_mailbox(transport, path, folder, rank, WIDTH, CHUNK, 60)) as group,
     ):
-        group.set_patience(60)
-        try:
-            yield group
-        finally:
-            group.abort()
+        yield group
 
 
 def second_rank(first, script, *meeting):

@@ -162,6 +162,9 @@ def emulated_gpu():
     }
     with (
         mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch.multiple(
+            torch._C, create=True, _cuda_getCurrentRawStream=lambda _: 0, _cuda_getDevice=lambda: 0
+        ),
         mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
