@@ -5,6 +5,7 @@
 #include "common/launch.cuh"
 #include "gguf/layouts.cuh"
 #include "linear/block.cuh"
+#include "linear/wide.h"
 
 namespace capy::gguf {
 namespace {
@@ -115,6 +116,10 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
   for_each_part(weight, [&](const Weight& part, int first_row, bool plain) {
     const Rows<void> columns{static_cast<u8*>(out.data) + first_row * bytes_a_row, out.stride};
     if (plain) return capy::gemm(part.rows, x, tokens, columns, epilogue, parts, sms, stream);
+    if (tokens > 16) {
+      return wide_gemm(part.rows, part.interleaved, x, tokens, columns, epilogue, parts, sms,
+                       stream);
+    }
     launch_gemm({part.rows, x, tokens, columns, epilogue}, part.interleaved ? 2 : 1, parts, stream);
   });
 }

@@ -1,6 +1,7 @@
 // The decode GEMM of the plain formats.
 #include "common/launch.cuh"
 #include "linear/block.cuh"
+#include "linear/wide.h"
 
 namespace capy {
 namespace {
@@ -47,6 +48,8 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
   const Gemm gemm{weight, x, tokens, out, epilogue};
   if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
   if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
+  if (suits_wide_gemm(weight, tokens))
+    return wide_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.
   if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sms) {
     return launch_gemm<1, 4, 1, 4>(gemm, parts, stream);
