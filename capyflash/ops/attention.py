@@ -11,7 +11,7 @@ from torch import Tensor
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
 from capyflash.formats.kv_cache import TILE_TOKENS, Codec, KvFormat, round_trip
 from capyflash.ops.attention_bytes import attend_in_bytes
-from capyflash.ops.batch import Batch, Kind, Span, kept_columns
+from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Factors, handle_of
 from capyflash.sizes import ceil_div
@@ -22,8 +22,11 @@ MAX_DECODE_SPLITS = 96
 
 _ROUND_BLOCKS_PER_SM = 3
 _ROUND_SCRATCH_BYTES = 16 << 10
+_WIDE_ROUND_ROWS, _WIDE_ROUND_BLOCKS_PER_SM, _WIDE_ROUND_SCRATCH_BYTES = 48, 2, 30 << 10
 _PREFILL_BLOCK_ROWS = 128
 _PREFILL_BLOCK_OVERHEAD_TILES = 6
+_TWO_WAVE_SPLITS = 5
+"""The most splits for which a span of a short prefill takes two waves of blocks."""
 SPLIT_PREFILL_TOKENS = 2048
 """A prefill's tokens times its splits stays under this, which bounds the partial results."""
 _PREFILL_RESULTS_PER_HEAD = 2 * SPLIT_PREFILL_TOKENS
@@ -209,7 +212,7 @@ def attend(
     tokens, heads, head_dim = queries.shape
     if queries.is_cuda:
         splits = _divide(batch, heads, cache, queries.device)
-        log_sums = queries.new_empty((splits.spans, splits.results), dtype=torch.float32)
+        results = splits.spans_at_once * splits.span_results + tokens * splits.row_results
         out = queries.new_empty(tokens, heads * head_dim)
         native.attend(
             queries=queries,
@@ -225,8 +228,11 @@ def attend(
             eight_bits=eight_bits,
             splits=splits.count,
             blocks=splits.blocks,
-            partials=queries.new_empty(*log_sums.shape, head_dim),
-            log_sums=log_sums,
+            spans_at_once=splits.spans_at_once,
+            span_results=splits.span_results,
+            row_results=splits.row_results,
+            partials=queries.new_empty(results, head_dim),
+            log_sums=queries.new_empty(results, dtype=torch.float32),
             out=out,
             stream=stream(),
         )
@@ -263,24 +269,28 @@ def _visible(batch: Batch, rows: slice, history: int, window: int | None, causal
 class _Splits:
     """The `Splits` of `csrc/attention/attention.h`."""
 
-    spans: int
-    results: int
-    count: int = 0
-    blocks: int = 0
+    count: int
+    blocks: int
+    spans_at_once: int
+    span_results: int
+    row_results: int
 
 
 def _divide(batch: Batch, heads: int, cache: KvCache, device: torch.device) -> _Splits:
-    pairs = batch.width * heads
     if batch.kind is Kind.SHORT_PREFILL:
-        room = _PREFILL_RESULTS_PER_HEAD * heads
-        blocks = min(sm_count(device), room // _PREFILL_BLOCK_ROWS)
-        results = max(pairs, blocks * _PREFILL_BLOCK_ROWS)
-        return _Splits(min(batch.sequences, room // results), results, blocks=blocks)
+        # Only `spans_at_once` may depend on the batch, as it alone changes no span's bits.
+        room = _PREFILL_RESULTS_PER_HEAD - _TWO_WAVE_SPLITS * MAX_ROUND_TOKENS
+        most_blocks = room * heads // _PREFILL_BLOCK_ROWS
+        blocks = min(sm_count(device), most_blocks)
+        at_once = min(batch.sequences, most_blocks // blocks)
+        return _Splits(0, blocks, at_once, blocks * _PREFILL_BLOCK_ROWS, _TWO_WAVE_SPLITS * heads)
     if batch.kind is Kind.ROUND:
         count = decode_splits(cache, device)
+        blocks = _round_blocks(count, batch.width * heads // cache.heads, cache, device)
     else:
-        count = _prefill_splits(batch.width, batch.start, heads, cache.heads, sm_count(device))
-    return _Splits(batch.sequences, pairs * count, count)
+        sms = sm_count(device)
+        count = blocks = _prefill_splits(batch.width, batch.start, heads, cache.heads, sms)
+    return _Splits(count, blocks, batch.sequences, 0, count * heads)
 
 
 def decode_splits(cache: KvCache, device: torch.device) -> int:
@@ -288,6 +298,20 @@ def decode_splits(cache: KvCache, device: torch.device) -> int:
     fitting = shared_bytes_per_sm(device) // (2 * cache.tile_bytes + _ROUND_SCRATCH_BYTES)
     blocks = min(fitting, _ROUND_BLOCKS_PER_SM) * sm_count(device)
     return max(1, min(MAX_DECODE_SPLITS, blocks // cache.heads))
+
+
+def _round_blocks(splits: int, rows: int, cache: KvCache, device: torch.device) -> int:
+    """The blocks that share a KV head's splits. Wide blocks are slow to start, and few fit."""
+    if cache.head_dim < 256 or rows <= _WIDE_ROUND_ROWS // 2:
+        return splits
+    fitting = shared_bytes_per_sm(device) // (2 * cache.tile_bytes + _WIDE_ROUND_SCRATCH_BYTES)
+    resident = max(1, min(fitting, _WIDE_ROUND_BLOCKS_PER_SM)) * sm_count(device)
+
+    def duration(blocks: int) -> int:
+        waves = ceil_div(blocks * cache.heads * ceil_div(rows, _WIDE_ROUND_ROWS), resident)
+        return waves * (4 * ceil_div(splits, blocks) + 1)
+
+    return min(range(1, splits + 1), key=duration)
 
 
 def _prefill_splits(tokens: int, start: int, heads: int, kv_heads: int, sms: int) -> int:

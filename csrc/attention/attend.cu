@@ -52,7 +52,8 @@ struct Merge {
     const int earliest = first_key / kTileTokens, first_split = earliest % splits;
     const int tiles =
         token.is_padding() || last_key < first_key ? 0 : last_key / kTileTokens + 1 - earliest;
-    const i64 result = op.result_index(token.sequence, token.column, head, splits);
+    const i64 result =
+        op.result_index(token.sequence, row - token.column, token.column, head, splits);
     const float* log_sums = op.splits.log_sums + result;
     const uint4* partials =
         reinterpret_cast<const uint4*>(op.splits.partials) + result * lanes.count + lanes.index;
@@ -198,8 +199,10 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors f
   require(batch.prefill ? splits.spans_at_once > 0
                         : splits.count && splits.spans_at_once == batch.sequences,
           "attend: the partial results hold too few spans");
-  require(splits.span_results >= std::max(batch.width * heads * std::max(splits.count, 1),
-                                          splits.blocks * kPrefillRows),
+  require(splits.blocks > 0 && (!batch.prefill || !splits.count || splits.blocks == splits.count),
+          "attend: the splits have the wrong number of blocks");
+  require(splits.row_results >= heads * std::max(splits.count, 1) &&
+              (splits.count || splits.span_results >= splits.blocks * kPrefillRows),
           "attend: the partial results hold too few splits");
   for (int first = 0; first < batch.sequences; first += splits.spans_at_once) {
     const int spans = std::min(splits.spans_at_once, batch.sequences - first);

@@ -38,20 +38,25 @@ struct Attend {
 
   dim3 grid(int block_rows) const {
     const int blocks = blocks_per_split(batch.width, block_rows);
-    return dim3(splits.count ? splits.count * blocks : std::max(splits.blocks, blocks), spans);
+    if (splits.count) return dim3(splits.blocks * blocks, spans);
+    const int in_two_waves = std::min(2 * splits.blocks, splits.row_results / heads * blocks);
+    return dim3(std::max({splits.blocks, in_two_waves, blocks}), spans);
   }
 
-  // A span that chooses fills the GPU once, as long as each split gets two tiles.
+  // A span that chooses fills the GPU once, as long as each split gets two tiles. If its splits
+  // are few and long, it takes two waves where they fit one more.
   __device__ int splits_of(const Span& span) const {
     if (splits.count) return splits.count;
-    const int keys = span.start + span.count - first_visible(span, 0);
-    const int fitting = splits.blocks / blocks_per_split(max(span.count, 1), kPrefillRows);
-    return max(1, min(fitting, ceil_div(keys, 2 * kTileTokens)));
+    const int tiles = ceil_div(span.start + span.count - first_visible(span, 0), kTileTokens);
+    const int in_two = 2 * splits.blocks / blocks_per_split(max(span.count, 1), kPrefillRows);
+    if (in_two % 2 && in_two * heads <= splits.row_results && tiles >= 32 * in_two) return in_two;
+    return max(1, min(in_two / 2, ceil_div(tiles, 2)));
   }
 
   // The index of the result of a pair's first split.
-  __device__ int result_index(int sequence, int column, int head, int split_count) const {
-    return (sequence - first_span) * splits.span_results + (column * heads + head) * split_count;
+  __device__ int result_index(int sequence, int span_row, int column, int head, int count) const {
+    return (sequence - first_span) * splits.span_results + span_row * splits.row_results +
+           (column * heads + head) * count;
   }
 
   __device__ int first_visible(const Span& span, int depth) const {
@@ -99,52 +104,81 @@ __device__ __forceinline__ Eight unpack(uint4 pairs) {
 // A (token, query head) pair. These stay in shared memory, as registers are scarce.
 struct Row {
   int first_key, last_key;  // empty for padding
-  int result;               // negative for padding
+  int result;               // that of split 0; negative for padding
 };
 
-// This block's rows and tiles. It takes one tile a turn. Along the grid's x axis the KV head
-// changes fastest, then the split, and then the rows, whose last and longest go first.
+// The tiles that a block reads, one a turn. Its rows see `count` tiles from `earliest` on, and it
+// takes the splits of the tiles `earliest + first`, `earliest + first + step` and so on.
+struct BlockTiles {
+  int earliest, count, splits, first, step;
+
+  // A split is named here by its first tile's distance from the earliest.
+  __device__ bool has_split(int offset) const { return offset < min(count, splits); }
+  __device__ int turns(int offset) const { return ceil_div(count - offset, splits); }
+  __device__ int tile(int offset, int turn) const { return earliest + offset + turn * splits; }
+  __device__ int split(int offset) const { return (earliest + offset) % splits; }
+
+  // Counts turns through all of the block's splits; gives -1 after the last.
+  __device__ int tile_at(int turn) const {
+    for (int offset = first; has_split(offset); turn -= turns(offset), offset += step) {
+      if (offset + turn * splits < count) return tile(offset, turn);
+    }
+    return -1;
+  }
+};
+
+// This block's rows and tiles. Along the grid's x axis the KV head changes fastest, then the split,
+// and then the rows, whose last and longest go first.
 struct Share {
   int sequence;
   Span span;
-  int splits, split, kv_head, first_row, first_tile, turns;
+  int span_row;  // the span's first among the batch's
+  int kv_head, first_row;
+  BlockTiles tiles;
 
   __device__ Share(const Attend& op, int block_rows)
       : sequence(op.first_span + blockIdx.y),
         span(op.batch.spans[sequence]),
-        splits(op.splits_of(span)),
-        split(blockIdx.x / op.cache.heads % splits),
+        span_row(first_row_of(op.batch, sequence)),
         kv_head(blockIdx.x % op.cache.heads) {
+    const int splits = op.splits_of(span),
+              side_by_side = op.splits.count ? op.splits.blocks : splits;
     const int group = op.group(), row_blocks = ceil_div(span.count * group, block_rows);
-    first_row = (row_blocks - 1 - int(blockIdx.x / op.cache.heads / splits)) * block_rows;
+    const u32 index = blockIdx.x / op.cache.heads;
+    first_row = (row_blocks - 1 - int(index / side_by_side)) * block_rows;
     // A column's depth lies between 0 and its index.
     const int least_depth = op.batch.skipped.data ? 0 : first_row / group;
     const int most_depth = min((first_row + block_rows - 1) / group, span.count - 1);
     const int earliest = op.first_visible(span, least_depth) / kTileTokens;
-    first_tile = earliest + (split + splits - earliest % splits) % splits;
-    const int later = op.last_in_splits(span, most_depth) - first_tile * kTileTokens;
-    turns = first_row < 0 || later < 0 ? 0 : later / kTileTokens / splits + 1;
+    const int last_key = op.last_in_splits(span, most_depth);
+    const int count = first_row < 0 || last_key < 0 ? 0 : last_key / kTileTokens + 1 - earliest;
+    tiles = {earliest, count, splits, int(index % side_by_side), side_by_side};
   }
 
+  __device__ bool has_tiles() const { return tiles.has_split(tiles.first); }
+
+  // For kernels whose blocks take one split.
+  __device__ int turns() const { return has_tiles() ? tiles.turns(tiles.first) : 0; }
+
   // The merge knows which splits are empty. One block must still await, to keep the chain whole.
-  __device__ bool idle() const { return !turns && (blockIdx.x || blockIdx.y); }
+  __device__ bool idle() const { return !has_tiles() && (blockIdx.x || blockIdx.y); }
 
   __device__ void describe(const Attend& op, Row* rows, int count) const {
     const int group = op.group();
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int column = (first_row + i) / group, head = kv_head * group + (first_row + i) % group;
       rows[i] = {0, -1, -1};
-      if (!turns || column >= span.count) continue;
+      if (!has_tiles() || column >= span.count) continue;
       const int depth = depth_of(column, skipped_at(op.batch, sequence, column));
       rows[i] = {op.first_visible(span, depth), op.last_in_splits(span, depth),
-                 op.result_index(sequence, column, head, splits) + split};
+                 op.result_index(sequence, span_row, column, head, tiles.splits)};
     }
   }
 
   // The query of the block's row `i`.
   __device__ const bf16* query(const Attend& op, int i) const {
     const int group = op.group(), row = first_row + i;
-    const int token = first_row_of(op.batch, sequence) + row / group;
+    const int token = span_row + row / group;
     return op.queries + i64(token * op.heads + kv_head * group + row % group) * op.cache.head_dim;
   }
 };

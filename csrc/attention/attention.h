@@ -46,10 +46,12 @@ void keep_paths(Ptr<const Span> spans, int sequences, const std::vector<KvCache>
 
 // How a span's keys are divided among blocks, and where each split leaves its result.
 struct Splits {
-  int count;   // If it is 0, each span chooses its own count...
-  int blocks;  // ...so as to take at most this many blocks.
-  // The buffers serve this many spans at a time, with this many results for each.
-  int spans_at_once, span_results;
+  // The splits of each query are dealt to `blocks` blocks, which is fewer only in a round. If
+  // `count` is 0, each span chooses its own, so as to take at most `blocks` blocks in all.
+  int count, blocks;
+  // The buffers serve `spans_at_once` spans at a time. A span has `span_results` in them, and
+  // `row_results` more for each of its rows.
+  int spans_at_once, span_results, row_results;
   bf16* partials;  // of the queries' type
   float* log_sums;
 };

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const Share share(op, kPrefillRows);
   if (share.idle()) return;
   share.describe(op, rows, kPrefillRows);
-  Tiles<kHeadDim, kPacked> tiles{op, queue, shared, share.turns};
+  Tiles<kHeadDim, kPacked> tiles{op, queue, shared, share.turns()};
   queue.start(op, share, shared + tiles.kBufferBytes);
   tiles.prime();
 
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
   Softmax softmax[2];
   float out[kOutChunks][4] = {};
-  for (int turn = 0; turn < share.turns; ++turn) {
+  for (int turn = 0; turn < tiles.turns; ++turn) {
     tiles.acquire(turn);
     if (rows[thread_index() / 32 * 16].result < 0) {  // A warp of padding only helps to decode.
       tiles.release(turn);
@@ -105,7 +105,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
       }
     }
 
-    mask_scores(scores, rows, queue.first_key(turn),
+    mask_scores(scores, rows, queue.tiles(), turn,
                 [&](int j, int i) { return 8 * j + lane % 4 * 2 + i; });
     float fade[2];
 #pragma unroll
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    store_result<Element, kHeadDim>(op, rows[own_row(r)], softmax[r],
+    store_result<Element, kHeadDim>(op, rows[own_row(r)], queue.tiles(), softmax[r],
                                     [&](int c, int i) { return out[c][2 * r + i]; });
   }
 }

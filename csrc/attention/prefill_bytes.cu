@@ -249,7 +249,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   const Share share(op, kPrefillRows);
   if (share.idle()) return;
   share.describe(op, rows, kPrefillRows);
-  DecodedTiles<ByteDecoder<kHeadDim>> tiles{op, queue, shared, share.turns};
+  DecodedTiles<ByteDecoder<kHeadDim>> tiles{op, queue, shared, share.turns()};
   queue.start(op, share, shared + tiles.kBufferBytes);
   tiles.prime();
 
@@ -258,14 +258,13 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   for (int r = 0; r < 2; ++r)
     own.load_query(r, share.query(op, own_row(r)), rows[own_row(r)].result >= 0);
 
-  for (int turn = 0; turn < share.turns; ++turn) {
+  for (int turn = 0; turn < tiles.turns; ++turn) {
     tiles.acquire(turn);
     const auto& tile = reinterpret_cast<const ByteTile<kHeadDim>*>(shared)[u32(turn) % 2];
     float scores[4][4], ratios[2];
     u32 weights[4];
     own.score(tile, scores);
-    mask_scores(scores, rows, queue.first_key(turn),
-                [&](int j, int i) { return own.key_of(j, i); });
+    mask_scores(scores, rows, queue.tiles(), turn, [&](int j, int i) { return own.key_of(j, i); });
     own.weigh(tile, scores, weights, ratios);
     own.accumulate(tile, weights, ratios, op.cache.head_dim);
     tiles.release(turn);
@@ -273,7 +272,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    store_result<__half, kHeadDim>(op, rows[own_row(r)], Softmax{own.units[r], own.totals[r]},
+    store_result<__half, kHeadDim>(op, rows[own_row(r)], queue.tiles(),
+                                   Softmax{own.units[r], own.totals[r]},
                                    [&](int c, int i) { return own.sum(r, c, i); });
   }
 }

@@ -32,7 +32,7 @@ struct Round {
   // Row 8o + g, at the lane's two chunks of a key: [o][pair of values].
   uint2 queries[kOctets][4];
   // Rows 8o + 2t and the next, at columns 8g + 2i and the next: [o][i], as `mma` lays out C.
-  float out[kOctets][4][4] = {};
+  float out[kOctets][4][4];
   Softmax softmax[kPasses];
 
   __device__ __forceinline__ void load_queries(const Share& share) {
@@ -45,6 +45,13 @@ struct Round {
       for (int pair = 0; pair < 4; ++pair)
         queries[o][pair] = row.last_key >= 0 ? source[2 * pair] : uint2{};
     }
+  }
+
+  __device__ __forceinline__ void begin() {
+#pragma unroll
+    for (int i = 0; i < 16 * kOctets; ++i) out[i / 16][i / 4 % 4][i % 4] = 0;
+#pragma unroll
+    for (Softmax& state : softmax) state = {};
   }
 
   // The lane holds two chunks each of keys 4g .. 4g + 3.
@@ -142,14 +149,14 @@ struct Round {
     }
   }
 
-  __device__ __forceinline__ void finish() {
+  __device__ __forceinline__ void finish(int split) {
     __syncthreads();
     each_row([&](int row, int part, Softmax& state) {
       const float total = lane_sum(state.sum, kRowLanes);
       if (part) return;
       shared.factors[row] = total ? __fdividef(1, total) : 0;
       const int result = shared.rows[row].result;
-      if (result >= 0) op.splits.log_sums[result] = state.log_of(total);
+      if (result >= 0) op.splits.log_sums[result + split] = state.log_of(total);
     });
     __syncthreads();
 #pragma unroll
@@ -158,7 +165,7 @@ struct Round {
       const float inverse = shared.factors[row];
       if (!inverse) continue;
       const Eight mean = Eight::of([&](int c) { return out[o][c / 2][c % 2 * 2 + r] * inverse; });
-      bf16* partial = op.splits.partials + size_t(shared.rows[row].result) * kHeadDim;
+      bf16* partial = op.splits.partials + size_t(shared.rows[row].result + split) * kHeadDim;
       reinterpret_cast<uint4*>(partial + kWarpColumns * warp)[g] = mean.pack<Element>();
     }
   }
@@ -176,18 +183,22 @@ __global__ void __launch_bounds__(32 * Round::kWarps)
 
   Round round{op, shared};
   round.load_queries(share);
-  for (int turn = 0; turn < share.turns; ++turn) {
-    const u8* tile = shared.queue.await(op, stages, turn);
-    uint4 values[8];
-    round.score(tile);
-    round.load_values(tile + op.cache.key_bytes, values);
-    __syncthreads();
-    shared.queue.recycle(op, stages, turn);
-    round.weigh((share.first_tile + turn * share.splits) * kTileTokens);
-    __syncthreads();
-    round.accumulate(values);
+  const BlockTiles& tiles = shared.queue.tiles();
+  for (int offset = tiles.first, turn = 0; tiles.has_split(offset); offset += tiles.step) {
+    round.begin();
+    for (int own = offset; own < tiles.count; own += tiles.splits, ++turn) {
+      const u8* tile = shared.queue.await(op, stages, turn);
+      uint4 values[8];
+      round.score(tile);
+      round.load_values(tile + op.cache.key_bytes, values);
+      __syncthreads();
+      shared.queue.recycle(op, stages, turn);
+      round.weigh((tiles.earliest + own) * kTileTokens);
+      __syncthreads();
+      round.accumulate(values);
+    }
+    round.finish(tiles.split(offset));
   }
-  round.finish();
 }
 
 template <class Round>

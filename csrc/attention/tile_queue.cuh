@@ -13,15 +13,15 @@ class TileQueue {
   __device__ void start(const Attend& op, const Share& share, u8* stages) {
     if (threadIdx.x == 0) {
       seq_id_ = share.span.seq_id, head_ = share.kv_head;
-      first_tile_ = share.first_tile, splits_ = share.splits, turns_ = share.turns;
+      tiles_ = share.tiles;
       for (CopyBarrier& barrier : barriers_) barrier.init();
     }
     __syncthreads();
     if (fetches()) look_up(op, 0);
     // Tiles before the span were written before the projection that precedes this kernel, unless
     // another span of the same prefill wrote them.
-    const int second_tile = share.first_tile + (share.turns > 1) * share.splits;
-    const bool early = (second_tile + 1) * kTileTokens <= share.span.start &&
+    const int later_tile = max(share.tiles.tile_at(0), share.tiles.tile_at(1));
+    const bool early = (later_tile + 1) * kTileTokens <= share.span.start &&
                        !(op.batch.prefill && op.batch.sequences > 1);
     if (!early) await_previous_kernel();
     if (fetches()) {
@@ -45,17 +45,16 @@ class TileQueue {
     copy(op, stages, turn + 2);
   }
 
-  __device__ int first_key(int turn) const { return (first_tile_ + turn * splits_) * kTileTokens; }
+  __device__ const BlockTiles& tiles() const { return tiles_; }
 
  private:
   __device__ static bool fetches() { return thread_index() >= blockDim.x - 32; }
 
   // Looks up 32 turns' pages at once, since one look-up would cost the block a third of a turn.
   __device__ void look_up(const Attend& op, int first_turn) {
-    const int lane = thread_index() % 32, turn = first_turn + lane;
-    const int tile = first_tile_ + turn * splits_;
+    const int lane = thread_index() % 32, tile = tiles_.tile_at(first_turn + lane);
     addresses_[lane] = nullptr;
-    if (turn < turns_)
+    if (tile >= 0)
       addresses_[lane] =
           tile_address(op.cache, seq_id_, page_of(op.cache, seq_id_, tile), head_, tile);
     __syncwarp();
@@ -71,7 +70,8 @@ class TileQueue {
 
   CopyBarrier barriers_[2];
   const u8* addresses_[32];
-  int seq_id_, head_, first_tile_, splits_, turns_;
+  int seq_id_, head_;
+  BlockTiles tiles_;
 };
 
 }  // namespace capy

@@ -78,18 +78,19 @@ inline void bind_attention(py::module_& m) {
       m, "attend",
       [](Tensor queries, OptionalTensor gate, const Factors* factors, Tensor spans, int width,
          bool prefill, OptionalTensor skipped, const KvCache& cache, int window, bool causal,
-         bool eight_bits, int splits, int blocks, Tensor partials, Tensor log_sums, Tensor out,
-         Stream stream) {
+         bool eight_bits, int splits, int blocks, int spans_at_once, int span_results,
+         int row_results, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
-        const int at_once = partials.size(0), results = partials.size(1);
+        const i64 results = i64(spans_at_once) * span_results + tokens * row_results;
         queries.check(heads % cache.heads == 0, "must have whole groups of heads");
         const Splits divided{splits,
                              blocks,
-                             at_once,
-                             results,
-                             partials.ptr<bf16>({at_once, results, size}),
-                             log_sums.ptr<float>({at_once, results})};
+                             spans_at_once,
+                             span_results,
+                             row_results,
+                             partials.ptr<bf16>({results, size}),
+                             log_sums.ptr<float>({results})};
         attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
                gate.rows<const bf16>({tokens, heads * size}),
                factors_for(factors, tokens, gate ? gate.rows<void>({kAny, kAny}).stride : 0), batch,
@@ -97,7 +98,8 @@ inline void bind_attention(py::module_& m) {
                stream);
       },
       "queries", "gate", "factors", "spans", "width", "prefill", "skipped", "cache", "window",
-      "causal", "eight_bits", "splits", "blocks", "partials", "log_sums", "out", "stream");
+      "causal", "eight_bits", "splits", "blocks", "spans_at_once", "span_results", "row_results",
+      "partials", "log_sums", "out", "stream");
 }
 
 }  // namespace capy::binding

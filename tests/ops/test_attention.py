@@ -140,11 +140,27 @@ def test_one_call_keeps_the_paths_of_unlike_caches(device):
 
 @pytest.mark.gpu
 @pytest.mark.emulated
-@pytest.mark.parametrize("format", ["bf16", "int8"])
-def test_a_span_of_a_short_prefill_ignores_its_neighbours(monkeypatch, format):
-    monkeypatch.setattr(attention, "sm_count", lambda _: 22)  # Two spans then fill the partials.
-    ours, torchs = filled((2, 1, 64), format, 760)
-    spans = [(1, 0, 70), (0, 0, 0), (0, 760, 3), (2, 0, 1), (1, 70, 9), (0, 763, 66), (0, 0, 0)]
+@pytest.mark.parametrize("tokens", [40, 300, 1500])
+def test_a_block_may_take_several_splits(monkeypatch, tokens):
+    monkeypatch.setattr(attention, "decode_splits", lambda *_: 7)
+    ours, torchs = filled((2, 1, 64), "int8", tokens)
+    step, results = (normal(9, ours.columns), [(0, tokens, 9)]), []
+    for blocks in (7, 3, 1):
+        monkeypatch.setattr(attention, "_round_blocks", lambda *_, blocks=blocks: blocks)
+        results.append(ours(*step))
+    assert error(results[0], torchs(*step)) < 0.008
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.emulated
+@pytest.mark.parametrize(("format", "sms", "cached"), [("bf16", 22, 760), ("int8", 3, 3130)])
+def test_a_span_of_a_short_prefill_ignores_its_neighbours(monkeypatch, format, sms, cached):
+    """With 22 SMs, two spans fill the partial results. With 3, the longest takes two waves."""
+    monkeypatch.setattr(attention, "sm_count", lambda _: sms)
+    ours, torchs = filled((2, 1, 64), format, cached)
+    spans = [(1, 0, 70), (0, 0, 0), (0, cached, 3), (2, 0, 1), (1, 70, 9), (0, cached + 3, 66)]
+    spans.append((0, 0, 0))
     qkv = normal(160, ours.columns)
     qkv[149:] = torch.nan
     together = ours.short_prefill(qkv, spans)
