@@ -51,8 +51,6 @@ class Device:
     """The ways to join two ranks, best first."""
     fast_precisions: tuple[str, ...] = ()
     """The formats narrower than BF16 in which it multiplies faster, fastest first."""
-    short_prefill_tokens = 128
-    """Up to so many tokens, a prefill is faster from packed weights."""
     needs_warm_up = has_graphs = False
     arithmetic = "cpu"
     """Equal for two devices only if they compute the same bits from the same inputs."""
@@ -122,8 +120,6 @@ class _Gpu(Device):
         # The chips of GeForce cards run BF16 and FP8 at half rate when they sum in float32.
         order = ("nvfp4", "fp8", "int8") if in_data_centres else ("nvfp4", "int8", "fp8")
         self.fast_precisions = tuple(n for n in order if capability >= _FIRST_CAPABILITY_WITH[n])
-        if in_data_centres:
-            self.short_prefill_tokens = 256
         self.arithmetic = f"{self.name}, {sm_count(device)} SMs, code for sm_{target}"
 
     def step_limit(self, stall_seconds: float) -> float:

@@ -92,7 +92,6 @@ class Worker:
             budget,
             workspace=budget.workspace + (self._inbox_bytes() if may_have_inbox else 0),
             arithmetic=self.device.arithmetic,
-            short_tokens=self.device.short_prefill_tokens,
         )
 
     def _connect(self, query: m.Connect) -> None:

@@ -281,7 +281,6 @@ class Budget(Message, frozen=True):
     """One sequence's recurrent state, which a step reads and writes."""
     arithmetic: str = ""
     """See `Device.arithmetic`."""
-    short_tokens: int = 128
 
 
 class PeakMemory(Message, frozen=True):
