@@ -67,9 +67,9 @@ def measure_each(encoded: str) -> None:
 
 def _measure(settings: Settings) -> dict[str, Any]:
     with Core(settings) as core:
-        expected = (mailbox_transports(settings, choose_devices(settings)) or [core.transport])[0]
-        if core.transport != expected:
-            raise RuntimeError(f"the ranks fell back from {expected} to {core.transport}")
+        routes = mailbox_transports(settings, choose_devices(settings))
+        if routes and core.transport != routes[0]:
+            raise RuntimeError(f"the ranks fell back from {routes[0]} to {core.transport}")
         figures = measure(core, PROMPT_TOKENS, _NEW_TOKENS, 1, None)
         return figures | {f"first_{n}_ms": _first_token_ms(core, n) for n in _SHORT_PROMPTS}
 

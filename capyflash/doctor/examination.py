@@ -89,11 +89,12 @@ def _on_gpus(first: Card, second: Card) -> Iterator[Finding]:
 def _transports(pair: list[torch.device]) -> list[Finding]:
     """One that works is enough, and makes the others' failures warnings."""
     granted = grants_peer_access(pair[0].index, pair[1].index)
-    routes = [("peer access", "peer-access", _FIX_PEER)] if granted else []
-    routes.append(("mailbox", "mailbox", _FIX_MAILBOX))
-    found = []
-    for name, kind, fix in routes:
-        found += isolated([Check(name, partial(transport, kind, pair), fix)])
+    found: list[Finding] = []
+    if granted:
+        found += isolated(
+            [Check("peer access", partial(transport, "peer-access", pair), _FIX_PEER)]
+        )
+    found += isolated([Check("mailbox", partial(transport, "mailbox", pair), _FIX_MAILBOX)])
     for name, peer_access in (("NCCL", True), ("NCCL without peer access", False)):
         found += isolated([Check(name, partial(transport, "nccl", pair, peer_access), _FIX_NCCL)])
         if found[-1].status == "ok":
