@@ -171,8 +171,9 @@ struct Round {
   }
 };
 
+// Unless it is told that one block is enough, ptxas spills on sm_8x to make room for a fifth.
 template <class Round>
-__global__ void __launch_bounds__(32 * Round::kWarps)
+__global__ void __launch_bounds__(32 * Round::kWarps, CAPY_BY_TARGET(1, 0, 0))
     attend_round_kernel(const __grid_constant__ Attend op) {
   extern __shared__ __align__(128) u8 stages[];
   __shared__ typename Round::Shared shared;
