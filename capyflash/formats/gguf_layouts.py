@@ -5,20 +5,23 @@ of 64 columns followed by its rows' float16 factors. Blocks are taken apart, so 
 cut and reordered at any multiple of 128. Within a slab
 
     row    = 16 m + 8 r + g
-    column = 16 step + 4 t + 2 c + e
+    column = 32 h + 8 t + 4 s + 2 c + e     if a scale covers 32 columns or more
+    column = 32 h + 16 s + 4 t + 2 c + e    if it covers 16
 
-so that each `m16n8k16` step lies under one scale. Lane `4 g + t` decodes those rows and columns.
+so that each `m16n8k16` step `(h, s)` lies under one scale. Lane `4 g + t` decodes those values.
 
 A slab is `[codes, signs, scales]`. Each of those, and the stage's factors, is a little-endian
 string of bits for each owner, which is a lane or the neighbouring lanes that need the same bits. A
-string is cut into pieces of 16 bytes, and its rest into pieces of 8, 4 and 2. Each piece is stored
-for all owners side by side, so that a warp reads it with one instruction.
+string is cut into pieces of 16 bytes, and its rest into pieces of 8, 4, 2 and 1. Each piece is
+stored for all owners side by side, so that a warp reads it with one instruction.
 
 - Integer codes are bit streams over `(step, c, r)` as in `packing.py`, in the order `(word, m)`.
-- Other codes are in the order `(m, step, r)`, and then `c` if they are pairs.
-- Signs take a byte for each `(m, column)`, whose bits are `(step, r)`. Where seven in eight are
-  stored, two lanes own eight columns, and each byte is XORed with those of the columns before it.
-  The order is then `(m, columns 0 to 3)`, followed by `(m, columns 4 to 6)`.
+- Other codes are in the order `(m, step, r)`, and then `c` if they are pairs. One code of eight
+  values serves two lanes, or two steps of one lane.
+- Signs take a byte for each `(m, column)`, whose bits are `(step, r)`.
+- If seven signs in eight are stored, an owner has eight columns, and each byte is XORed with those
+  of the columns before it. Two lanes have `(m, columns 0 to 3)` and then `(m, columns 4 to 6)`. One
+  lane has seven bytes, whose bits are `(m, h, r)`.
 - Scales are in the order `(group, m, r)` and factors in `(m, r)`. Those of the minimums follow.
 """
 
@@ -66,6 +69,11 @@ class Layout:
         bits = STAGE_COLUMNS * self.code_bits // self.code_values + 16 * self.factors
         bits += STAGE_COLUMNS // 8 * self.signs
         return bits + STAGE_COLUMNS // self.group * self.scale_bits * (1 + self.minimums)
+
+    @property
+    def lane_columns(self) -> int:
+        """How many consecutive columns a lane decodes."""
+        return 4 if self.group == 16 else 8
 
     @property
     def shrinkage(self) -> float:

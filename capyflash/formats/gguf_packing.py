@@ -57,19 +57,28 @@ def pack_blocks(matrix: Matrix) -> tuple[Tensor, Tensor]:
         within = ceil_div(SLAB_COLUMNS, width)
         return field.reshape(-1, 2, 2, 8, count // within, within)
 
+    def by_lane(field: Tensor, width: int, run: int = 4) -> Tensor:
+        """As `taken`, but a slab is `[step, owner, field]`, where an owner has `run` columns."""
+        runs = taken(field, width).unflatten(5, (-1, run // width))
+        if run < layout.lane_columns:
+            return runs.unflatten(5, (2, 4, 2)).transpose(6, 7).flatten(5, 6)
+        return runs.unflatten(5, (-1, 4 * layout.lane_columns // run))
+
     codes, signs = kind.read_codes(matrix.codes)
     scales, factors, minimums, minimum_factors = kind.read_scales(matrix.codes)
     if layout.code is Code.INTEGER:
         codes = codes ^ 128 if layout.code_bits == 8 else codes  # Bytes are two's complement.
-        strings = [_integer_strings(taken(codes, 1), layout.code_bits)]
+        strings = [_integer_strings(by_lane(codes, 1), layout.code_bits)]
     elif layout.code is Code.PAIR:
         # The two pairs of a lane's step are one field.
         pairs = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int16)
-        strings = [_index_strings(taken(pairs, 4), 16)]
+        strings = [_index_strings(by_lane(pairs, 4), 16)]
     else:
-        strings = [_index_strings(taken(codes, layout.code_values), layout.code_bits)]
+        strings = [
+            _index_strings(by_lane(codes, layout.code_values, layout.code_values), layout.code_bits)
+        ]
     if signs is not None:
-        strings.append(_sign_strings(taken(signs, 1), layout.signs))
+        strings.append(_sign_strings(by_lane(signs, 1, 4 if layout.signs == 8 else 8)))
     if layout.scale_bits:
         fields = [taken(f, layout.group) for f in (scales, minimums) if f is not None]
         strings.append(_row_strings(fields, layout.scale_bits))
@@ -93,13 +102,13 @@ def moves_whole_stages(columns: Tensor, kind: BlockType) -> bool:
 
 
 def _integer_strings(codes: Tensor, bits: int) -> Tensor:
-    axes = codes.unflatten(5, (4, 4, 2, 2))  # tile m r g slab step t c e
+    axes = codes.unflatten(7, (2, 2))  # tile m r g slab step t c e
     pairs = axes.permute(5, 7, 2, 0, 4, 3, 6, 1, 8).reshape(16, len(codes), -1, 32, 4)
     return torch.cat(bit_stream(pairs.short(), bits), dim=3).view(torch.uint8)
 
 
 def _index_strings(indices: Tensor, bits: int) -> Tensor:
-    axes = indices.unflatten(5, (4, -1))  # tile m r g slab step owner
+    axes = indices[..., 0]  # tile m r g slab step owner
     return _bit_strings(axes.permute(1, 5, 2, 0, 4, 3, 6).flatten(0, 2).flatten(3), bits)
 
 
@@ -108,11 +117,11 @@ def _row_strings(fields: list[Tensor], bits: int) -> Tensor:
     return _bit_strings(ordered.view(torch.int16) if bits == 16 else ordered, bits)
 
 
-def _sign_strings(signs: Tensor, stored: int) -> Tensor:
-    axes = signs.unflatten(5, (4, -1, 4 if stored == 8 else 8))  # tile m r g slab step owner column
-    bits = axes.permute(5, 2, 0, 4, 3, 6, 1, 7).flatten(0, 1).flatten(3, 4)
+def _sign_strings(signs: Tensor) -> Tensor:
+    ordered = signs.permute(1, 5, 2, 0, 4, 3, 6, 7).flatten(0, 2).flatten(3, 4)
+    bits = ordered.unflatten(0, (-1, 8)).movedim(0, 4)  # bit tile slab owner byte column
     columns = sum((bit << place for place, bit in enumerate(bits[1:], 1)), bits[0])
-    if stored == 8:
+    if columns.shape[4] == 4:
         return columns.flatten(3)
     parities = torch.stack([*itertools.accumulate(columns.unbind(4)[:7], Tensor.__xor__)], dim=4)
     return torch.cat([part.flatten(3) for part in parities.split(4, dim=4)], dim=3)
@@ -137,5 +146,5 @@ def _side_by_side(strings: list[Tensor]) -> Tensor:
     pieces: list[Tensor] = []
     for string in strings:
         whole, rest = divmod(string.shape[3], 16)
-        pieces += string.split([16] * whole + [size for size in (8, 4, 2) if rest & size], dim=3)
+        pieces += string.split([16] * whole + [size for size in (8, 4, 2, 1) if rest & size], dim=3)
     return torch.cat([piece.flatten(2) for piece in pieces], dim=2)

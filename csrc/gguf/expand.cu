@@ -26,6 +26,7 @@ __device__ __forceinline__ void decode_slab(const Weight& weight, const float* d
   const Segment& segment = segment_of(all, tile);
   const size_t stages_before =
       (size_t(tile - segment.first_tile) * all.slabs() + index) / kStageSlabs;
+  const bool in_fours = has_runs_of_four(layout_of(segment));
   u32 levels[2][4][4];
   float2 scales[2][4], minimums[2][4] = {};
   with_layout(layout_of(segment), [&]<int kNumber>() {
@@ -48,7 +49,9 @@ __device__ __forceinline__ void decode_slab(const Weight& weight, const float* d
     const float factor = divisors ? __fdividef(all.factors[row], divisors[row]) : all.factors[row];
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      const int column = index * kSlabColumns + 16 * step + 4 * (lane % 4);
+      const int column =
+          index * kSlabColumns +
+          (in_fours ? 16 * step + 4 * (lane % 4) : step / 2 * 32 + 8 * (lane % 4) + step % 2 * 4);
       const float scale = r ? scales[m][step].y : scales[m][step].x,
                   minimum = r ? minimums[m][step].y : minimums[m][step].x;
       const auto value = [&](float level) { return fmaf(level, scale, -minimum) * factor; };

@@ -12,7 +12,7 @@ namespace {
 template <int kNumber>
 struct Decoder {
   static constexpr int kSlabs = kStageSlabs, kStageBytes = Slab<kNumber>::kStageBytes;
-  static constexpr int kLaneColumns = 4;
+  static constexpr int kLaneColumns = Slab<kNumber>::kLaneColumns;
 
   const u8* segment_data;
 

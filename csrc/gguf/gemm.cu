@@ -12,29 +12,56 @@ namespace {
 
 using namespace gemm_block;
 
-constexpr int kMostTeams = 2;
+constexpr int kMostTeams = 2, kTeamThreads = 32 * kWarps;
 constexpr int kStaticSharedBytes = 1024;
+
+// Copies of a table's entries spare bank conflicts. Only Hopper is short of time for those, and has
+// the shared memory for copies.
+constexpr int copy_bits(const Layout& layout, int target) {
+  constexpr u32 kRoom = 16 * 1024;
+  if (target != 90 || layout.table_bytes() == 0) return 0;
+  return std::countr_zero(kRoom / layout.table_bytes());
+}
+
+// Where each team's table starts in shared memory, and where the last ends.
+struct Tables {
+  int offsets[kMostTeams], bytes;
+};
 
 template <int kNumber>
 struct Decoder {
-  static constexpr int kSlabs = kStageSlabs, kStageBytes = Slab<kNumber>::kStageBytes;
-  static constexpr int kLaneColumns = 4;
+  static constexpr int kCopyBits = copy_bits(kLayouts[kNumber], kTarget);
+  using Slab = gguf::Slab<kNumber, kCopyBits>;
+  static constexpr int kSlabs = kStageSlabs, kStageBytes = Slab::kStageBytes;
+  static constexpr int kLaneColumns = Slab::kLaneColumns;
+  static constexpr int kEntryBytes = kLayouts[kNumber].entry_bytes();
 
   Table table;
-  CopyBarrier* table_barrier;
 
   __device__ void fetch_table(const Segment& segment, u8* to) const {
-    constexpr int kBytes = Slab<kNumber>::kTableBytes;
-    if (kBytes == 0 || threadIdx.x >= 32) return;
-    table_barrier->fill(threadIdx.x, kBytes,
-                        [&](auto copy) { copy(to, segment.data - kBytes, kBytes); });
+    const u8* entries = segment.data - (Slab::kTableBytes >> kCopyBits);
+#pragma unroll
+    for (int done = 0; done < Slab::kTableBytes; done += 16 * kTeamThreads) {
+      const int at = done + 16 * threadIdx.x;
+      if constexpr (kCopyBits == 0) {
+        if (at < Slab::kTableBytes) start_chunk_copy(to + at, entries + at);
+      } else {
+        using Entry = std::conditional_t<kEntryBytes == 8, u64, u32>;
+        const u64 entry =
+            reinterpret_cast<const Entry*>(entries)[u32(at) / kEntryBytes >> kCopyBits];
+        const u32 low = entry, high = kEntryBytes == 8 ? entry >> 32 : entry;
+        *reinterpret_cast<uint4*>(to + at) = {low, high, low, high};
+      }
+    }
   }
 
+  // A team with no table must still meet the other.
   __device__ void await_tables() const {
-    if constexpr (Slab<kNumber>::kTableBytes > 0) table_barrier->wait(0);
+    if constexpr (Slab::kTableBytes > 0) await_word_copies();
+    if (Slab::kTableBytes > 0 || blockDim.y > 1) meet_block();
   }
 
-  __device__ Slab<kNumber> slab(const u8* stage, int index, int lane) const {
+  __device__ Slab slab(const u8* stage, int index, int lane) const {
     return {stage, index, table, lane};
   }
 };
@@ -44,13 +71,12 @@ struct Decoder {
 template <class Block>
 __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(248, 168, 248)
                                                      : CAPY_BY_TARGET(128, 96, 128))
-    gguf_gemm_kernel(const __grid_constant__ Gemm gemm, int table_bytes) {
+    gguf_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Tables tables) {
   constexpr int kTiles = Block::kRows / kTileRows;
   extern __shared__ __align__(128) u8 shared[];
   __shared__ CopyRing<kDepth> copies[kMostTeams][kWarps];
-  __shared__ CopyBarrier table_barriers[kMostTeams];
   __shared__ float factors[kMostTeams][Block::kRows];
-  static_assert(sizeof copies + sizeof table_barriers + sizeof factors <= kStaticSharedBytes);
+  static_assert(sizeof copies + sizeof factors <= kStaticSharedBytes);
 
   const int team = __shfl_sync(kAllLanes, threadIdx.y, 0);
   const int out_tile = (blockIdx.z * blockDim.y + team) * kTiles;
@@ -58,16 +84,14 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(248, 168, 
     start_word_copy(&factors[team][threadIdx.x],
                     gemm.weight.factors + out_tile * kTileRows + threadIdx.x);
   }
-  if (threadIdx.x == 0) table_barriers[team].init();
-  __syncthreads();
 
-  u8* rings = shared + blockDim.y * table_bytes + team * kWarps * gemm.ring_bytes;
+  u8* rings = shared + tables.bytes + team * kWarps * gemm.ring_bytes;
   Block block{gemm};
   block.first_tile += team * gemm.weight.segments[0].tiles;
   const Segment& segment = segment_of(gemm.weight, block.first_tile);
   with_layout(layout_of(segment), [&]<int kNumber>() {
-    const Decoder<kNumber> decoder{{shared, u32(team * table_bytes)}, &table_barriers[team]};
-    decoder.fetch_table(segment, shared + team * table_bytes);
+    const Decoder<kNumber> decoder{{shared, u32(tables.offsets[team])}};
+    decoder.fetch_table(segment, shared + tables.offsets[team]);
     block.multiply(decoder, segment, rings + block.warp * gemm.ring_bytes,
                    copies[team][block.warp]);
   });
@@ -81,29 +105,35 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(248, 168, 
 }
 
 // Returns false, with nothing launched, if a block would not fit in shared memory.
-template <int kTiles, int kOctets, int kSlabsAhead>
+template <class Block>
 bool try_launch(Gemm gemm, int teams, int parts, Stream stream) {
-  using Shape = Block<kTiles, kOctets, kSlabsAhead>;
-  int table_bytes = 0;
-  gemm.ring_bytes = Shape::kPartialBytes;
+  constexpr int kTiles = Block::kRows / kTileRows;
+  const auto kernel = gguf_gemm_kernel<Block>;
+  const int target = prepare_launch(reinterpret_cast<const void*>(kernel), 0);
+  int table_bytes[kMostTeams] = {};
+  gemm.ring_bytes = Block::kPartialBytes;
   for (int i = 0; i < gemm.weight.segment_count; ++i) {
     const Layout& layout = kLayouts[layout_of(gemm.weight.segments[i])];
     gemm.ring_bytes = std::max(gemm.ring_bytes, kDepth * kTiles * layout.stage_bytes());
-    table_bytes = std::max(table_bytes, layout.table_bytes());
+    int& bytes = table_bytes[i % teams];
+    bytes = std::max(bytes, layout.table_bytes() << copy_bits(layout, target));
   }
-  const int shared_bytes = teams * (table_bytes + kWarps * gemm.ring_bytes);
+  // Sizes are powers of two, so with the larger first each table starts at a multiple of its size.
+  const auto [first, second] = table_bytes;
+  const Tables tables{{first < second ? second : 0, first < second ? 0 : first}, first + second};
+  const int shared_bytes = tables.bytes + teams * kWarps * gemm.ring_bytes;
   if (shared_bytes + kStaticSharedBytes > kSharedBytesLimit) return false;
-  const dim3 grid(ceil_div(gemm.tokens, Shape::kTokens), parts,
+  const dim3 grid(ceil_div(gemm.tokens, Block::kTokens), parts,
                   gemm.weight.tiles() / kTiles / teams);
-  launch(gguf_gemm_kernel<Shape>, grid, dim3(kWarps * 32, teams), shared_bytes, stream, gemm,
-         table_bytes);
+  launch(kernel, grid, dim3(kTeamThreads, teams), shared_bytes, stream, gemm, tables);
   return true;
 }
 
 void launch_gemm(const Gemm& gemm, int teams, int parts, Stream stream) {
-  const bool wide = gemm.tokens > 8 && tiles_pair_up(gemm.weight);
-  if (wide && try_launch<2, 2, 1>(gemm, teams, parts, stream)) return;
-  require(try_launch<1, 1, 2>(gemm, teams, parts, stream), "gemm: too little shared memory");
+  const bool paired = gemm.tokens > 8 && tiles_pair_up(gemm.weight);
+  if (paired && try_launch<Block<2, 2, 2>>(gemm, teams, parts, stream)) return;
+  const auto narrow = gemm.tokens <= 4 ? try_launch<Block<1, 1, 2, 2>> : try_launch<Block<1, 1, 2>>;
+  require(narrow(gemm, teams, parts, stream), "gemm: too little shared memory");
 }
 
 }  // namespace

@@ -26,6 +26,9 @@ struct Layout {
   constexpr int slab_bytes() const { return code_bytes() + sign_bytes() + scale_bytes(); }
   constexpr int stage_bytes() const { return kStageSlabs * slab_bytes() + 2 * kTileRows * factors; }
   constexpr int index_bits() const { return code_bits - (code == Code::kShiftedGrid); }
+  // An MMA step must lie under one scale, so small groups give a lane only 4 consecutive columns.
+  constexpr int lane_columns() const { return group == 16 ? 4 : 8; }
+  constexpr int entry_bytes() const { return code_values == 8 ? 8 : 4; }
   constexpr int table_bytes() const {
     if (code == Code::kPair) return scale_bits == 8 ? 2048 : 1024;
     return code == Code::kInteger ? 0 : code_values << index_bits();
@@ -56,6 +59,16 @@ constexpr Layout kLayouts[] = {
 };
 constexpr int kLayoutCount = sizeof kLayouts / sizeof(Layout);
 
+// Whether a lane holds runs of four columns. It holds runs of eight in the plain formats too.
+__device__ inline bool has_runs_of_four(int number) {
+  constexpr u32 kMask = [] {
+    u32 mask = 0;
+    for (int i = 0; i < kLayoutCount; ++i) mask |= (kLayouts[i].lane_columns() == 4) << i;
+    return mask;
+  }();
+  return number >= 0 && kMask >> number & 1;
+}
+
 // Calls `body` with the layout's number as a compile-time constant.
 template <int kFirst = 0, int kStop = kLayoutCount, class Body>
 __device__ __forceinline__ void with_layout(int number, Body body) {
@@ -76,7 +89,7 @@ struct Table {
 };
 
 // The kBytes that belong to one of kOwners owners, in registers. They are stored in pieces of 16
-// bytes while they last, then of 8, 4 and 2, and each piece for all owners side by side. Bit
+// bytes while they last, then of 8, 4, 2 and 1, and each piece for all owners side by side. Bit
 // positions are constants once loops are unrolled.
 template <int kBytes, int kOwners>
 class BitString {
@@ -99,7 +112,7 @@ class BitString {
   __device__ __forceinline__ void load(const u8* bytes, int owner) {
     constexpr int kLeft = kBytes - kDone;
     if constexpr (kLeft > 0) {
-      constexpr int kSize = kLeft >= 16 ? 16 : kLeft >= 8 ? 8 : kLeft >= 4 ? 4 : 2;
+      constexpr int kSize = std::min(16u, std::bit_floor(u32(kLeft)));
       const u8* piece = bytes + kDone * kOwners + kSize * owner;
       u32* to = words_ + kDone / 4;
       if constexpr (kSize == 16) {
@@ -108,6 +121,9 @@ class BitString {
       } else if constexpr (kSize == 8) {
         const uint2 two = *reinterpret_cast<const uint2*>(piece);
         to[0] = two.x, to[1] = two.y;
+      } else if constexpr (kSize == 1) {
+        static_assert(kDone % 4 == 2);
+        *to |= *piece << 16;
       } else {
         *to = *reinterpret_cast<const std::conditional_t<kSize == 4, u32, uint16_t>*>(piece);
       }
@@ -123,6 +139,9 @@ class BitString {
 //
 // A masked field is a subnormal number, which one multiplication brings into the normal range,
 // though not up to its true size. The row's factor makes up for that (`Layout.shrinkage`).
+//
+// The table has 2^kCopyBits copies of each entry side by side. Lanes that read different copies
+// never meet in a bank.
 template <int kNumber, int kCopyBits = 0>
 class Slab {
   static constexpr Layout k = kLayouts[kNumber];
@@ -132,16 +151,17 @@ class Slab {
                        kSigns = k.signs, kZero = k.zero;
   static constexpr int kCodeBytes = k.code_bytes(), kSignBytes = k.sign_bytes(),
                        kScaleBytes = k.scale_bytes(), kSlabBytes = k.slab_bytes();
-  // Two lanes share a code of eight values, and a string of seven signs in eight.
-  static constexpr int kCodeOwners = kCodeValues == 8 ? 16 : 32,
-                       kSignOwners = kSigns == 7 ? 16 : 32;
-  static constexpr int kEntryBits = kCodeValues == 8 ? 3 : 2;
+  // Where a lane holds only four of eight columns, two lanes share their code or their seven signs.
+  static constexpr bool kInFours = k.lane_columns() == 4;
+  static constexpr int kCodeOwners = kCodeValues == 8 && kInFours ? 16 : 32,
+                       kSignOwners = kSigns == 7 && kInFours ? 16 : 32;
+  static constexpr int kEntryBits = std::countr_zero(u32(k.entry_bytes()));
   static constexpr float kScaleBias = k.scale_bias;
 
  public:
   static constexpr int kStageBytes = k.stage_bytes(), kTableBytes = k.table_bytes() << kCopyBits;
-  static constexpr int kGroups = kSlabColumns / k.group;
-  static constexpr bool kScalesAfter = true, kHasMinimums = k.minimums;
+  static constexpr int kGroups = kSlabColumns / k.group, kLaneColumns = k.lane_columns();
+  static constexpr bool kScalesAfter = true, kHasMinimums = k.minimums, kInRegisters = true;
 
   __device__ __forceinline__ Slab(const u8* stage, int slab, Table table, int lane)
       : codes_(stage + slab * kSlabBytes, lane),
@@ -161,9 +181,9 @@ class Slab {
       } else if constexpr (kCode == Code::kPair) {
         pairs = {entry(16 * m + 4 * step + 2 * r), entry(16 * m + 4 * step + 2 * r + 1)};
       } else if constexpr (kCode == Code::kGrid) {
-        pairs = grid_pairs(m, 2 * step + r);
+        pairs = grid_pairs(m, step, r);
       } else if constexpr (kCode == Code::kSelectors) {
-        pairs = selected_pairs(m, 2 * step + r);
+        pairs = selected_pairs(m, step, r);
       } else {
         pairs = shifted_pairs(m, 2 * step + r);
       }
@@ -216,6 +236,19 @@ class Slab {
     return look_up(mask_or(code, ((1 << kIndexBits) - 1) << kShift, own));
   }
 
+  // A byte for each of the four columns that this lane has in a step.
+  __device__ __forceinline__ u32 grid_entry(int m, int step, int r) const {
+    if constexpr (kCodeValues == 8 && !kInFours) {
+      static_assert(kCodeBits == 8);
+      const u32 own = table_.offset | 8 * lane_ % (8 << kCopyBits);
+      const u32 offset = multiply_add_byte(codes_.word(m), step / 2 * 2 + r, 8 << kCopyBits, own);
+      const uint2 both = *reinterpret_cast<const uint2*>(table_.origin + offset);
+      return step % 2 ? both.y : both.x;
+    } else {
+      return entry(8 * m + 2 * step + r);
+    }
+  }
+
   // Pair `j` of two bit streams. BF16 is linear in its low eight bits, so the codes that lie within
   // one byte need no shift between them.
   __device__ __forceinline__ u32 integer_pair(int m, int j) const {
@@ -239,8 +272,9 @@ class Slab {
   }
 
   // A size and its sign are the two bytes of a subnormal BF16.
-  __device__ __forceinline__ uint2 grid_pairs(int m, int field) const {
-    const u32 sizes = entry(8 * m + field), tops = signs(m) << (7 - field) & 0x80808080;
+  __device__ __forceinline__ uint2 grid_pairs(int m, int step, int r) const {
+    const u32 sizes = grid_entry(m, step, r);
+    const u32 tops = signs(m, step) << (7 - sign_bit(m, step, r)) & 0x80808080;
     const auto pair = [&](u32 selectors) {
       return bits_as<u32>(__hmul2(bits_as<Pair>(__byte_perm(sizes, tops, selectors)),
                                   bits_as<Pair>(kLargestPower * kBothHalves)));
@@ -249,16 +283,18 @@ class Slab {
   }
 
   // The levels are 8, 25 and 43, and with either sign their BF16 forms have only seven different
-  // bytes. An entry's nibbles select those. A sign flips one bit of the high byte's selector: even
-  // fields flip the first and odd fields the second, so that two fields share a shift.
-  __device__ __forceinline__ uint2 selected_pairs(int m, int field) const {
+  // bytes. An entry's nibbles select those. A sign flips one bit of the high byte's selector: row g
+  // flips the first and row g + 8 the second, so that they share a shift.
+  __device__ __forceinline__ uint2 selected_pairs(int m, int step, int r) const {
     // The spare byte keeps this in a register, where a constant would be moved into one each time.
-    const u32 low_bytes = 0x2cc800 | lane_ << 24, high_bytes = field % 2 ? 0x42c1c241 : 0x42c2c141;
-    const int from = field / 2 * 2;
-    const u32 flips = from <= 4 ? signs(m) << (4 - from) : signs(m) >> (from - 4);
-    const u32 selectors = entry(8 * m + field) ^ (flips & 0x10101010 << field % 2);
+    const u32 low_bytes = 0x2cc800 | lane_ << 24, high_bytes = r ? 0x42c1c241 : 0x42c2c141;
+    const int from = sign_bit(m, step, 0);
+    const u32 flips = from <= 4 ? signs(m, step) << (4 - from) : signs(m, step) >> (from - 4);
+    const u32 selectors = grid_entry(m, step, r) ^ (flips & 0x10101010 << r);
+    // Adding zero in FP16 moves the upper half down, and spares the busy integer unit a shift.
+    const __half2 upper = __hadd2(__high2half2(bits_as<__half2>(selectors)), bits_as<__half2>(0u));
     return {select_bytes(low_bytes, high_bytes, selectors),
-            select_bytes(low_bytes, high_bytes, selectors >> 16)};
+            select_bytes(low_bytes, high_bytes, bits_as<u32>(upper))};
   }
 
   __device__ __forceinline__ uint2 shifted_pairs(int m, int field) const {
@@ -270,17 +306,23 @@ class Slab {
             subtract_pairs(__byte_perm(kBoth128, bytes, 0x1716), bias)};
   }
 
-  // A byte for each of this lane's four columns, with a bit for each field.
-  __device__ __forceinline__ u32 signs(int m) const {
+  // A byte for each of the four columns that this lane has in a step. Where seven bytes in eight
+  // are stored they are running parities, so a sign is the difference between two neighbours.
+  __device__ __forceinline__ u32 signs(int m, int step) const {
     if constexpr (kSigns == 8) {
       return signs_.word(m);
-    } else {
-      // Seven bytes are running parities, and a zero closes their cycle. Neighbours differ by a
-      // sign.
+    } else if constexpr (kInFours) {
       const u32 first = signs_.word(m), last = m ? signs_.bits(88, 24) : signs_.word(2) & 0xffffff;
       return select_bytes(first, last, lane_ % 2 ? 0x7654 : 0x3210) ^
              select_bytes(first, last, lane_ % 2 ? 0x6543 : 0x2107);
+    } else {
+      return signs_.word(step % 2) ^ (step % 2 ? signs_.bits(24, 32) : signs_.word(0) << 8);
     }
+  }
+
+  // Which bit of those bytes is the sign.
+  __device__ static int sign_bit(int m, int step, int r) {
+    return (kSigns == 8 || kInFours ? 2 * step : 4 * m + step / 2 * 2) + r;
   }
 
   // The scale table follows the table of pairs.

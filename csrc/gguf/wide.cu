@@ -13,7 +13,8 @@ struct Layouts : wide::Shape<3, 4> {
   struct Decoder {
     // A stage's slabs share its factors, so a buffer holds them all.
     static constexpr int kSlabs = kStageSlabs, kBufferSlabs = kStageSlabs;
-    static constexpr int kStageBytes = Slab<kNumber>::kStageBytes, kLaneColumns = 4;
+    static constexpr int kStageBytes = Slab<kNumber>::kStageBytes,
+                         kLaneColumns = Slab<kNumber>::kLaneColumns;
 
     Table table;
 

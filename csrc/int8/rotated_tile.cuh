@@ -161,7 +161,7 @@ class RotatedTile {
 
   const Segment& segment_;
   const int lane_ = threadIdx.x % 32, layout_ = gguf::layout_of(segment_);
-  const bool runs_of_four_ = layout_ >= 0;
+  const bool runs_of_four_ = gguf::has_runs_of_four(layout_);
   const int stage_bytes_, stages_;
   const u8* source_;
   u8* ring_;

@@ -20,12 +20,13 @@ struct Gemm {
   int ring_bytes;  // of one warp
 };
 
-template <int kTiles, int kOctets, int kSlabsAhead>
+// Each token takes kSpacing columns of the MMA.
+template <int kTiles, int kOctets, int kSlabsAhead, int kSpacing = 1>
 struct Block {
-  static constexpr int kRows = kTiles * kTileRows, kTokens = 8 * kOctets;
+  static constexpr int kRows = kTiles * kTileRows, kTokens = 8 * kOctets / kSpacing;
   static constexpr int kPartialStride = kRows + 4;
   static constexpr int kPartialBytes = kTokens * kPartialStride * sizeof(float);
-  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth>;
+  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth, kSpacing>;
 
   const Gemm& gemm;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -44,7 +45,7 @@ struct Block {
     // Absent tokens repeat the last, and are never stored.
     const auto row_of = [&](int octet) {
       const int own = (kOctets < 4 ? lane : thread_index() % 32) / 4;  // spares four registers
-      return min(first_token + 8 * octet + own, gemm.tokens - 1) * int(gemm.x.stride);
+      return min(first_token + (8 * octet + own) / kSpacing, gemm.tokens - 1) * int(gemm.x.stride);
     };
     // The norm of several tokens' parts does better to find the GPU empty: 2% of an MTP round.
     const bool releases_late = kOctets == 1 && gridDim.y > 1 && gemm.tokens > 1;
@@ -64,8 +65,8 @@ struct Block {
 #pragma unroll
     for (int half = 0; half < 2 * kTiles; ++half) {
 #pragma unroll
-      for (int i = 0; i < 4 * kOctets; ++i) {
-        const int token = i / 4 * 8 + lane % 4 * 2 + i % 2,
+      for (int i = 0; i < 4 * kOctets; i += kSpacing) {
+        const int token = (i / 4 * 8 + lane % 4 * 2 + i % 2) / kSpacing,
                   row = 16 * half + i % 4 / 2 * 8 + lane / 4;
         partials(warp)[token * kPartialStride + row] = sums[half / 2][half % 2][i / 4][i % 4];
       }

@@ -81,6 +81,8 @@ class Slab {
  public:
   static constexpr bool kScalesAfter = F >= Format::kQ4, kHasMinimums = false;
   static constexpr int kGroups = F == Format::kQ8 || F == Format::kQ4Zeros ? 2 : 1;
+  // Whether it reads no more of its bytes once it is constructed.
+  static constexpr bool kInRegisters = kLoadsEarly && kGroups == 1;
 
   __device__ __forceinline__ Slab(const u8* bytes, int lane)
       : words_(reinterpret_cast<const uint2*>(bytes) + lane),

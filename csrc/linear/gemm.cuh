@@ -33,10 +33,10 @@ struct PlainDecoder {
   }
 };
 
-// kTiles tiles of rows times kOctets groups of 8 tokens, through a ring of kDepth stages.
+// kTiles tiles of rows times kOctets groups of 8 columns, through a ring of kDepth stages.
 // Activations come from L2, which is slow while weights stream, so they load up to kSlabsAhead
-// early.
-template <int kTiles, int kOctets, int kSlabsAhead, int kDepth>
+// early. With a kSpacing of 2 only the even columns get sums, which halves the work of scaling.
+template <int kTiles, int kOctets, int kSlabsAhead, int kDepth, int kSpacing = 1>
 struct WarpProduct {
   using Inputs = uint4[2][kOctets];
   // [tile][rows 16m..][octet], each laid out as the C operand of `mma`.
@@ -59,91 +59,111 @@ struct WarpProduct {
                                                 const int& columns, RowOf row_of, int lane,
                                                 u8* ring, CopyRing<kDepth>& copies, Sums& sums,
                                                 bool releases = true) {
+    using Slab = decltype(decoder.slab(ring, 0, lane));
     constexpr int kSlabs = Decoder::kSlabs, kBytes = Decoder::kStageBytes;
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
                   kTurns = ceil_div(kAhead, kSlabs);
+    constexpr int kStageColumns = kSlabs * kSlabColumns, kStride = kStep * kStageColumns;
     // So many of a stage's loads are needed too soon to wait for the stage's refill.
     constexpr int kEager = kTurns > 1 ? 0 : kSlabs - 1;
-    const auto fetch = [&](int stage, int buffer) {
-      if (stage >= stop) return copies.skip();
-      copies.fill(buffer, lane, kTiles * kBytes, [&](auto copy) {
+    // With a whole stage in registers, its buffer can be refilled before its second slab is used.
+    constexpr bool kRefillsEarly = Slab::kInRegisters && kSlabs == 2 && kTiles == 1 && kAhead > 1;
+
+    // The loop counts down the columns that are left, so that all its bounds are constants.
+    const int end = min(columns, stop * kStageColumns);
+    int left = end - first * kStageColumns;
+    const u8* next_weights = weights + first * kBytes;
+    const auto fetch = [&](int stages_later, int buffer) {
+      if (left > stages_later * kStride) {
+        copies.fill(buffer, lane, kTiles * kBytes, [&](auto copy) {
 #pragma unroll
-        for (int t = 0; t < kTiles; ++t)
-          copy(ring + (buffer * kTiles + t) * kBytes, weights + (t * stages + stage) * kBytes,
-               kBytes);
-      });
+          for (int t = 0; t < kTiles; ++t)
+            copy(ring + (buffer * kTiles + t) * kBytes, next_weights + t * stages * kBytes, kBytes);
+        });
+      } else {
+        copies.skip();
+      }
+      next_weights += kStep * kBytes;
     };
-    Inputs inputs[kAhead];
-    // The warp's slab number `later`, counted from the start of `stage`.
-    const auto load = [&](int stage, int later, Inputs& b) {
-      stage += later / kSlabs * kStep;
-      if (kAhead == 1 || stage < stop) {
-        load_inputs<Decoder::kLaneColumns>(x, columns, row_of, stage * kSlabs + later % kSlabs,
-                                           lane, b);
+    Inputs inputs[kAhead] = {};
+    // The warp's slab number `later`, counted from the start of the present stage.
+    const auto load = [&](int later, Inputs& b) {
+      const int own_left = left - Decoder::kLaneColumns * (lane % 4);
+      const int offset = later / kSlabs * kStride + later % kSlabs * kSlabColumns;
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) {
+        const bf16* source = x + (row_of(o) + end - own_left);
+        // Absent columns keep earlier inputs, and meet zero weights.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int at = offset + 32 * half;
+          if (own_left > at) b[half][o] = eight<Decoder::kLaneColumns>(source + at);
+        }
       }
     };
-    copy_and_load(
-        [&] {
-          copies.init(lane);
-          for (int buffer = 0; buffer < kDepth; ++buffer) fetch(first + buffer * kStep, buffer);
-          __syncwarp();
-        },
-        [&] {
-          await_previous_kernel();
-          if (releases) release_next_kernel();
+    copies.init(lane);
+    for (int buffer = 0; buffer < kDepth; ++buffer) fetch(buffer, buffer);
+    __syncwarp();
+    await_previous_kernel();
+    if (releases) release_next_kernel();
 #pragma unroll
-          for (int i = 0; i < kAhead; ++i) load(first, i, inputs[i]);
-        });
+    for (int i = 0; i < kAhead; ++i) load(i, inputs[i]);
     decoder.await_tables();
-    for (int stage = first; stage < stop;) {
+    u32 minus_ones[4] = {};
+    if constexpr (Slab::kHasMinimums) {
+      // The shuffle hides that these are constants, which would be set up anew for each MMA.
 #pragma unroll
-      for (int turn = 0; turn < kTurns && stage < stop; ++turn, stage += kStep) {
-        const int buffer = kTurns == kDepth ? turn : u32(stage - first) / kStep % kDepth;
-        copies.wait(buffer, u32(stage - first) / (kDepth * kStep) % 2);
-        // Unrolled, the widest shape decodes so far ahead that it spills on sm_120.
+      for (int i = 0; i < 4; ++i)
+        minus_ones[i] = __shfl_sync(kAllLanes, lane < 4 ? 0xbf80 * kBothHalves : 0, i);
+    }
+    for (u32 done = 0; left > 0;) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns && left > 0; ++turn, ++done, left -= kStride) {
+        const int buffer = kTurns == kDepth ? turn : done % kDepth;
+        copies.wait(buffer, done / kDepth % 2);
+        const auto slab = [&](int s, int t) {
+          return decoder.slab(ring + (buffer * kTiles + t) * kBytes, s, lane);
+        };
+        const auto inputs_of = [&](int s) -> Inputs& {
+          return inputs[(turn * kSlabs + s) % kAhead];
+        };
+        const auto refill_and_load = [&](int first_slab, int stop_slab) {
+          __syncwarp();
+          copy_and_load([&] { fetch(kDepth, buffer); },
+                        [&] {
+#pragma unroll
+                          for (int s = first_slab; s < stop_slab; ++s)
+                            load(s + kAhead, inputs_of(s));
+                        });
+        };
+        if constexpr (kRefillsEarly) {
+          const auto earlier = slab(0, 0), later = slab(1, 0);
+          accumulate(earlier, inputs_of(0), minus_ones, sums[0]);
+          refill_and_load(0, 1);
+          accumulate(later, inputs_of(1), minus_ones, sums[0]);
+          load(1 + kAhead, inputs_of(1));
+        } else {
+          // Unrolled, the widest shape decodes so far ahead that it spills on sm_120.
 #pragma unroll(kAhead > 1 ? kSlabs : 1)
-        for (int s = 0; s < kSlabs; ++s) {
-          Inputs& b = inputs[(turn * kSlabs + s) % kAhead];
+          for (int s = 0; s < kSlabs; ++s) {
 #pragma unroll
-          for (int t = 0; t < kTiles; ++t) {
-            accumulate(decoder.slab(ring + (buffer * kTiles + t) * kBytes, s, lane), b, sums[t]);
+            for (int t = 0; t < kTiles; ++t)
+              accumulate(slab(s, t), inputs_of(s), minus_ones, sums[t]);
+            if (s < kEager) load(s + kAhead, inputs_of(s));
           }
-          if (s < kEager) load(stage, s + kAhead, b);
+          refill_and_load(kEager, kSlabs);
         }
-        __syncwarp();
-        copy_and_load([&] { fetch(stage + kDepth * kStep, buffer); },
-                      [&] {
-#pragma unroll
-                        for (int s = kEager; s < kSlabs; ++s)
-                          load(stage, s + kAhead, inputs[(turn * kSlabs + s) % kAhead]);
-                      });
       }
     }
   }
 
  private:
-  // Absent columns repeat present ones, and meet zero weights. `columns` is a multiple of 8, or of
-  // 32 where lanes hold fours.
-  template <int kLaneColumns, class RowOf>
-  __device__ __forceinline__ static void load_inputs(const bf16* const& x, const int& columns,
-                                                     RowOf row_of, int slab, int lane, Inputs& b) {
-    constexpr int kReach = kLaneColumns == 8 ? 8 : 20;
-    const int column = min(slab * kSlabColumns + kLaneColumns * (lane % 4), columns - kReach);
-    const int second = column + 32 < columns ? 4 : 0;
-#pragma unroll
-    for (int o = 0; o < kOctets; ++o) {
-      const int row = row_of(o);
-      const uint4* source = reinterpret_cast<const uint4*>(x + (row + column));
-      b[0][o] = eight<kLaneColumns>(source);
-      b[1][o] = eight<kLaneColumns>(source + second);
-    }
-  }
-
-  // A lane's inputs in two MMA steps: side by side, or two fours that are 16 columns apart.
+  // A lane's inputs in two MMA steps: side by side, or two fours that are 16 columns apart. In the
+  // second case the weight's columns must be a multiple of 32.
   template <int kLaneColumns>
-  __device__ __forceinline__ static uint4 eight(const uint4* source) {
+  __device__ __forceinline__ static uint4 eight(const bf16* source) {
     if constexpr (kLaneColumns == 8) {
-      return *source;
+      return *reinterpret_cast<const uint4*>(source);
     } else {
       const uint2* fours = reinterpret_cast<const uint2*>(source);
       const uint2 low = fours[0], high = fours[4];
@@ -153,6 +173,7 @@ struct WarpProduct {
 
   template <class Slab>
   __device__ __forceinline__ static void accumulate(const Slab& slab, const Inputs& b,
+                                                    const u32 (&minus_ones)[4],
                                                     float (&sums)[2][kOctets][4]) {
     constexpr int kSteps = 4 / Slab::kGroups;
 #pragma unroll
@@ -170,12 +191,11 @@ struct WarpProduct {
       if constexpr (Slab::kScalesAfter) add_scaled(unscaled, slab.scales(m, group), sums[m]);
       if constexpr (Slab::kHasMinimums) {
         // Every row's is the same product, so the compiler makes it once for all halves and tiles.
-        constexpr u32 kMinusOnes = 0xbf80 * kBothHalves;
         float negated[kOctets][4] = {};
 #pragma unroll
         for (int i = 0; i < kSteps * kOctets; ++i) {
-          multiply_step({kMinusOnes, kMinusOnes, kMinusOnes, kMinusOnes}, b,
-                        group * kSteps + i / kOctets, i % kOctets, negated[i % kOctets]);
+          multiply_step(minus_ones, b, group * kSteps + i / kOctets, i % kOctets,
+                        negated[i % kOctets]);
         }
         add_scaled(negated, slab.minimums(m, group), sums[m]);
       }
@@ -191,7 +211,7 @@ struct WarpProduct {
   __device__ __forceinline__ static void add_scaled(const float (&terms)[kOctets][4], float2 scales,
                                                     float (&sums)[kOctets][4]) {
 #pragma unroll
-    for (int i = 0; i < 4 * kOctets; ++i) {
+    for (int i = 0; i < 4 * kOctets; i += kSpacing) {
       float& sum = sums[i / 4][i % 4];
       sum = fmaf(terms[i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
       settle(sum);

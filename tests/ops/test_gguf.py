@@ -58,7 +58,7 @@ def test_ragged_products_expansions_and_embedding(name):
     columns = 1280 if GGUF_TYPES[name].group == 256 else 1152 + GGUF_TYPES[name].group
     matrix, values = matrix_of(name, 57, columns)
     weight = weight_of([matrix], GPU, columns)
-    assert_products(weight, values, (5, 17))
+    assert_products(weight, values, (4, 5, 17))
     tokens = torch.tensor([[-1, 9, 10, 27], [45, 66, 67, 33]], dtype=torch.int32, device=GPU)
     rows = F.pad(values, (0, 0, 11, 1))[tokens.flatten() + 1]
     assert torch.equal(embed(tokens, weight, first_id=10)[0], rows.bfloat16())
@@ -117,7 +117,9 @@ def test_ragged_mixed_formats(runs):
 
 @pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=[gpu, emulated])], ids=str)
 @pytest.mark.parametrize(
-    "names", [("iq2_xxs", "iq2_xs"), ("q2_k", "iq1_m"), ("q8_0", "q6_k")], ids="-".join
+    "names",
+    [("iq2_xxs", "iq2_xs"), ("q2_k", "iq1_m"), ("q8_0", "q6_k"), ("q8_0", "iq4_xs")],
+    ids="-".join,
 )
 def test_ragged_gate_and_up_of_two_types(names, device):
     (gate, gate_values), (up, up_values) = (matrix_of(name, 128, 256, device) for name in names)
