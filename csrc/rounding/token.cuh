@@ -77,8 +77,8 @@ __device__ inline bool clears_padding(const Rounded& out, int row) {
   return true;
 }
 
-// Piece `i` of a thread starts at this column.
-__device__ inline int piece_column(int i) { return 8 * (i * blockDim.x + threadIdx.x); }
+// Piece `i` of a thread starts at this column. Held in registers, these would spill on sm_120.
+__device__ inline int piece_column(int i) { return 8 * (i * blockDim.x + thread_index()); }
 
 // Pieces past the token's end must be zeros. It holds one block-wide barrier.
 template <Rounding kRounding, int kPieces>
