@@ -3,7 +3,7 @@
     python -m bench.agent [server flags]
     launch/share-gpu python -m bench.agent --tp 2 --devices 0,0
 
-Two servers start together: one with n-gram drafts alone, and one with DFlash2 for the last row.
+Two servers start together: one without drafts, and one with DFlash2 and copied runs.
 Lengths count the chat template's tokens. A step is a plain round of the first server.
 """
 
@@ -157,11 +157,11 @@ def measure(
             (logs := Path(temporary, name)).mkdir()
             return launched(folder, logs, *_FLAGS.split(), *own, *flags)
 
-        plain_flags = ["--spec", "off", "--ngram-draft-tokens", _DRAFTS]
+        plain_flags = ["--spec", "off", "--ngram-draft-tokens", 0]
         plain_flags += ["--max-context", long_tokens + 4096, "--kv-capacity", long_tokens + 32768]
         drafting_flags = ["--spec", "dflash2", "--drafter", drafter, "--lm-head-draft"]
-        drafting_flags += ["--ngram-draft-tokens", 0, "--max-context", 1024]
-        drafting_flags += ["--kv-capacity", _BATCH * 1024]
+        drafting_flags += ["--ngram-draft-tokens", _DRAFTS, "--max-context", 2048]
+        drafting_flags += ["--kv-capacity", _BATCH * 2048]
         with (
             serve("plain", *plain_flags, "--max-concurrency", _BURST) as plain_server,
             serve("drafting", *drafting_flags, "--max-concurrency", _BATCH) as drafting_server,
@@ -173,7 +173,7 @@ def measure(
                 _samplers(plain, step),
                 _in_steps(_short_prompts(plain), step),
                 _in_steps(_wide_round(drafting), step),
-                _accepted_drafts(plain, max(words.values())),
+                _accepted_drafts(drafting, max(words.values())),
                 _in_steps(_long_chat(plain, long_tokens), step),
             )
 
