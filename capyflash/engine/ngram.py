@@ -45,20 +45,21 @@ class Ngrams:
             self._learn(self.matches[0])
         text[self._known : len(tokens)] = tokens[self._known :]
         self._known = count = len(tokens)
-        lasts = np.flatnonzero(text[: count - 1] == tokens[-1]) + _LONGEST_MATCH
+        self.matches = []
+        if not len(lasts := (text[: count - 1] == tokens[-1]).nonzero()[0]):
+            return
+        lasts += _LONGEST_MATCH
         # Matches of one token serve only where there are few longer ones.
         pairs = lasts[self._array[lasts - 1] == self._array[_LONGEST_MATCH + count - 2]]
         if len(pairs) >= _MOST_SOURCES:
             lasts = pairs
         elif len(lasts) > _MOST_MATCHES:
             lasts = np.union1d(pairs, lasts[-_MOST_SOURCES:])
-        self.matches = []
-        if len(lasts := lasts[-_MOST_MATCHES:]):
-            back = np.arange(_LONGEST_MATCH)
-            suffix = self._array[_LONGEST_MATCH + count - 1 - back]
-            lengths = (self._array[lasts[:, None] - back] == suffix).cumprod(1).sum(1)
-            found = zip(lengths.tolist(), (lasts + 1 - _LONGEST_MATCH).tolist(), strict=True)
-            self.matches = [Match(*match) for match in heapq.nlargest(_MOST_SOURCES, found)]
+        lasts, back = lasts[-_MOST_MATCHES:], np.arange(_LONGEST_MATCH)
+        suffix = self._array[_LONGEST_MATCH + count - 1 - back]
+        lengths = (self._array[lasts[:, None] - back] == suffix).cumprod(1).sum(1)
+        found = zip(lengths.tolist(), (lasts + 1 - _LONGEST_MATCH).tolist(), strict=True)
+        self.matches = [Match(*match) for match in heapq.nlargest(_MOST_SOURCES, found)]
 
     def chance(self, length: int) -> float:
         """That a match of this length goes on for one more token."""

@@ -157,7 +157,8 @@ class Runner:
         self._sample = self._rounds.verify(step, self._replay)
         self._in_round, self._marked, self._drawn = True, step.shows_drafts, False
         if shortlist := self._assembly.shortlist:
-            shortlist.note_round([token for row in step.rows for token in row.new_tokens])
+            outputs = [token for row in step.rows for token in row.new_tokens]
+            shortlist.note_round(outputs, drafted=step.depth > 0)
 
     def _draw(self, step: m.Draw) -> None:
         if self._sample:

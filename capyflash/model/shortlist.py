@@ -16,6 +16,8 @@ from capyflash.weights.rounding import quantise
 _MOST_SPARE_ROWS = 4096
 _REFILL_ROWS = 512
 _ROUNDS_BETWEEN_REFILLS = 16
+_WEIGHT_OF_AN_IDLE_ROUND = 1 / 16
+"""Not zero, since a reply may have stopped drafting just because the shortlist lacks its tokens."""
 
 
 class Shortlist:
@@ -41,7 +43,7 @@ class Shortlist:
         self._changeable[listed] = False
         self._changeable[[*self._rows]] = True
         self._stale_tiles: set[int] = set()
-        self._rounds_since_refill = 0
+        self._rounds_since_refill = 0.0
 
     def note_prompt(self, key: bytes) -> None:
         tokens = np.frombuffer(key, np.uint32)
@@ -50,9 +52,9 @@ class Shortlist:
         self._use(reversed([*newest_first][: len(self._rows)]))
         self._rounds_since_refill = _ROUNDS_BETWEEN_REFILLS
 
-    def note_round(self, outputs: list[int]) -> None:
+    def note_round(self, outputs: list[int], drafted: bool) -> None:
         self._use(token for token in outputs if self._changeable[token])
-        self._rounds_since_refill += 1
+        self._rounds_since_refill += 1 if drafted else _WEIGHT_OF_AN_IDLE_ROUND
 
     def refill(self) -> None:
         """Writes the rows that changed. That takes the host about a round, so it is rare."""
