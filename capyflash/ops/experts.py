@@ -32,21 +32,22 @@ def mix_experts(
     first, gated by the softmax of their scores, and then the shared one, gated by a sigmoid. On
     the GPU nothing goes through the host, and in a round a token's bits depend on no other token.
 
-    Banks that are set up for int8 use it only when the tokens crowd them. For fewer, reading the
-    weights takes longer than multiplying in 16 bits.
+    Banks that are set up for int8 use it only when each expert has enough tokens to repay the
+    rotation of its weights.
     """
     tokens, experts = len(x), scores.shape[2] - 1
     crowded = tokens > MAX_ROUND_TOKENS and chosen * tokens > _SMALL_GROUP * experts
+    # The 16-bit kernel for ggml's blocks takes only small groups.
+    in_blocks = any(segment.format.is_gguf for segment in (*gate_up.segments, *down.segments))
+    repays = crowded and (in_blocks or chosen * tokens >= _INT8_GROUP * experts)
     first, second = gate_up.lossy, down.lossy
     in_int8 = None
-    if crowded and isinstance(first, Int8Prefill) and isinstance(second, Int8Prefill):
+    if repays and isinstance(first, Int8Prefill) and isinstance(second, Int8Prefill):
         in_int8 = first, second
     if not scores.is_cuda:
         return _mix_by_torch(unrounded(x), scores.sum(0), chosen, (gate_up, down), in_int8)
     hidden = down.outputs // (experts + 1)
     paired = hidden % (2 * TILE_ROWS) == down.inputs % TILE_ROWS == 0
-    # The 16-bit kernel for ggml's blocks takes only small groups.
-    in_blocks = any(segment.format.is_gguf for segment in (*gate_up.segments, *down.segments))
     size = _LARGE_GROUP if crowded and paired and not in_blocks else _SMALL_GROUP
     routing, _tables = _route(scores, chosen, _INT8_GROUP if in_int8 else size)
     inner = scores.new_empty(((chosen + 1) * tokens, down.inputs), dtype=torch.bfloat16)

@@ -9,35 +9,52 @@
 namespace capy {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kBlockTiles = kScaleRows / kTileRows, kBlockSlabs = 4;
+constexpr int kThreads = 32 * kBlockTiles * kBlockSlabs;
+constexpr int kSlabRowBytes = kSlabColumns / 2, kSlabScaleBytes = kScaleRows * kSlabColumns / 16;
 
-// A warp to each slab, and to each place for one in the rows that pad the scales.
+// A warp decodes each slab. The results pass through shared memory, since a lane's own are too
+// scattered to be written well.
 __global__ void __launch_bounds__(kThreads)
     repack_fp4_kernel(const __grid_constant__ Weight weight, Rounded out) {
   using Nvfp4 = Slab<Format::kNvfp4>;
+  // A row's padding spares the decoders any bank conflict.
+  __shared__ __align__(16) u32 codes[kScaleRows][kBlockSlabs * kSlabRowBytes / 4 + 4];
+  __shared__ __align__(16) u8 scales[kBlockSlabs][kSlabScaleBytes];
   release_and_await();
-  const int lane = threadIdx.x % 32, index = blockIdx.x * kWarps + threadIdx.x / 32;
-  if (index * kSlabColumns >= weight.inputs) return;
-  const bool padding = blockIdx.y >= weight.tiles();
-  const size_t slabs_before = padding ? 0 : size_t(blockIdx.y) * weight.slabs() + index;
+  const int lane = threadIdx.x % 32, own_slab = threadIdx.x / 32 % kBlockSlabs,
+            own_tile = threadIdx.x / 32 / kBlockSlabs;
+  const int first_slab = blockIdx.x * kBlockSlabs, first_row = blockIdx.y * kScaleRows;
+  const int index = first_slab + own_slab, tile = first_row / kTileRows + own_tile;
+  const bool padding = tile >= weight.tiles() || index >= out.slabs();
+  const size_t slabs_before = padding ? 0 : size_t(tile) * weight.slabs() + index;
   const Nvfp4 slab(weight.segments[0].data + slabs_before * slab_bytes(Format::kNvfp4), lane);
-  // All loads come before any store, which the compiler must assume could change them.
-  u32 codes[8];
-  float scales[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    codes[i] = slab.e2m1_codes(i / 4, i / 2 % 2, i % 2);
-    scales[i] = padding ? 0 : slab.e2m1_scale(i / 4, i / 2 % 2, i % 2);
+    const int m = i / 4, r = i / 2 % 2, h = i % 2;
+    const int row = own_tile * kTileRows + i / 2 * 8 + lane / 4, word = 4 * h + lane % 4;
+    codes[row][own_slab * kSlabRowBytes / 4 + word] = slab.e2m1_codes(m, r, h);
+    const __nv_fp8_e4m3 scale(padding ? 0 : slab.e2m1_scale(m, r, h));
+    if (lane % 2 == 0) scales[own_slab][Rounded::scale_place(row, word / 2)] = scale.__x;
   }
+  __syncthreads();
+
+  constexpr int kRowChunks = kBlockSlabs * kSlabRowBytes / 16;
+  const int slabs = min(kBlockSlabs, out.slabs() - first_slab);
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const int row = blockIdx.y * kTileRows + i / 2 * 8 + lane / 4;
-    const int column = index * kSlabColumns + i % 2 * 32 + lane % 4 * 8;
-    if (lane % 2 == 0) out.group_scale(row, column / 16) = __nv_fp8_e4m3(scales[i]).__x;
-    if (padding) continue;
-    reinterpret_cast<u32*>(out.codes.data)[(size_t(row) * out.columns + column) / 8] = codes[i];
-    if (column == 0) out.factors[row] = weight.factors[row] * Nvfp4::kE2m1Correction;
+  for (int i = 0; i < kScaleRows * kRowChunks; i += kThreads) {
+    const int row = (i + threadIdx.x) / kRowChunks, chunk = threadIdx.x % kRowChunks;
+    if (first_row + row >= out.rows || 16 * chunk >= slabs * kSlabRowBytes) continue;
+    u8* to = out.codes + (size_t(first_row + row) * out.slabs() + first_slab) * kSlabRowBytes;
+    reinterpret_cast<uint4*>(to)[chunk] = reinterpret_cast<const uint4*>(codes[row])[chunk];
   }
+  if (16 * threadIdx.x < slabs * kSlabScaleBytes) {
+    reinterpret_cast<uint4*>(&out.group_scale(first_row, 4 * first_slab))[threadIdx.x] =
+        reinterpret_cast<const uint4*>(scales)[threadIdx.x];
+  }
+  const int row = first_row + threadIdx.x;
+  if (first_slab == 0 && threadIdx.x < kScaleRows && row < out.rows)
+    out.factors[row] = weight.factors[row] * Nvfp4::kE2m1Correction;
 }
 
 __global__ void apply_factors_kernel(bf16* product, Factors factors) {
@@ -54,7 +71,7 @@ void repack_fp4(const Weight& weight, const Rounded& out, Stream stream) {
   require(weight.segment_count == 1 && weight.segments[0].format == Format::kNvfp4 &&
               weight.outputs % kTileRows == 0,
           "repack_fp4: the weight must be whole tiles of NVFP4");
-  const dim3 grid(ceil_div(weight.slabs(), kWarps), out.padded_rows() / kTileRows);
+  const dim3 grid(ceil_div(out.slabs(), kBlockSlabs), out.padded_rows() / kScaleRows);
   launch(repack_fp4_kernel, grid, kThreads, 0, stream, weight, out);
 }
 

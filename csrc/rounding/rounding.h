@@ -35,7 +35,10 @@ struct Rounded {
   // Group scales lie in tiles of 128 rows by 4 groups, as cuBLASLt takes them.
   __device__ u8& group_scale(int row, int group) const {
     const size_t tile = row / kScaleRows * slabs() + group / 4;
-    return group_scales[tile * 512 + row % 32 * 16 + row % kScaleRows / 32 * 4 + group % 4];
+    return group_scales[tile * 512 + scale_place(row % kScaleRows, group % 4)];
+  }
+  __device__ static int scale_place(int row, int group) {
+    return row % 32 * 16 + row / 32 * 4 + group;
   }
 };
 

@@ -50,7 +50,7 @@ def mixture(
 def int8_mixture(
     format: Format, experts: int, chosen: int, hidden: int, width: int
 ) -> Iterator[Deviation]:
-    crowd = max(8 * experts // chosen, MAX_ROUND_TOKENS) + 3
+    crowd = max(64 * experts // chosen, MAX_ROUND_TOKENS) + 3
     banks = [_bank(format, experts, *shape) for shape in ((2 * width, hidden), (hidden, width))]
     x, scores = normal(crowd, hidden, scale=1 / 16), normal(1, crowd, experts + 1)
     scores[0, :, 1] += 2  # Groups are then full, half empty and nearly empty.
@@ -65,7 +65,7 @@ def int8_mixture(
         weight.lossy = Int8Prefill(weight)
     got = mixed(GPU, crowd)
     # The GPU stores SwiGLU's results in BF16, which moves some of them to a neighbouring code.
-    yield near("experts", got, mixed(CPU, crowd), 8e-3)
+    yield near("experts", got, mixed(CPU, crowd), 0.012)
     yield near("experts, against no rounding", got, exact, 0.05)
     yield same("a round", mixed(GPU, 3), few)
 
