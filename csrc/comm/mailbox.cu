@@ -15,6 +15,9 @@ namespace {
 // Spinning blocks must all be resident at once, on a card with as few as 36 SMs.
 constexpr int kMostBlocks = 32;
 constexpr int kPollsPerClockRead = 256;
+// Reads of one word of host memory are served in turn, which takes a kernel's warps a millisecond.
+// If a short wait made them, the other rank would have to wait as long, and so on for ever.
+constexpr u64 kNanosecondsPerHostRead = 20'000'000;
 
 using Words = ulonglong2;
 constexpr int kCandidateWords = kCandidates / 2;
@@ -29,14 +32,19 @@ __device__ Box* box(uintptr_t address) { return reinterpret_cast<Box*>(address);
 // Returns false if the rank has given up.
 template <class Ready>
 __device__ bool wait_until(const Mailbox& mailbox, Ready ready) {
-  volatile u32& gave_up = *reinterpret_cast<u32*>(mailbox.gave_up);
-  u64 started = 0;
+  volatile u32& on_host = *reinterpret_cast<u32*>(mailbox.gave_up);
+  volatile u32& on_card = mailbox.uses.data[kMailboxCounters - 1];
+  u64 started = 0, host_read = 0;
   for (int polls = 1; !ready(); ++polls) {
     if (polls % kPollsPerClockRead) continue;
+    if (on_card) return false;
     const u64 now = wall_nanoseconds();
-    if (!started) started = now;
-    if (gave_up || now - started > mailbox.patience_ns) {
-      gave_up = 1;
+    if (!started) started = host_read = now;
+    if (now - host_read < kNanosecondsPerHostRead) continue;
+    host_read = now;
+    if (on_host || now - started > mailbox.patience_ns) {
+      on_host = 1;
+      on_card = 1;
       return false;
     }
   }

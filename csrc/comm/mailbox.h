@@ -7,7 +7,8 @@ namespace capy {
 
 constexpr int kMailboxRows = 256;
 constexpr int kGatherRows = 1152;  // A longer gather takes several launches.
-constexpr int kMailboxCounters = kMailboxRows + kGatherRows;
+// Each row counts its uses. The last word is the card's own copy of `gave_up`.
+constexpr int kMailboxCounters = kMailboxRows + kGatherRows + 1;
 
 struct Mailbox {
   // One rank's outbox is the other's inbox. Each starts as `mailbox_bytes(width)` zeros.
