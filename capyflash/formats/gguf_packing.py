@@ -21,7 +21,7 @@ def lookup_table(kind: BlockType, device: torch.device) -> Tensor:
     levels = level_table(kind.name, device)
     if code is Code.GRID:
         return levels.byte().flatten()
-    if code is Code.SELECTORS:
+    if code is Code.SELECTORS:  # `Slab::selected_pairs` has the bytes that these nibbles select.
         return (
             torch.where(levels == 43, 0x72, torch.where(levels == 25, 0x41, 0x40)).byte().flatten()
         )
@@ -74,11 +74,10 @@ def pack_blocks(matrix: Matrix) -> tuple[Tensor, Tensor]:
         pairs = (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int16)
         strings = [_index_strings(by_lane(pairs, 4), 16)]
     else:
-        strings = [
-            _index_strings(by_lane(codes, layout.code_values, layout.code_values), layout.code_bits)
-        ]
+        indices = by_lane(codes, layout.code_values, run=layout.code_values)
+        strings = [_index_strings(indices, layout.code_bits)]
     if signs is not None:
-        strings.append(_sign_strings(by_lane(signs, 1, 4 if layout.signs == 8 else 8)))
+        strings.append(_sign_strings(by_lane(signs, 1, run=4 if layout.signs == 8 else 8)))
     if layout.scale_bits:
         fields = [taken(f, layout.group) for f in (scales, minimums) if f is not None]
         strings.append(_row_strings(fields, layout.scale_bits))

@@ -21,13 +21,16 @@ __device__ __forceinline__ void copy_by_lanes(int lane, Pieces pieces) {
   });
 }
 
+// Loads return in order, so one that follows a copy by lanes waits as long as the copy does.
+constexpr bool kCopiesHoldUpLoads = !kHasBulkCopies;
+
 // Starts copies from DRAM and loads from L2 in the order that suits the card. A bulk copy's fence
-// would wait for earlier loads. Copies by lanes would hold up later loads, which return in order.
+// would wait for earlier loads.
 template <class Copies, class Loads>
 __device__ __forceinline__ void copy_and_load(Copies copies, Loads loads) {
-  if constexpr (kHasBulkCopies) copies();
+  if constexpr (!kCopiesHoldUpLoads) copies();
   loads();
-  if constexpr (!kHasBulkCopies) copies();
+  if constexpr (kCopiesHoldUpLoads) copies();
 }
 
 // One warp fills a buffer, and any thread of the block may wait for it. Each fill is one phase.

@@ -23,18 +23,18 @@ constexpr int copy_bits(const Layout& layout, int target) {
   return std::countr_zero(kRoom / layout.table_bytes());
 }
 
-// Where each team's table starts in shared memory, and where the last ends.
+// Where each team's table starts in shared memory, and the size of both.
 struct Tables {
   int offsets[kMostTeams], bytes;
 };
 
 template <int kNumber>
 struct Decoder {
-  static constexpr int kCopyBits = copy_bits(kLayouts[kNumber], kTarget);
+  static constexpr Layout kLayout = kLayouts[kNumber];
+  static constexpr int kCopyBits = copy_bits(kLayout, kTarget);
   using Slab = gguf::Slab<kNumber, kCopyBits>;
   static constexpr int kSlabs = kStageSlabs, kStageBytes = Slab::kStageBytes;
   static constexpr int kLaneColumns = Slab::kLaneColumns;
-  static constexpr int kEntryBytes = kLayouts[kNumber].entry_bytes();
 
   Table table;
 
@@ -46,6 +46,7 @@ struct Decoder {
       if constexpr (kCopyBits == 0) {
         if (at < Slab::kTableBytes) start_chunk_copy(to + at, entries + at);
       } else {
+        constexpr int kEntryBytes = kLayout.entry_bytes();
         using Entry = std::conditional_t<kEntryBytes == 8, u64, u32>;
         const u64 entry =
             reinterpret_cast<const Entry*>(entries)[u32(at) / kEntryBytes >> kCopyBits];
@@ -66,10 +67,10 @@ struct Decoder {
   }
 };
 
-// Shared memory is each team's table, and then each warp's ring. The grid is that of the plain
+// Shared memory is the teams' tables, and then each warp's ring. The grid is that of the plain
 // GEMM.
 template <class Block>
-__global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(248, 168, 248)
+__global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(255, 168, 248)
                                                      : CAPY_BY_TARGET(128, 96, 128))
     gguf_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Tables tables) {
   constexpr int kTiles = Block::kRows / kTileRows;

@@ -1,4 +1,5 @@
 // The decoder of ggml's block types: from a stage's bytes to a lane's BF16 MMA fragments.
+// `formats/gguf_layouts.py` describes the bytes.
 #pragma once
 
 #include <bit>
@@ -215,7 +216,7 @@ class Slab {
 
  private:
   using Pair = __nv_bfloat162;
-  // The largest power of two in BF16 takes a subnormal n to n * kLevelUnit.
+  // BF16's largest power of two turns the subnormal whose bits are n into n * kLevelUnit.
   static constexpr u32 kLargestPower = 0x7f00;
   static constexpr float kLevelUnit = 0x1p-6f;
 
@@ -242,8 +243,9 @@ class Slab {
       static_assert(kCodeBits == 8);
       const u32 own = table_.offset | 8 * lane_ % (8 << kCopyBits);
       const u32 offset = multiply_add_byte(codes_.word(m), step / 2 * 2 + r, 8 << kCopyBits, own);
+      // Two steps share this load. A plain choice of word would let the compiler split it in two.
       const uint2 both = *reinterpret_cast<const uint2*>(table_.origin + offset);
-      return step % 2 ? both.y : both.x;
+      return select_bytes(both.x, both.y, step % 2 ? 0x7654 : 0x3210);
     } else {
       return entry(8 * m + 2 * step + r);
     }

@@ -67,7 +67,8 @@ struct WarpProduct {
     // So many of a stage's loads are needed too soon to wait for the stage's refill.
     constexpr int kEager = kTurns > 1 ? 0 : kSlabs - 1;
     // With a whole stage in registers, its buffer can be refilled before its second slab is used.
-    constexpr bool kRefillsEarly = Slab::kInRegisters && kSlabs == 2 && kTiles == 1 && kAhead > 1;
+    constexpr bool kRefillsEarly =
+        !kCopiesHoldUpLoads && Slab::kInRegisters && kSlabs == 2 && kTiles == 1 && kAhead > 1;
 
     // The loop counts down the columns that are left, so that all its bounds are constants.
     const int end = min(columns, stop * kStageColumns);
