@@ -26,6 +26,7 @@ KINDS = (linear, linear_parts, linear_swiglu, linear_parts)
 SMALL_CARD_SMS = 72  # the nearest to 70 that a green context can have
 LAYERS = 4  # several times L2
 TOKENS = (1, 4, 8, 16, 32)
+WIDE_TOKENS = (64, 128, 256)
 HUMMING = {
     Format.NVFP4: {
         "dtype": "float4e2m1",
@@ -68,7 +69,7 @@ def projections(context: Context) -> Figures:
         }
         if importlib.util.find_spec("humming"):
             engines["Humming"] = [_humming(format, *shape) for shape in SHAPES * LAYERS]
-        for tokens in TOKENS:
+        for tokens in TOKENS + WIDE_TOKENS:
             for name, products in engines.items():
                 yield f"{format.name}, {tokens} tokens, {name}", _step_ms(products, tokens), "ms"
     dense = [functools.partial(F.linear, weight=_random(*shape)) for shape in SHAPES * LAYERS]
