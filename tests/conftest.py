@@ -73,12 +73,12 @@ def capy_ninfer(capy_tiny):
 def third_party():
     """Files that other projects wrote, which the repository does not carry.
 
-    A test skips only where there are none at all. One file missing among them is a failure.
+    A test skips only where there is no such folder at all. A file missing from it is a failure.
     """
     if named := os.environ.get("CAPYFLASH_FIXTURES"):
         return Path(named)
     shared = Path(__file__).parents[2] / "shared"
-    if not any(shared.glob("*")):
+    if not shared.exists():
         pytest.skip("needs files that other projects wrote; set CAPYFLASH_FIXTURES")
     return shared / "fixtures"
 
