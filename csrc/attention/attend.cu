@@ -9,6 +9,7 @@ namespace {
 constexpr int kMergeThreads = 256;
 // A round's merge gives each pair several sets of a head's lanes, called ways.
 constexpr int kSplitWays = 8, kTailWays = 4, kWays = kSplitWays + kTailWays;
+constexpr int kManyPairs = 128;
 
 // A lane's part of a weighted sum of vectors. The weights are relative to 2^peak.
 struct WeightedSum {
@@ -90,7 +91,7 @@ struct Merge {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int slot = token.slot_of(max(first_key, own_last - i));
-      tiles[i] = tile_holding(op.cache, token.span.seq_id, head / op.group(), slot);
+      tiles[i] = tile_holding(op.cache, token.span.seq_id, head / op.group, slot);
       rows[i] = slot % kTileTokens;
     }
     const u32* pairs = query_pairs(op.queries + i64(row * op.heads + head) * kHeadDim, lanes);
@@ -131,19 +132,26 @@ struct Merge {
   }
 };
 
-// Grid: query heads, rows. Block: a head's lanes, ways.
+// Grid: query heads, rows. Block: a head's lanes, ways. A block with fewer ways takes them in
+// turns.
 template <int kHeadDim, bool kPacked>
 __global__ void __launch_bounds__(kHeadDim / 8 * kWays)
     merge_round_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
   __shared__ WeightedSum ways[kWays][kHeadDim / 8];
   release_next_kernel();
   const Merge<ElementOf<kPacked>> merge{op, int(blockIdx.y), int(blockIdx.x)};
-  const int way = threadIdx.y, lane = threadIdx.x;
-  const uint4 gates = way ? uint4{} : merge.load_gate(gate);
-  ways[way][lane] = way < kSplitWays ? merge.of_splits(way, kSplitWays)
-                                     : merge.template of_tail<kHeadDim>(way - kSplitWays);
+  const int lane = threadIdx.x;
+  const bool finishes = threadIdx.y == blockDim.y - 1;
+  const uint4 gates = finishes ? merge.load_gate(gate) : uint4{};
+  int way = kWays - 1 - threadIdx.y;
+  if (way >= kSplitWays) {
+    ways[way][lane] = merge.template of_tail<kHeadDim>(way - kSplitWays);
+    way -= blockDim.y;
+  }
+#pragma unroll 1
+  for (; way >= 0; way -= blockDim.y) ways[way][lane] = merge.of_splits(way, kSplitWays);
   __syncthreads();
-  if (way) return;
+  if (!finishes) return;
   float peak = -INFINITY, total = 0;
   Eight sum = {};
 #pragma unroll
@@ -183,8 +191,10 @@ void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out, 
       launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
              dim3(kLanes, kPairs), 0, stream, op, gate, factors, out);
     } else {
+      // Many pairs would need several waves of whole blocks, which mostly wait for memory.
+      const int ways = op.heads * op.batch.rows() < kManyPairs ? kWays : kTailWays;
       launch(merge_round_kernel<kHeadDim, kPacked>, dim3(op.heads, op.batch.rows()),
-             dim3(kLanes, kWays), 0, stream, op, gate, out);
+             dim3(kLanes, ways), 0, stream, op, gate, out);
     }
   });
 }
@@ -206,7 +216,8 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors f
           "attend: the partial results hold too few splits");
   for (int first = 0; first < batch.sequences; first += splits.spans_at_once) {
     const int spans = std::min(splits.spans_at_once, batch.sequences - first);
-    const Attend op{queries, heads, batch, cache, window, causal, splits, first, spans};
+    const Attend op{queries, heads, heads / cache.heads, batch, cache, window, causal, splits,
+                    first,   spans};
     (!batch.prefill ? attend_round
      : eight_bits   ? attend_prefill_bytes
                     : attend_prefill)(op, stream);

@@ -22,7 +22,7 @@ constexpr int kPrefillRows = 128;
 
 struct Attend {
   const bf16* queries;
-  int heads;
+  int heads, group;  // query heads in all, and for each KV head
   Batch batch;
   KvCache cache;
   int window;
@@ -30,17 +30,17 @@ struct Attend {
   Splits splits;
   int first_span, spans;  // those that this launch takes
 
-  __host__ __device__ int group() const { return heads / cache.heads; }
-
   __host__ __device__ int blocks_per_split(int tokens, int block_rows) const {
-    return cache.heads * ceil_div(tokens * group(), block_rows);
+    return cache.heads * ceil_div(tokens * group, block_rows);
   }
 
+  // KV heads; blocks for one of them; spans.
   dim3 grid(int block_rows) const {
     const int blocks = blocks_per_split(batch.width, block_rows);
-    if (splits.count) return dim3(splits.blocks * blocks, spans);
     const int in_two_waves = std::min(2 * splits.blocks, splits.row_results / heads * blocks);
-    return dim3(std::max({splits.blocks, in_two_waves, blocks}), spans);
+    const int most =
+        splits.count ? splits.blocks * blocks : std::max({splits.blocks, in_two_waves, blocks});
+    return dim3(cache.heads, most / cache.heads, spans);
   }
 
   // A span that chooses fills the GPU once, as long as each split gets two tiles. If its splits
@@ -104,7 +104,7 @@ __device__ __forceinline__ Eight unpack(uint4 pairs) {
 // A (token, query head) pair. These stay in shared memory, as registers are scarce.
 struct Row {
   int first_key, last_key;  // empty for padding
-  int result;               // that of split 0; negative for padding
+  int result;               // that of the block's first split; negative for padding
 };
 
 // The tiles that a block reads, one a turn. Its rows see `count` tiles from `earliest` on, and it
@@ -116,19 +116,26 @@ struct BlockTiles {
   __device__ bool has_split(int offset) const { return offset < min(count, splits); }
   __device__ int turns(int offset) const { return ceil_div(count - offset, splits); }
   __device__ int tile(int offset, int turn) const { return earliest + offset + turn * splits; }
-  __device__ int split(int offset) const { return (earliest + offset) % splits; }
+  __device__ int split(int offset) const {
+    return earliest ? (earliest + offset) % splits : offset;
+  }
 
   // Counts turns through all of the block's splits; gives -1 after the last.
   __device__ int tile_at(int turn) const {
-    for (int offset = first; has_split(offset); turn -= turns(offset), offset += step) {
-      if (offset + turn * splits < count) return tile(offset, turn);
-    }
-    return -1;
+    int offset = first;
+    for (; has_split(offset + step) && offset + turn * splits >= count; offset += step)
+      turn -= turns(offset);
+    return has_split(offset) && offset + turn * splits < count ? tile(offset, turn) : -1;
+  }
+
+  // The later of the block's first two tiles.
+  __device__ int second_tile() const {
+    return earliest + first + (first + splits < count ? splits : has_split(first + step) * step);
   }
 };
 
-// This block's rows and tiles. Along the grid's x axis the KV head changes fastest, then the split,
-// and then the rows, whose last and longest go first.
+// This block's rows and tiles. Along the grid's y axis the split changes fastest, and then the
+// rows, whose last and longest go first.
 struct Share {
   int sequence;
   Span span;
@@ -137,14 +144,14 @@ struct Share {
   BlockTiles tiles;
 
   __device__ Share(const Attend& op, int block_rows)
-      : sequence(op.first_span + blockIdx.y),
+      : sequence(op.first_span + blockIdx.z),
         span(op.batch.spans[sequence]),
         span_row(first_row_of(op.batch, sequence)),
-        kv_head(blockIdx.x % op.cache.heads) {
+        kv_head(blockIdx.x) {
     const int splits = op.splits_of(span),
               side_by_side = op.splits.count ? op.splits.blocks : splits;
-    const int group = op.group(), row_blocks = ceil_div(span.count * group, block_rows);
-    const u32 index = blockIdx.x / op.cache.heads;
+    const int group = op.group, row_blocks = ceil_div(span.count * group, block_rows);
+    const u32 index = blockIdx.y;
     first_row = (row_blocks - 1 - int(index / side_by_side)) * block_rows;
     // A column's depth lies between 0 and its index.
     const int least_depth = op.batch.skipped.data ? 0 : first_row / group;
@@ -161,23 +168,24 @@ struct Share {
   __device__ int turns() const { return has_tiles() ? tiles.turns(tiles.first) : 0; }
 
   // The merge knows which splits are empty. One block must still await, to keep the chain whole.
-  __device__ bool idle() const { return !has_tiles() && (blockIdx.x || blockIdx.y); }
+  __device__ bool idle() const { return !has_tiles() && (blockIdx.x || blockIdx.y || blockIdx.z); }
 
   __device__ void describe(const Attend& op, Row* rows, int count) const {
-    const int group = op.group();
+    const int group = op.group;
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int column = (first_row + i) / group, head = kv_head * group + (first_row + i) % group;
       rows[i] = {0, -1, -1};
       if (!has_tiles() || column >= span.count) continue;
       const int depth = depth_of(column, skipped_at(op.batch, sequence, column));
       rows[i] = {op.first_visible(span, depth), op.last_in_splits(span, depth),
-                 op.result_index(sequence, span_row, column, head, tiles.splits)};
+                 op.result_index(sequence, span_row, column, head, tiles.splits) +
+                     tiles.split(tiles.first)};
     }
   }
 
   // The query of the block's row `i`.
   __device__ const bf16* query(const Attend& op, int i) const {
-    const int group = op.group(), row = first_row + i;
+    const int group = op.group, row = first_row + i;
     const int token = span_row + row / group;
     return op.queries + i64(token * op.heads + kv_head * group + row % group) * op.cache.head_dim;
   }

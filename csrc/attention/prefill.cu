@@ -87,7 +87,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
   float out[kOutChunks][4] = {};
   for (int turn = 0; turn < tiles.turns; ++turn) {
     tiles.acquire(turn);
-    if (rows[thread_index() / 32 * 16].result < 0) {  // A warp of padding only helps to decode.
+    // A warp of padding only helps to decode.
+    if (__any_sync(kAllLanes, rows[thread_index() / 32 * 16].result < 0)) {
       tiles.release(turn);
       continue;
     }
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
       }
     }
 
-    mask_scores(scores, rows, queue.tiles(), turn,
+    mask_scores(scores, rows, queue.first_key(turn),
                 [&](int j, int i) { return 8 * j + lane % 4 * 2 + i; });
     float fade[2];
 #pragma unroll
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    store_result<Element, kHeadDim>(op, rows[own_row(r)], queue.tiles(), softmax[r],
+    store_result<Element, kHeadDim>(op, rows[own_row(r)], softmax[r],
                                     [&](int c, int i) { return out[c][2 * r + i]; });
   }
 }

@@ -53,9 +53,8 @@ __device__ inline int own_row(int r) {
 // Hides the keys that a row may not see. The lane's score [j][i] is of row i / 2 and of the key
 // `key_of(j, i % 2)`, counted from the tile's first.
 template <class KeyOf>
-__device__ __forceinline__ void mask_scores(float (&scores)[4][4], const Row* rows,
-                                            const BlockTiles& tiles, int turn, KeyOf key_of) {
-  const int first_key = tiles.tile(tiles.first, turn) * kTileTokens;
+__device__ __forceinline__ void mask_scores(float (&scores)[4][4], const Row* rows, int first_key,
+                                            KeyOf key_of) {
   const Row both[2] = {rows[own_row(0)], rows[own_row(1)]};
   if (first_key >= both[1].first_key &&
       first_key + kTileTokens - 1 <= min(both[0].last_key, both[1].last_key))
@@ -70,11 +69,10 @@ __device__ __forceinline__ void mask_scores(float (&scores)[4][4], const Row* ro
 // Writes a row's result for this split. `sum(c, i)` is the lane's value i of the head's chunk c.
 template <class Element, int kHeadDim, class Sum>
 __device__ __forceinline__ void store_result(const Attend& op, const Row& row,
-                                             const BlockTiles& tiles, const Softmax& softmax,
-                                             Sum sum) {
+                                             const Softmax& softmax, Sum sum) {
   const float total = lane_sum(softmax.sum, 4);
-  if (row.result < 0) return;
-  const i64 result = row.result + tiles.split(tiles.first);
+  const i64 result = row.result;
+  if (result < 0) return;
   if (threadIdx.x % 4 == 0) op.splits.log_sums[result] = softmax.log_of(total);
   if (!total) return;
   u32* partial = reinterpret_cast<u32*>(op.splits.partials + result * kHeadDim) + threadIdx.x % 4;

@@ -20,6 +20,7 @@ struct ByteTile {
   // byte by byte, so that a transposing load gives an MMA lane four tokens of one column; the
   // halves hold the first and the last eight columns of each piece.
   alignas(128) u8 planes[2][kRows * kRowBytes];
+  // The values' scales come as their base-2 logarithms, and as their inverses.
   float key_scales[kTileTokens], value_logs[kTileTokens], value_inverses[kTileTokens];
 };
 
@@ -205,8 +206,7 @@ struct ByteRows {
 
     const int lane = thread_index() % 32;
     const SwizzledRows values(tile.planes[1], Tile::kRowBytes, lane % 16, lane / 16);
-    // Each step loads one run of chunks, multiplies the one before it, and adds the one before
-    // that.
+    // Runs of chunks go through a pipeline of three steps: load, multiply, add.
     constexpr int kRun = 4, kRuns = kChunks / kRun;
     uint4 loaded[kChunks / 2];
     int sums[kChunks][4];
@@ -228,7 +228,7 @@ struct ByteRows {
         for (int j = 0; j < 4; ++j)
           out[add][j] = fmaf(out[add][j], ratios[j / 2], bits_as<float>(sums[add][j]));
       }
-      // This never happens. Without a branch, ptxas starts all products first, and spills.
+      // This never breaks, but without a branch ptxas starts all products first, and spills.
       if (step > 0 && step % 2 == 0 && step < kRuns && step >= head_dim) break;
     }
   }
@@ -264,7 +264,8 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
     float scores[4][4], ratios[2];
     u32 weights[4];
     own.score(tile, scores);
-    mask_scores(scores, rows, queue.tiles(), turn, [&](int j, int i) { return own.key_of(j, i); });
+    mask_scores(scores, rows, queue.first_key(turn),
+                [&](int j, int i) { return own.key_of(j, i); });
     own.weigh(tile, scores, weights, ratios);
     own.accumulate(tile, weights, ratios, op.cache.head_dim);
     tiles.release(turn);
@@ -272,8 +273,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    store_result<__half, kHeadDim>(op, rows[own_row(r)], queue.tiles(),
-                                   Softmax{own.units[r], own.totals[r]},
+    store_result<__half, kHeadDim>(op, rows[own_row(r)], Softmax{own.units[r], own.totals[r]},
                                    [&](int c, int i) { return own.sum(r, c, i); });
   }
 }

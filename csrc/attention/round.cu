@@ -18,6 +18,8 @@ struct Round {
   static constexpr int kRowsAtOnce = 32 * kWarps / kRowLanes,
                        kPasses = ceil_div(kRows, kRowsAtOnce);
 
+  static constexpr bool kTakesSeveralSplits = kRows > 24;
+
   struct Shared {
     float4 scores[kWarps][kRows][kRowLanes];  // swizzled
     alignas(16) uint2 weights[kRows][kRowLanes];
@@ -149,6 +151,7 @@ struct Round {
     }
   }
 
+  // `split` counts from the block's first.
   __device__ __forceinline__ void finish(int split) {
     __syncthreads();
     each_row([&](int row, int part, Softmax& state) {
@@ -184,8 +187,8 @@ __global__ void __launch_bounds__(32 * Round::kWarps, CAPY_BY_TARGET(1, 0, 0))
 
   Round round{op, shared};
   round.load_queries(share);
-  const BlockTiles& tiles = shared.queue.tiles();
-  for (int offset = tiles.first, turn = 0; tiles.has_split(offset); offset += tiles.step) {
+  int turn = 0;
+  const auto take_split = [&](const BlockTiles& tiles, int offset) {
     round.begin();
     for (int own = offset; own < tiles.count; own += tiles.splits, ++turn) {
       const u8* tile = shared.queue.await(op, stages, turn);
@@ -198,12 +201,23 @@ __global__ void __launch_bounds__(32 * Round::kWarps, CAPY_BY_TARGET(1, 0, 0))
       __syncthreads();
       round.accumulate(values);
     }
-    round.finish(tiles.split(offset));
+  };
+  if constexpr (Round::kTakesSeveralSplits) {
+    const BlockTiles& tiles = shared.queue.tiles();  // These blocks have no registers to spare.
+    for (int offset = tiles.first; tiles.has_split(offset); offset += tiles.step) {
+      take_split(tiles, offset);
+      round.finish(tiles.split(offset) - tiles.split(tiles.first));
+    }
+  } else {
+    take_split(share.tiles, share.tiles.first);
+    round.finish(0);
   }
 }
 
 template <class Round>
 void launch_round(const Attend& op, Stream stream) {
+  require(Round::kTakesSeveralSplits || op.splits.blocks == op.splits.count,
+          "attend: a narrow round needs a block for each split");
   launch(attend_round_kernel<Round>, op.grid(Round::kRows), 32 * Round::kWarps,
          2 * op.cache.tile_bytes, stream, op);
 }
@@ -211,7 +225,7 @@ void launch_round(const Attend& op, Stream stream) {
 }  // namespace
 
 void attend_round(const Attend& op, Stream stream) {
-  const int rows = op.batch.width * op.group();
+  const int rows = op.batch.width * op.group;
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
     if (rows <= 8) return launch_round<Round<kHeadDim, kPacked, 1>>(op, stream);
     if constexpr (kHeadDim == 256) {  // the 27B's rounds of four and of eight tokens

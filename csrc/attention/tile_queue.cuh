@@ -14,14 +14,14 @@ class TileQueue {
     if (threadIdx.x == 0) {
       seq_id_ = share.span.seq_id, head_ = share.kv_head;
       tiles_ = share.tiles;
+      keys_ = {tiles_.tile(tiles_.first, 0) * kTileTokens, tiles_.splits * kTileTokens};
       for (CopyBarrier& barrier : barriers_) barrier.init();
     }
     __syncthreads();
     if (fetches()) look_up(op, 0);
     // Tiles before the span were written before the projection that precedes this kernel, unless
     // another span of the same prefill wrote them.
-    const int later_tile = max(share.tiles.tile_at(0), share.tiles.tile_at(1));
-    const bool early = (later_tile + 1) * kTileTokens <= share.span.start &&
+    const bool early = (share.tiles.second_tile() + 1) * kTileTokens <= share.span.start &&
                        !(op.batch.prefill && op.batch.sequences > 1);
     if (!early) await_previous_kernel();
     if (fetches()) {
@@ -47,6 +47,9 @@ class TileQueue {
 
   __device__ const BlockTiles& tiles() const { return tiles_; }
 
+  // The first key of a turn in the block's first split.
+  __device__ int first_key(int turn) const { return keys_.x + turn * keys_.y; }
+
  private:
   __device__ static bool fetches() { return thread_index() >= blockDim.x - 32; }
 
@@ -71,6 +74,7 @@ class TileQueue {
   CopyBarrier barriers_[2];
   const u8* addresses_[32];
   int seq_id_, head_;
+  int2 keys_;  // the first turn's first, and the step to the next turn's
   BlockTiles tiles_;
 };
 
