@@ -30,8 +30,8 @@ GRAMMAR_CPU_SECONDS = 5
 REQUEST_CPU_SECONDS = 30
 MEDIA_CPU_SECONDS = 180
 _WORKING_BYTES = 2 * 2**30
-_BYTES_PER_TOKEN = 48
-"""A prompt token's Python integer, its places in two lists, and its part of the cache's key."""
+_BYTES_PER_TOKEN = 52
+"""A prompt token's Python integer, its places in two lists, the cache's key and the pickle."""
 
 
 class Phase(Enum):
@@ -130,7 +130,7 @@ class _ByteCounter(io.RawIOBase):
 
 
 class _Measurer(pickle.Pickler):
-    """Pixels and text take their pickled size in memory. Tokens take far more, which is added."""
+    """Pixels and text take their pickled size in memory. Tokens take far more, and are counted."""
 
     def __init__(self) -> None:
         self._counter = _ByteCounter()
@@ -143,6 +143,7 @@ class _Measurer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Task):
             self._counter.count += _BYTES_PER_TOKEN * len(value.prompt)
+            return dict, (vars(value) | {"prompt": None},)  # A long one is slow to pickle.
         return NotImplemented
 
 
