@@ -6,23 +6,23 @@
 namespace capy::gguf {
 namespace {
 
+template <int kNumber>
+struct Decoder {
+  // A stage's slabs share its factors, so a buffer holds them all.
+  static constexpr int kSlabs = kStageSlabs, kBufferSlabs = kStageSlabs;
+  static constexpr int kStageBytes = Slab<kNumber>::kStageBytes,
+                       kLaneColumns = Slab<kNumber>::kLaneColumns;
+
+  Table table;
+
+  __device__ __forceinline__ Slab<kNumber> slab(const u8* stage, int index, int lane) const {
+    return {stage, index, table, lane};
+  }
+};
+
 // These decoders leave no registers for more tiles, and their tables no shared memory for more
 // tokens.
 struct Layouts : wide::Shape<3, 4> {
-  template <int kNumber>
-  struct Decoder {
-    // A stage's slabs share its factors, so a buffer holds them all.
-    static constexpr int kSlabs = kStageSlabs, kBufferSlabs = kStageSlabs;
-    static constexpr int kStageBytes = Slab<kNumber>::kStageBytes,
-                         kLaneColumns = Slab<kNumber>::kLaneColumns;
-
-    Table table;
-
-    __device__ __forceinline__ Slab<kNumber> slab(const u8* stage, int index, int lane) const {
-      return {stage, index, table, lane};
-    }
-  };
-
   static wide::Sizes sizes(const Segment& segment) {
     const Layout& layout = kLayouts[layout_of(segment)];
     return {kStageSlabs, layout.stage_bytes(), layout.stage_bytes(), layout.table_bytes()};
