@@ -3,7 +3,7 @@
     python -m bench.agent [server flags]
     launch/share-gpu python -m bench.agent --tp 2 --devices 0,0
 
-Two servers start together: one without drafts, and one with DFlash2 and copied runs.
+Three servers start together: one without drafts, one with n-grams and one with DFlash2.
 Lengths count the chat template's tokens. A step is a plain round of the first server.
 """
 
@@ -33,7 +33,10 @@ Chat = list[dict[str, str]]
 _LONG_TOKENS, _EXCHANGE_TOKENS = 131072, 1024
 _DRAFTS, _BURST, _BATCH = 8, 16, 8
 _REPEATS = 5
-_FLAGS = "--random-weights nvfp4 --kv-dtype int8 --no-thinking --host-state-slots 0 --host-kv-mib 0"
+_FLAGS = (
+    "--random-weights nvfp4 --kv-dtype int8 --no-thinking --presence-penalty 0 "
+    "--host-state-slots 0 --host-kv-mib 0"
+)
 # Random weights cannot finish this, and stay mostly in its strings, where masks allow the most.
 _SCHEMA = {
     "type": "object",
@@ -153,27 +156,34 @@ def measure(
         folder = Path(shutil.copytree(model, Path(temporary, "model")))
         words = write_tokenizer(folder)
 
-        def serve(name: str, *own: object) -> AbstractContextManager[Server]:
+        def serve(name: str, own: str, *more: str) -> AbstractContextManager[Server]:
             (logs := Path(temporary, name)).mkdir()
-            return launched(folder, logs, *_FLAGS.split(), *own, *flags)
+            return launched(folder, logs, *f"{_FLAGS} {own}".split(), *more, *flags)
 
-        plain_flags = ["--spec", "off", "--ngram-draft-tokens", 0]
-        plain_flags += ["--max-context", long_tokens + 4096, "--kv-capacity", long_tokens + 32768]
-        drafting_flags = ["--spec", "dflash2", "--drafter", drafter, "--lm-head-draft"]
-        drafting_flags += ["--ngram-draft-tokens", _DRAFTS, "--max-context", 2048]
-        drafting_flags += ["--kv-capacity", _BATCH * 2048]
+        long = f"--max-context {long_tokens + 4096} --kv-capacity {long_tokens + 32768}"
+        short = f"--max-context 2048 --kv-capacity {_BATCH * 1024} --max-concurrency {_BATCH}"
         with (
-            serve("plain", *plain_flags, "--max-concurrency", _BURST) as plain_server,
-            serve("drafting", *drafting_flags, "--max-concurrency", _BATCH) as drafting_server,
+            serve(
+                "plain", f"{long} --max-concurrency {_BURST} --spec off --ngram-draft-tokens 0"
+            ) as plain_server,
+            serve(
+                "copying", f"{short} --spec off --ngram-draft-tokens {_DRAFTS}"
+            ) as copying_server,
+            serve(
+                "drafting",
+                f"{short} --spec dflash2 --lm-head-draft --ngram-draft-tokens 0 --drafter",
+                drafter,
+            ) as drafting_server,
         ):
-            plain, drafting = (Client(s, [*words]) for s in (plain_server, drafting_server))
+            servers = (plain_server, copying_server, drafting_server)
+            plain, copying, drafting = (Client(server, [*words]) for server in servers)
             step = plain.round_ms(_PLAIN)
             yield "a plain step", step, "ms"
             yield from _despite_failures(
                 _samplers(plain, step),
                 _in_steps(_short_prompts(plain), step),
                 _in_steps(_wide_round(drafting), step),
-                _accepted_drafts(drafting, max(words.values())),
+                _accepted_drafts(copying, max(words.values())),
                 _in_steps(_long_chat(plain, long_tokens), step),
             )
 
@@ -203,7 +213,7 @@ def _samplers(client: Client, step_ms: float) -> Figures:
 
 def _accepted_drafts(client: Client, word: int) -> Figures:
     """A bias makes the reply repeat one word, which n-grams foresee and the schema allows."""
-    repeating = {"logit_bias": {word: 100}, "presence_penalty": 0}
+    repeating = {"logit_bias": {word: 100}}
     free = client.round_ms(repeating | _PLAIN, accepted=_DRAFTS)
     yield f"a round of {_DRAFTS} accepted drafts", free, "ms"
     constrained = client.round_ms(repeating | _FORMAT, accepted=_DRAFTS)
