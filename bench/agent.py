@@ -3,7 +3,7 @@
     python -m bench.agent [server flags]
     launch/share-gpu python -m bench.agent --tp 2 --devices 0,0
 
-Three servers start together: one without drafts, one with n-grams and one with DFlash2.
+Three servers take turns: one without drafts, one with DFlash2 and one with n-grams.
 Lengths count the chat template's tokens. A step is a plain round of the first server.
 """
 
@@ -16,9 +16,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -156,47 +156,25 @@ def measure(
         folder = Path(shutil.copytree(model, Path(temporary, "model")))
         words = write_tokenizer(folder)
 
-        def serve(name: str, own: str, *more: str) -> AbstractContextManager[Server]:
-            (logs := Path(temporary, name)).mkdir()
-            return launched(folder, logs, *f"{_FLAGS} {own}".split(), *more, *flags)
+        @contextmanager
+        def serve(own: str, *more: str) -> Iterator[Client]:
+            all_flags = (*f"{_FLAGS} {own}".split(), *more, *flags)
+            with launched(folder, Path(temporary), *all_flags) as server:
+                yield Client(server, [*words])
 
         long = f"--max-context {long_tokens + 4096} --kv-capacity {long_tokens + 32768}"
-        short = f"--max-context 2048 --kv-capacity {_BATCH * 1024} --max-concurrency {_BATCH}"
-        with (
-            serve(
-                "plain", f"{long} --max-concurrency {_BURST} --spec off --ngram-draft-tokens 0"
-            ) as plain_server,
-            serve(
-                "copying", f"{short} --spec off --ngram-draft-tokens {_DRAFTS}"
-            ) as copying_server,
-            serve(
-                "drafting",
-                f"{short} --spec dflash2 --lm-head-draft --ngram-draft-tokens 0 --drafter",
-                drafter,
-            ) as drafting_server,
-        ):
-            servers = (plain_server, copying_server, drafting_server)
-            plain, copying, drafting = (Client(server, [*words]) for server in servers)
+        with serve(f"{long} --max-concurrency {_BURST} --spec off --ngram-draft-tokens 0") as plain:
             step = plain.round_ms(_PLAIN)
             yield "a plain step", step, "ms"
-            yield from _despite_failures(
-                _samplers(plain, step),
-                _in_steps(_short_prompts(plain), step),
-                _in_steps(_wide_round(drafting), step),
-                _accepted_drafts(copying, max(words.values())),
-                _in_steps(_long_chat(plain, long_tokens), step),
-            )
-
-
-def _despite_failures(*groups: Figures) -> Figures:
-    errors = []
-    for figures in groups:
-        try:
-            yield from figures
-        except RuntimeError as error:
-            errors.append(error)
-    if errors:
-        raise ExceptionGroup("some rows could not be measured", errors)
+            yield from _samplers(plain, step)
+            yield from _in_steps(_short_prompts(plain), step)
+            yield from _in_steps(_long_chat(plain, long_tokens), step)
+        short = f"--max-context 1024 --kv-capacity {_BATCH * 1024} --max-concurrency {_BATCH}"
+        dflash2 = "--spec dflash2 --lm-head-draft --ngram-draft-tokens 0 --drafter"
+        with serve(f"{short} {dflash2}", drafter) as drafting:
+            yield from _in_steps(_wide_round(drafting), step)
+        with serve(f"--max-context 2048 --spec off --ngram-draft-tokens {_DRAFTS}") as copying:
+            yield from _accepted_drafts(copying, max(words.values()))
 
 
 def _in_steps(figures: Figures, step_ms: float) -> Figures:
