@@ -12,7 +12,19 @@ from pathlib import Path
 
 import torch
 
-from bench import agent, engine, experts, kernels, memory, pair, trees, whole_model
+from bench import (
+    agent,
+    attention,
+    engine,
+    experts,
+    gguf_files,
+    kernels,
+    memory,
+    pair,
+    projection,
+    trees,
+    whole_model,
+)
 from bench.context import Context
 from bench.shapes import write_config
 from capyflash.device.bandwidth import read_ceiling
@@ -21,6 +33,9 @@ SECTIONS = {
     "decode": engine.decode,
     "formats": engine.formats,
     "prefill": engine.prefill,
+    "long-prompt": engine.long_prompt,
+    "gguf": gguf_files.decode,
+    "gguf-start": gguf_files.starts,
     "speculation": engine.speculation,
     "trees": trees.cost,
     "stories": trees.stories,
@@ -35,6 +50,7 @@ SECTIONS = {
     "projections": kernels.projections,
     "delta-net": kernels.delta_rule,
     "attention": kernels.attention,
+    "attention-layer": attention.one_layer,
     "two-bit": engine.two_bit,
     "two-bit-memory": memory.small_memory,
     "tower": experts.tower,
@@ -43,6 +59,7 @@ SECTIONS = {
     "transformers": whole_model.transformers_peer,
     # Last, since the profiler slows every later launch.
     "breakdown": engine.breakdown,
+    "rtx": projection.projection,
     "experts-breakdown": experts.breakdown,
     "small-card": kernels.small_card,
 }

@@ -2,12 +2,14 @@
 
     python -m bench.random_gguf FOLDER [TYPE...]
 
-The file has the 27B's dimensions, an MTP layer and a tokenizer of full size. No GPU is needed.
+The file has the 27B's dimensions, an MTP layer and a tokenizer of full size. Its head, its
+embedding and DeltaNet's gates are Q8_0. No GPU is needed.
 """
 
 import argparse
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,6 +26,7 @@ MODEL = "Qwen3.8-27B"
 TYPES = ("Q4_K", "IQ3_S", "IQ2_XS")
 Shape = tuple[int, ...]
 
+_IN_EIGHT_BITS = r"^(token_embd|output)\.|ssm_(alpha|beta)"
 _POOL_ROWS = 18_000
 _CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 _TEMPLATE = (
@@ -41,21 +44,23 @@ def model_file(folder: Path, kind: str, config: Config = SHAPES[MODEL]["text_con
     writer = gguf.GGUFWriter(unfinished, "qwen35")
     _add_dimensions(writer, config)
     _add_tokenizer(writer, config["vocab_size"])
-    quantised, pool = gguf.GGMLQuantizationType[kind], _block_pool(kind, config)
     matrices, others = dict(_matrices(config)), dict(_small_tensors(config))
-    sizes = {name: gguf.quant_shape_to_byte_shape(s, quantised) for name, s in matrices.items()}
+    kinds = {name: "Q8_0" if re.search(_IN_EIGHT_BITS, name) else kind for name in matrices}
+    pools = {own: _block_pool(own, config) for own in {*kinds.values()}}
+    types = {name: gguf.GGMLQuantizationType[own] for name, own in kinds.items()}
+    sizes = {name: gguf.quant_shape_to_byte_shape(matrices[name], types[name]) for name in types}
     for name, values in others.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     for name, size in sizes.items():
-        writer.add_tensor_info(name, size, pool.dtype, math.prod(size), quantised)
+        writer.add_tensor_info(name, size, np.dtype(np.uint8), math.prod(size), types[name])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     for values in others.values():
         writer.write_tensor_data(values)
-    for number, size in enumerate(sizes.values()):
+    for number, (name, size) in enumerate(sizes.items()):
         # Only the largest matrices need a copy, in which the pool is repeated.
-        blocks, length = pool[number:].ravel(), math.prod(size)
+        blocks, length = pools[kinds[name]][number:].ravel(), math.prod(size)
         writer.write_tensor_data(
             blocks[:length] if length <= len(blocks) else np.resize(blocks, length)
         )
