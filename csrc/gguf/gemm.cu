@@ -79,30 +79,31 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(255, 168, 
   __shared__ float factors[kMostTeams][Block::kRows];
   static_assert(sizeof copies + sizeof factors <= kStaticSharedBytes);
 
-  const int team = __shfl_sync(kAllLanes, threadIdx.y, 0);
-  const int out_tile = (blockIdx.z * blockDim.y + team) * kTiles;
+  int team = __shfl_sync(kAllLanes, threadIdx.y, 0);
+  const auto out_tile = [&] { return (blockIdx.z * blockDim.y + team) * kTiles; };
+  const auto rings = [&] { return shared + tables.bytes + team * kWarps * gemm.ring_bytes; };
   if (threadIdx.x < Block::kRows) {
     start_word_copy(&factors[team][threadIdx.x],
-                    gemm.weight.factors + out_tile * kTileRows + threadIdx.x);
+                    gemm.weight.factors + out_tile() * kTileRows + threadIdx.x);
   }
 
-  u8* rings = shared + tables.bytes + team * kWarps * gemm.ring_bytes;
   Block block{gemm};
   block.first_tile += team * gemm.weight.segments[0].tiles;
   const Segment& segment = segment_of(gemm.weight, block.first_tile);
   with_layout(layout_of(segment), [&]<int kNumber>() {
     const Decoder<kNumber> decoder{{shared, u32(tables.offsets[team])}};
     decoder.fetch_table(segment, shared + tables.offsets[team]);
-    block.multiply(decoder, segment, rings + block.warp * gemm.ring_bytes,
+    block.multiply(decoder, segment, rings() + block.warp * gemm.ring_bytes,
                    copies[team][block.warp]);
   });
 
+  team = __shfl_sync(kAllLanes, threadIdx.y, 0);  // Kept through the loop, it would spill.
   // Interleaved rows come from the teams in turn, 16 at a time.
   const int own = threadIdx.x % Block::kRows, row = team * Block::kRows + own;
   const int teams_away = row / 16 % 2 - team, rows_away = row / 32 * 16 + row % 16 - own;
   const int elsewhere = teams_away * kWarps * (gemm.ring_bytes / 4) + rows_away;
-  block.first_tile = out_tile;
-  block.finish(rings, factors[team], blockDim.y > 1 ? elsewhere : 0);
+  block.first_tile = out_tile();
+  block.finish(rings(), factors[team], blockDim.y > 1 ? elsewhere : 0);
 }
 
 // Returns false, with nothing launched, if a block would not fit in shared memory.

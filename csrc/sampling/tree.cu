@@ -43,7 +43,8 @@ __device__ float pair_score(const Selector& selector, int row, int previous, int
 #pragma unroll 8
     for (int c = 0; c < width; ++c) {
       const size_t token = __shfl_sync(kAllLanes, id, c);
-      const float sum = lane_sum(context.dot(Eight::load(selector.successor + token * size + column)));
+      const float sum =
+          lane_sum(context.dot(Eight::load(selector.successor + token * size + column)));
       if (c == lane) own += sum;
     }
   }
@@ -51,7 +52,7 @@ __device__ float pair_score(const Selector& selector, int row, int previous, int
 }
 
 // A block to each depth of each sequence, a warp to each token that may come before.
-__global__ void __launch_bounds__(32 * kLatticeWarps)
+__global__ void __launch_bounds__(32 * kLatticeWarps, 1)
     lattice_kernel(Candidates candidates, int width, Selector selector, int token_count,
                    const __grid_constant__ Draws draws, Lattice out) {
   __shared__ Candidate sorted[kAllCandidates], earlier[kAllCandidates];
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(32 * kLatticeWarps)
     const int previous = known ? id_of(earlier[turn]) : draw.column ? -1 : input;
     const bool pairs = selector.successor && u32(previous) < token_count;
     const float pair = pairs ? pair_score(selector, row, previous, id, width) : 0;
-    const bool expected = selector.successor ? pairs : previous >= 0 && (input < 0 || previous == input);
+    const bool expected =
+        selector.successor ? pairs : previous >= 0 && (input < 0 || previous == input);
     const float chance = chance_of(real ? logit_of(sorted[lane]) + pair : -INFINITY, id, draw);
     const int before = turn < width ? turn : kStranger;
     out.chances[(row * (kLatticeWidth + 1) + before) * kLatticeWidth + lane] =
@@ -108,8 +110,10 @@ __global__ void __launch_bounds__(32)
     const bool inside = depth < deepest;
     const int token = inside ? lattice.tokens[first_of(depth) * kLatticeWidth + lane] : -1;
     float weight =
-        token < 0 ? 0
-                  : lattice.chances[(first_of(depth) * (kLatticeWidth + 1) + before) * kLatticeWidth + lane];
+        token < 0
+            ? 0
+            : lattice
+                  .chances[(first_of(depth) * (kLatticeWidth + 1) + before) * kLatticeWidth + lane];
     // An offer lifts the candidate that it agrees with, or else stands alone.
     float lifted = 0, alone = -1;
     if (offer_parent == offer) offer_node = node;
@@ -118,7 +122,8 @@ __global__ void __launch_bounds__(32)
       const bool agrees = __shfl_sync(kAllLanes, offered, other) == token;
       const float other_odds = __shfl_sync(kAllLanes, odds, other);
       if (agrees) lifted = (kOfferBoost * weight + kOfferFloor) * other_odds;
-      if (!__any_sync(kAllLanes, agrees) && lane == other) alone = (inside ? kOfferFloor : 1) * odds;
+      if (!__any_sync(kAllLanes, agrees) && lane == other)
+        alone = (inside ? kOfferFloor : 1) * odds;
     }
     const float scale = chance / (1 + lane_sum(lifted + fmaxf(alone, 0)));
     frontier[node][lane] = token < 0 ? -1 : scale * (weight + lifted);
