@@ -64,8 +64,8 @@ inline void bind_delta_net(py::module_& m) {
                       projected.rows<const bf16>({tokens, rule.channels() + values}),
                       factors_for(factors, tokens, rule.channels() + values), rule, state,
                       spans_of(spans), spans.size(0),
-                      blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}), count,
-                      tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
+                      blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}),
+                      count, tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
                       out.ptr<bf16>({tokens, values}), stream);
       },
       "x", "projected", "factors", "rule", "state", "spans", "blocks", "scratch", "out", "stream");

@@ -26,9 +26,9 @@ inline void bind_draws(py::module_& m) {
       m, "SamplerState",
       [](Tensor rules, Tensor bias, Tensor last_seen, Tensor counts, Tensor outputs) {
         const Shape table = {rules.size(0), bias.size(1)};
-        return SamplerState{rules.rows<const int>({kAny, kRuleWords}), bias.rows<const float>(table),
-                            last_seen.rows<int>(table), counts.rows<int>(table),
-                            outputs.rows<int>({rules.size(0), kAny})};
+        return SamplerState{rules.rows<const int>({kAny, kRuleWords}),
+                            bias.rows<const float>(table), last_seen.rows<int>(table),
+                            counts.rows<int>(table), outputs.rows<int>({rules.size(0), kAny})};
       },
       "rules", "bias", "last_seen", "counts", "outputs");
 

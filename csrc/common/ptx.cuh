@@ -213,8 +213,8 @@ __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #undef CAPY_MMA
 }
 
-// The same for bytes, with 32 columns of a: each register holds four values where `mma`'s holds two.
-// b is signed, and a is of type `Byte`.
+// The same for bytes, with 32 columns of a: each register holds four values where `mma`'s holds
+// two. b is signed, and a is of type `Byte`.
 template <class Byte = int8_t>
 __device__ inline void mma_bytes(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define CAPY_MMA(type)                                        \

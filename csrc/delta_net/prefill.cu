@@ -2,8 +2,8 @@
 //
 // With G the running sum of log decays within those 32 and D[i][j] = exp(G[i] - G[j]), j <= i:
 //   T = inverse(I + strictly_lower(beta K Kᵀ * D)) diag(beta)     P = Q Kᵀ * D
-//   Δ = T (V - exp(G) K Sᵀ)     O = exp(G) Q Sᵀ + P Δ     S = exp(G_last) S + Δᵀ (exp(G_last - G)
-//   K)
+//   Δ = T (V - exp(G) K Sᵀ)     O = exp(G) Q Sᵀ + P Δ
+//   S = exp(G_last) S + Δᵀ (exp(G_last - G) K)
 // T and P do not depend on S, so `solve` makes them all at once. `scan` then works on the
 // transposes, where a warp's 16 rows of S never leave its registers and no warp needs another.
 #include "common/copy.cuh"
@@ -73,36 +73,41 @@ struct Prefill {
 
 // The gates a and b of a block's tokens: 32 of their rows to a thread block, whose warps share out
 // the columns. The vendor's GEMM would let a token's bits depend on the size of the batch.
-__global__ void __launch_bounds__(32 * kGateWarps) gates_kernel(const __grid_constant__ Prefill op) {
+__global__ void __launch_bounds__(32 * kGateWarps, 1)
+    gates_kernel(const __grid_constant__ Prefill op) {
   __shared__ float sums[kGateWarps][kGateRows][kChunk + 2];
   release_and_await();
   const DeltaBlock block = op.blocks[blockIdx.y];
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int first_row = blockIdx.x * kGateRows, rows = 2 * op.rule.value_heads, hidden = op.rule.hidden;
+  const int first_row = blockIdx.x * kGateRows, rows = 2 * op.rule.value_heads,
+            hidden = op.rule.hidden;
   float c[2][4][4] = {};
-#pragma unroll 4
-  for (int first = 32 * warp; first < hidden && block.count; first += 32 * kGateWarps) {
-    const auto load = [&](const bf16* matrix, int row) {
-      const int column = first + 8 * t;
-      return column < hidden ? *reinterpret_cast<const uint4*>(matrix + size_t(row) * hidden + column)
-                             : uint4{};
-    };
-    uint4 a[4], b[4];
+  constexpr int kAtOnce = 5, kStep = 32 * kGateWarps;
+#pragma unroll 1
+  for (int first = 32 * warp; first < hidden && block.count; first += kAtOnce * kStep) {
+    uint4 gates[kAtOnce][4], tokens[kAtOnce][4];  // All are in flight before the first is used.
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      a[j] = load(op.rule.gates, min(first_row + 8 * j + g, rows - 1));
-      b[j] = load(op.x, block.row + min(8 * j + g, block.count - 1));
+    for (int n = 0; n < 4 * kAtOnce; ++n) {
+      const int i = n / 4, j = n % 4, column = first + i * kStep + 8 * t;
+      const auto load = [&](const bf16* matrix, int row) {
+        const bf16* source = matrix + size_t(row) * hidden + column;
+        return column < hidden ? *reinterpret_cast<const uint4*>(source) : uint4{};
+      };
+      gates[i][j] = load(op.rule.gates, min(first_row + 8 * j + g, rows - 1));
+      tokens[i][j] = load(op.x, block.row + min(8 * j + g, block.count - 1));
     }
 #pragma unroll
-    for (int n = 0; n < 8; ++n) {
-      const int m = n / 4, j = n % 4;
-      mma(c[m][j], {a[2 * m].x, a[2 * m + 1].x, a[2 * m].y, a[2 * m + 1].y}, b[j].x, b[j].y);
-      mma(c[m][j], {a[2 * m].z, a[2 * m + 1].z, a[2 * m].w, a[2 * m + 1].w}, b[j].z, b[j].w);
+    for (int n = 0; n < 8 * kAtOnce; ++n) {
+      const int m = n / 4 % 2, j = n % 4;
+      const uint4 low = gates[n / 8][2 * m], high = gates[n / 8][2 * m + 1], b = tokens[n / 8][j];
+      mma(c[m][j], {low.x, high.x, low.y, high.y}, b.x, b.y);
+      mma(c[m][j], {low.z, high.z, low.w, high.w}, b.z, b.w);
     }
   }
 #pragma unroll
   for (int i = 0; i < 32; ++i)
-    sums[warp][i / 16 * 16 + i % 4 / 2 * 8 + g][i / 4 % 4 * 8 + 2 * t + i % 2] = c[i / 16][i / 4 % 4][i % 4];
+    sums[warp][i / 16 * 16 + i % 4 / 2 * 8 + g][i / 4 % 4 * 8 + 2 * t + i % 2] =
+        c[i / 16][i / 4 % 4][i % 4];
   __syncthreads();
   for (int row = warp; row < min(kGateRows, rows - first_row); row += kGateWarps) {
     float sum = 0;
@@ -147,7 +152,8 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
         first + i < block.count ? vector : uint4{};
   }
   if (first || block.snapshot < 0) return;
-  for (int back = 1; back < kTaps; ++back) op.save_input(block, span, back, channel, block.snapshot);
+  for (int back = 1; back < kTaps; ++back)
+    op.save_input(block, span, back, channel, block.snapshot);
 }
 
 // A warp to each chunk of each value head.
@@ -265,10 +271,12 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
     if (op.blocks[i].count)
       first_chunk += op.blocks[i].span < blockIdx.z, chunks += op.blocks[i].span == blockIdx.z;
   }
-  first_chunk = __reduce_add_sync(kAllLanes, first_chunk), chunks = __reduce_add_sync(kAllLanes, chunks);
+  first_chunk = __reduce_add_sync(kAllLanes, first_chunk),
+  chunks = __reduce_add_sync(kAllLanes, chunks);
   if (!chunks) return await_previous_kernel();
   const Span span = op.spans[blockIdx.z];
-  const Vectors* vectors[3] = {&op.vectors_of(head, 0, first_chunk), &op.vectors_of(head, 1, first_chunk),
+  const Vectors* vectors[3] = {&op.vectors_of(head, 0, first_chunk),
+                               &op.vectors_of(head, 1, first_chunk),
                                &op.vectors_of(head, 2, first_chunk)};
   const auto fetch = [&](int chunk) {
     if (threadIdx.x >= 32 || chunk >= chunks) return;
@@ -292,7 +300,8 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   const bool owns_key_head = head % (op.rule.value_heads / op.rule.key_heads) == 0;
   for (int job = threadIdx.x / kHeadLanes; !blockIdx.x && job < 3 * min(kTaps - 1, span.count);
        job += blockDim.x / kHeadLanes) {
-    const int channel = convolved_head(op.rule, head, job % 3) * kDeltaDim + 8 * (lane % kHeadLanes);
+    const int channel =
+        convolved_head(op.rule, head, job % 3) * kDeltaDim + 8 * (lane % kHeadLanes);
     if (job % 3 == 2 || owns_key_head)
       op.save_input(op.blocks[first_chunk + chunks - 1], span, 1 + job / 3, channel, span.seq_id);
   }
@@ -416,8 +425,8 @@ void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factor
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
   float* gates = reinterpret_cast<float*>(solved + rule.value_heads * chunks);
-  const Prefill op{x, projected, factors, rule, state, spans, blocks,
-                   sequences, chunks, vectors, solved, gates, out};
+  const Prefill op{x,         projected, factors, rule,   state, spans, blocks,
+                   sequences, chunks,    vectors, solved, gates, out};
   launch(gates_kernel, dim3(ceil_div(2 * rule.value_heads, kGateRows), chunks), 32 * kGateWarps, 0,
          stream, op);
   launch(

@@ -290,13 +290,16 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
       const bf16* projected = op.projected[blockIdx.y * op.width + first + team];
       uint4 inputs[3];
 #pragma unroll
-      for (int i = 0; i < 3; ++i) inputs[i] = *reinterpret_cast<const uint4*>(projected + channel(i));
-      columns[team].z[lane] = reinterpret_cast<const uint4*>(projected + rule.channels() + head * kDeltaDim)[lane];
+      for (int i = 0; i < 3; ++i)
+        inputs[i] = *reinterpret_cast<const uint4*>(projected + channel(i));
+      columns[team].z[lane] =
+          reinterpret_cast<const uint4*>(projected + rule.channels() + head * kDeltaDim)[lane];
 #pragma unroll
       for (int i = 0; i < 3; ++i) columns[team].record.inputs[i][lane] = inputs[i];
     }
     __syncthreads();
-    if (int(threadIdx.x) < count) columns[threadIdx.x].record.update.decay = shared.gates[first + threadIdx.x].x;
+    if (int(threadIdx.x) < count)
+      columns[threadIdx.x].record.update.decay = shared.gates[first + threadIdx.x].x;
 
 #pragma unroll 1
     for (int job = team; job < 3 * count; job += kTeams) {

@@ -85,7 +85,8 @@ __device__ __forceinline__ void penalise(const Draws& draws, const Draw& draw,
   for (int i = 0; i < kPerThread; ++i) {
     float& value = values[i];
     if (seen >> i & 1)
-      value = value > 0 ? value / rule.repetition_penalty : __fmul_rn(value, rule.repetition_penalty);
+      value =
+          value > 0 ? value / rule.repetition_penalty : __fmul_rn(value, rule.repetition_penalty);
     if (counts[i]) value -= rule.presence_penalty + __fmul_rn(rule.frequency_penalty, counts[i]);
   }
 }
@@ -144,7 +145,8 @@ __global__ void __launch_bounds__(kThreads)
     // The slices' best entries go to different threads, or few threads would hold all the winners.
     const int entry = i * kThreads + threadIdx.x % 32 * (kThreads / 32) + threadIdx.x / 32;
     const int slice = entry % slice_count, place = entry / slice_count;
-    own[i] = place < count ? op.slices[(row * slice_count + slice) * kCandidates + place] : kNoCandidate;
+    own[i] =
+        place < count ? op.slices[(row * slice_count + slice) * kCandidates + place] : kNoCandidate;
   }
   out += row * kCandidates;
   if (threadIdx.x >= count && threadIdx.x < kCandidates) out[threadIdx.x] = kNoCandidate;
@@ -152,7 +154,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block to each sequence, a thread to each new token. The last of them is the anchor.
-__global__ void count_outputs_kernel(SamplerState state, const Span* spans, Rows<const int> tokens) {
+__global__ void count_outputs_kernel(SamplerState state, const Span* spans,
+                                     Rows<const int> tokens) {
   release_and_await();
   const Span span = spans[blockIdx.x];
   const int* row = tokens[blockIdx.x];
