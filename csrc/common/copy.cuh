@@ -21,6 +21,17 @@ __device__ __forceinline__ void copy_by_lanes(int lane, Pieces pieces) {
   });
 }
 
+template <Reuse kReuse, class Pieces>
+__device__ __forceinline__ void copy_in_bulk(MemoryBarrier& barrier, u32 bytes, Pieces pieces) {
+  // The buffer's last reads, and the barrier's `init`, come before the copy. A block-wide barrier
+  // is not enough: without this, the copy does overtake other warps' reads.
+  fence_shared_for_copies();
+  barrier.arrive_expecting(bytes);
+  pieces([&](void* to, const void* from, u32 size) {
+    barrier.start_bulk_copy<kReuse>(to, from, size);
+  });
+}
+
 // Loads return in order, so one that follows a copy by lanes waits as long as the copy does.
 constexpr bool kCopiesHoldUpLoads = !kHasBulkCopies;
 
@@ -46,11 +57,34 @@ class CopyBarrier {
       copy_by_lanes(lane, pieces);
       barrier_.arrive_when_copied();
     } else if (lane == 0) {
-      fence_shared_for_copies();  // Those reads, and `init`, come before the copy.
-      barrier_.arrive_expecting(bytes);
-      pieces([&](void* to, const void* from, u32 size) {
-        barrier_.start_bulk_copy<kReuse>(to, from, size);
+      copy_in_bulk<kReuse>(barrier_, bytes, pieces);
+    }
+  }
+
+  __device__ void wait(u32 parity) { barrier_.wait(parity); }
+
+ private:
+  MemoryBarrier barrier_;
+};
+
+// The same, for a buffer that all threads of a block fill. With bulk copies the warps take turns,
+// because the fence would stall each of them.
+template <int kThreads>
+class BlockCopyBarrier {
+ public:
+  __device__ void init() { barrier_.init(kHasBulkCopies ? 1 : kThreads); }
+
+  template <class Pieces>
+  __device__ __forceinline__ void fill(int warp, u32 turn, u32 bytes, Pieces pieces) {
+    if constexpr (!kHasBulkCopies) {
+      pieces([&](u8* to, const u8* from, u32 size) {
+#pragma unroll 2
+        for (u32 at = 16 * threadIdx.x; at < size; at += 16 * kThreads)
+          start_chunk_copy(to + at, from + at);
       });
+      barrier_.arrive_when_copied();
+    } else if (warp == turn % (kThreads / 32)) {
+      if (threadIdx.x % 32 == 0) copy_in_bulk<Reuse::kOften>(barrier_, bytes, pieces);
     }
   }
 
@@ -97,6 +131,35 @@ class CopyRing {
 
  private:
   CopyBarrier barriers_[kDepth];
+};
+
+// A ring of buffers that all `kWarps` warps of a block read. The warp that leaves a buffer last
+// fills it again, so none ever waits for another.
+template <int kDepth, int kWarps>
+class SharedRing {
+ public:
+  // One thread calls it, and a barrier must follow.
+  __device__ void init() {
+    for (int i = 0; i < kDepth; ++i) barriers_[i].init(), leavers_[i] = 0;
+  }
+
+  template <class Pieces>
+  __device__ __forceinline__ void fill(int buffer, int lane, u32 bytes, Pieces pieces) {
+    barriers_[buffer].fill(lane, bytes, pieces);
+  }
+
+  __device__ void wait(int buffer, u32 parity) { barriers_[buffer].wait(parity); }
+
+  // Ends this warp's reading. Shared memory serves a warp in order, so the count follows its reads.
+  __device__ __forceinline__ bool leaves_last(int buffer, int lane) {
+    __syncwarp();
+    const u32 earlier = lane == 0 ? atomicInc(&leavers_[buffer], kWarps - 1) : 0;
+    return __any_sync(kAllLanes, earlier == kWarps - 1);
+  }
+
+ private:
+  CopyBarrier barriers_[kDepth];
+  u32 leavers_[kDepth];
 };
 
 }  // namespace capy

@@ -2,6 +2,7 @@
 //
 // A warp multiplies 64 tokens by 64 rows. Slabs of both operands pass through a ring in shared
 // memory, and each half of a slab is in registers while the half before it is multiplied.
+#include "common/copy.cuh"
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "int8/int8.h"
@@ -42,28 +43,6 @@ struct Fragments {
       mma_bytes(sums[m][n], {a.x, a.y, a.z, a.w}, n % 2 ? b.z : b.x, n % 2 ? b.w : b.y);
     }
   }
-};
-
-// Copies kCount rows of an operand, a slab at a time. What stands in for absent rows is harmless.
-template <int kCount, int kThreads>
-class SlabCopies {
- public:
-  __device__ SlabCopies(const Rounded& operand, int first_row)
-      : from_(operand.codes + first_row * kSlabColumns + 16 * threadIdx.x),
-        bytes_left_((operand.rows - first_row) * kSlabColumns - 16 * threadIdx.x),
-        slab_bytes_(operand.rows * kSlabColumns) {}
-
-  __device__ __forceinline__ void start_next(u8* to) {
-#pragma unroll
-    for (int offset = 0; offset < kCount * kSlabColumns; offset += 16 * kThreads) {
-      if (offset < bytes_left_) start_chunk_copy(to + 16 * threadIdx.x + offset, from_ + offset);
-    }
-    from_ += slab_bytes_;
-  }
-
- private:
-  const u8* from_;
-  int bytes_left_, slab_bytes_;
 };
 
 __device__ __forceinline__ void write(const Gemm& op, const Sums& sums, int first_token,
@@ -112,51 +91,63 @@ __device__ __forceinline__ void write(const Gemm& op, const Sums& sums, int firs
 
 // Grid: tokens, rows. Blocks that run together then share their weights.
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, 256 / Tile::kThreads) gemm_kernel(Gemm op) {
+__global__ void __launch_bounds__(Tile::kThreads, 256 / Tile::kThreads)
+    gemm_kernel(const __grid_constant__ Gemm op) {
   extern __shared__ __align__(128) u8 ring[];
   constexpr int kStages = Tile::kStages, kTokenBytes = Tile::kTokens * kSlabColumns;
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, slabs = op.x.slabs();
+  __shared__ BlockCopyBarrier<Tile::kThreads> barriers[kStages];
+  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int slabs = op.x.slabs();
   const int first_token = blockIdx.x * Tile::kTokens, first_row = blockIdx.y * Tile::kRows;
   const int warp_token = warp % 2 * 64, warp_row = warp / 2 * 64;
 
-  SlabCopies<Tile::kTokens, Tile::kThreads> tokens(op.x, first_token);
-  SlabCopies<Tile::kRows, Tile::kThreads> weights(op.weight, first_row);
-  const auto fetch = [&](int slab, u8* stage) {
-    if (slab < slabs) tokens.start_next(stage), weights.start_next(stage + kTokenBytes);
-    close_copy_group();
+  // What stands in for absent rows is harmless.
+  const u32 token_bytes = min(Tile::kTokens, op.x.rows - first_token) * kSlabColumns,
+            weight_bytes = min(Tile::kRows, op.weight.rows - first_row) * kSlabColumns;
+  const auto fetch = [&](int slab, int stage) {
+    if (slab >= slabs) return;
+    u8* bytes = ring + stage * Tile::kStageBytes;
+    barriers[stage].fill(warp, slab, token_bytes + weight_bytes, [&](auto copy) {
+      copy(bytes, op.x.int8_chunk(slab, first_token, 0), token_bytes);
+      copy(bytes + kTokenBytes, op.weight.int8_chunk(slab, first_row, 0), weight_bytes);
+    });
   };
   const auto place = [&](int row, int chunk) {
     return (row + spread(lane % 8)) * kSlabColumns + (chunk ^ lane % 8 / 2) * 16;
   };
   const int token_place = place(warp_token + lane / 8 % 2 * 2, lane / 16),
             weight_place = kTokenBytes + place(warp_row + lane / 16 * 2, lane / 8 % 2);
-  const auto load = [&](const u8* stage, int half, Fragments& into) {
+  const auto load = [&](int stage, int half, Fragments& into) {
+    const u8* bytes = ring + stage * Tile::kStageBytes;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      into.weights[i] = load_matrices(stage + (weight_place ^ 32 * half) + 16 * kSlabColumns * i);
+      into.weights[i] = load_matrices(bytes + (weight_place ^ 32 * half) + 16 * kSlabColumns * i);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      into.tokens[i] = load_matrices(stage + (token_place ^ 32 * half) + 16 * kSlabColumns * i);
+      into.tokens[i] = load_matrices(bytes + (token_place ^ 32 * half) + 16 * kSlabColumns * i);
   };
 
-  await_previous_kernel();
-  for (int slab = 0; slab < kStages; ++slab) fetch(slab, ring + slab * Tile::kStageBytes);
-  await_copy_groups<kStages - 1>();
+  if (threadIdx.x < kStages) barriers[threadIdx.x].init();
   __syncthreads();
+  await_previous_kernel();
+  fence_global_for_copies();
+#pragma unroll 1
+  for (int slab = 0; slab < kStages; ++slab) fetch(slab, slab);
   Sums sums = {};
   Fragments first, second;
-  load(ring, 0, first);
-  int offset = 0;
+  barriers[0].wait(0);
+  load(0, 0, first);
+  u32 stage = 0, parity = 0;
 #pragma unroll 1
   for (int slab = 0; slab < slabs; ++slab) {
-    u8* stage = ring + offset;
-    offset = offset == (kStages - 1) * Tile::kStageBytes ? 0 : offset + Tile::kStageBytes;
-    load(stage, 1, second);
+    const u32 spent = stage;
+    if (++stage == kStages) stage = 0, parity ^= 1;
+    load(spent, 1, second);
     first.add_product_to(sums);
-    await_copy_groups<kStages - 2>();
-    __syncthreads();  // The next stage is full, and all warps have read this one.
-    load(ring + offset, 0, first);
-    fetch(slab + kStages, stage);
+    __syncthreads();
+    fetch(slab + kStages, spent);
+    if (slab + 1 < slabs) barriers[stage].wait(parity);
+    load(stage, 0, first);
     second.add_product_to(sums);
   }
   release_next_kernel();
