@@ -8,7 +8,8 @@ from bench.context import PROMPT_TOKENS, Context, Figures
 from bench.timing import graph_ms
 from capyflash.doctor.kernels.attention import Layer
 from capyflash.doctor.kernels.samples import GPU, batch_of
-from capyflash.ops.attention import PAGE_TOKENS, attend, store_kv
+from capyflash.formats.kv_cache import PAGE_TOKENS
+from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.batch import Batch, Kind
 
 _HEADS = (24, 4, 256)

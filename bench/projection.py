@@ -18,8 +18,9 @@ from bench.timing import kernel_times, repeated_ms
 from capyflash.cli.bench import generate
 from capyflash.doctor.kernels.samples import GPU, batch_of
 from capyflash.engine.core import Core
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.model.layers import Attention
-from capyflash.ops.attention import PAGE_TOKENS, attend, store_kv
+from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.int8 import Int8Prefill
 from capyflash.ops.nvfp4 import Nvfp4Prefill, Nvfp4Product
 

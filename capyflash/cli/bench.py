@@ -17,7 +17,7 @@ from capyflash.device.bandwidth import read_ceiling
 from capyflash.engine.core import Core
 from capyflash.engine.request import Outcome, Request
 from capyflash.errors import CapyflashError
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.ranks.selection import choose_devices
 from capyflash.runtime.sampling import Logprobs, Sampling
 from capyflash.sizes import ceil_div

@@ -13,7 +13,7 @@ from capyflash.engine.cache.prefixes import PrefixCache
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot
 from capyflash.engine.jobs import Jobs
 from capyflash.engine.sequence import Sequence
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.sizes import ceil_div

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from capyflash.engine.cache.pages import PagePool
 from capyflash.engine.request import Outcome
 from capyflash.engine.sequence import Sequence
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.planning.memory import device_bytes
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings

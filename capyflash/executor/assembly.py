@@ -7,7 +7,7 @@ import torch
 
 from capyflash.executor.prefill_precision import bank_table_bytes
 from capyflash.executor.workspace import Workspace, estimate_workspace
-from capyflash.formats.kv_cache import KV_FORMATS
+from capyflash.formats.kv_cache import KV_FORMATS, PAGE_TOKENS
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
@@ -21,7 +21,7 @@ from capyflash.model.shard import Shard
 from capyflash.model.shortlist import Shortlist
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower, vision_config
-from capyflash.ops.attention import PAGE_TOKENS, KvCache
+from capyflash.ops.attention import KvCache
 from capyflash.ops.rule import RULE_WORDS
 from capyflash.ops.sampling import SamplerState
 from capyflash.runtime.messages import Budget

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from capyflash.device.extension import activation_dtype
-from capyflash.formats.kv_cache import Codec, KvFormat
-from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, store_kv
+from capyflash.formats.kv_cache import PAGE_TOKENS, Codec, KvFormat
+from capyflash.ops.attention import KvCache, Rotary, attend, store_kv
 from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.sizes import ceil_div
 

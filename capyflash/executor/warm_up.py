@@ -1,7 +1,7 @@
 """The steps that a start runs, largest first, so that they claim all the memory ever needed."""
 
 from capyflash.executor.assembly import Assembly
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.runtime import messages as m

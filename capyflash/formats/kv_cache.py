@@ -11,6 +11,7 @@ from capyflash.formats.matrix import E2M1_VALUES
 
 TILE_TOKENS = 32
 """The kernels read keys and values this many tokens at a time."""
+PAGE_TOKENS = 2 * TILE_TOKENS
 
 _LLOYD_EDGES = (0.25825, 0.52245, 0.79960, 1.09930, 1.43715, 1.84355, 2.40080)
 _LLOYD_LEVELS = (6.0, 18.0, 31.0, 44.0, 58.0, 75.0, 96.0, 127.0)

@@ -8,15 +8,18 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.device.extension import activation_dtype
+from capyflash.formats.kv_cache import Codec
 from capyflash.model.loader import Loader
 from capyflash.model.pools import Pools
 from capyflash.model.rotary import rotary_frequencies, rotary_scale
 from capyflash.model.shard import scaled
 from capyflash.ops.attention import (
+    BYTE_PAGES_AT_ONCE,
     MAX_DECODE_SPLITS,
     SPLIT_PREFILL_TOKENS,
     Rotary,
     attend,
+    byte_page_bytes,
     store_kv,
 )
 from capyflash.ops.batch import Batch
@@ -179,9 +182,10 @@ class Attention(Sublayer):
         return attend(queries, gate, batch, self.cache, *options, factors)
 
     def prefill_bytes(self, tokens: int) -> int:
-        return super().prefill_bytes(tokens) + self._partial_bytes(
-            max(tokens, 2 * SPLIT_PREFILL_TOKENS)
-        )
+        partials = self._partial_bytes(max(tokens, 2 * SPLIT_PREFILL_TOKENS))
+        in_bytes = self.cache.format.key is not Codec.BF16 and tokens > EXPAND_ABOVE_TOKENS
+        pages = in_bytes * BYTE_PAGES_AT_ONCE * self.kv_heads * byte_page_bytes(self.head_size)
+        return super().prefill_bytes(tokens) + partials + pages
 
     def round_bytes(self, tokens: int) -> int:
         return super().round_bytes(tokens) + self._partial_bytes(tokens * MAX_DECODE_SPLITS)

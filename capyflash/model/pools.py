@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from capyflash.device.host_memory import zero_bytes
-from capyflash.formats.kv_cache import KvFormat
-from capyflash.ops.attention import PAGE_TOKENS, KvCache
+from capyflash.formats.kv_cache import PAGE_TOKENS, KvFormat
+from capyflash.ops.attention import KvCache
 from capyflash.sizes import ceil_div
 
 _ALIGNMENT = 256

@@ -9,16 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
-from capyflash.formats.kv_cache import TILE_TOKENS, Codec, KvFormat, round_trip
+from capyflash.formats.kv_cache import PAGE_TOKENS, TILE_TOKENS, Codec, KvFormat, round_trip
 from capyflash.ops.attention_bytes import attend_in_bytes
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Factors, handle_of
 from capyflash.sizes import ceil_div
 
-PAGE_TOKENS = 64
 HEAD_DIMS = (64, 128, 256)
 MAX_DECODE_SPLITS = 96
+BYTE_PAGES_AT_ONCE = 384
+"""This bounds the copy of the cache that a prefill in 8 bits works on."""
 
 _ROUND_BLOCKS_PER_SM = 3
 _ROUND_SCRATCH_BYTES = 16 << 10
@@ -214,6 +215,8 @@ def attend(
         splits = _divide(batch, heads, cache, queries.device)
         results = splits.spans_at_once * splits.span_results + tokens * splits.row_results
         out = queries.new_empty(tokens, heads * head_dim)
+        first = max(0, batch.start - window + 1) if window else 0
+        pages = range(first // PAGE_TOKENS, ceil_div(batch.start + tokens, PAGE_TOKENS))
         native.attend(
             queries=queries,
             gate=gate,
@@ -225,7 +228,9 @@ def attend(
             cache=cache.handle,
             window=window or 0,
             causal=causal,
-            eight_bits=eight_bits,
+            byte_pages=_room_for(pages, cache) if eight_bits else None,
+            first_page=pages.start,
+            stop_page=pages.stop,
             splits=splits.count,
             blocks=splits.blocks,
             spans_at_once=splits.spans_at_once,
@@ -251,6 +256,17 @@ def attend(
             )[0]
         out[rows] = attended.transpose(0, 1)
     return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
+
+
+def byte_page_bytes(head_dim: int) -> int:
+    """One KV head's page as the 8-bit tensor cores take it: codes, and three floats a token."""
+    return PAGE_TOKENS * (2 * head_dim + 12)
+
+
+def _room_for(pages: range, cache: KvCache) -> Tensor:
+    """Pages are turned into bytes in runs of equal length."""
+    at_once = ceil_div(len(pages), ceil_div(len(pages), BYTE_PAGES_AT_ONCE))
+    return cache.memory.new_empty(at_once, cache.heads, byte_page_bytes(cache.head_dim))
 
 
 def _visible(batch: Batch, rows: slice, history: int, window: int | None, causal: bool) -> Tensor:

@@ -47,7 +47,7 @@ class Batch:
     width: int
     kind: Kind = Kind.ROUND
     start: int = 0
-    """A long prefill's first position, by which the host may divide the work."""
+    """A long prefill's first position, by which the host divides the work."""
     skipped: Tensor | None = None
     """A round's trees, int32 `[sequences, width]`. Bit `j` of column `c` is set if `j < c` is not
     among its ancestors, so a chain is all zeros, as None is. A column's position is the span's

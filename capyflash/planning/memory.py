@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from capyflash.errors import SettingsError
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.runtime.messages import Budget, Plan
 from capyflash.runtime.settings import Settings
 from capyflash.sizes import ceil_div

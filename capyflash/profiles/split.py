@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from capyflash.errors import SettingsError
 from capyflash.flags.parser import FlagValues
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.planning.memory import DEFAULT_HEADROOM_MIB, device_bytes
 from capyflash.planning.planner import Planner
 from capyflash.profiles.launch import Launch

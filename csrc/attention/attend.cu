@@ -50,9 +50,9 @@ struct Merge {
     const int splits = op.splits_of(token.span);
     const int first_key = op.first_visible(token.span, token.depth()),
               last_key = op.last_in_splits(token.span, token.depth());
-    const int earliest = first_key / kTileTokens, first_split = earliest % splits;
+    const int earliest = op.tile_of(first_key), first_split = earliest % splits;
     const int tiles =
-        token.is_padding() || last_key < first_key ? 0 : last_key / kTileTokens + 1 - earliest;
+        token.is_padding() || last_key < first_key ? 0 : op.tile_of(last_key) + 1 - earliest;
     const i64 result =
         op.result_index(token.sequence, row - token.column, token.column, head, splits);
     const float* log_sums = op.splits.log_sums + result;
@@ -202,8 +202,8 @@ void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out, 
 }  // namespace
 
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
-            const Batch& batch, const KvCache& cache, int window, bool causal, bool eight_bits,
-            const Splits& splits, Ptr<bf16> out, Stream stream) {
+            const Batch& batch, const KvCache& cache, int window, bool causal,
+            const BytePages& pages, const Splits& splits, Ptr<bf16> out, Stream stream) {
   require(batch.prefill || !factors.of_tokens, "attend: only a prefill takes factors");
   require(causal || !batch.skipped.data, "attend: a tree must be causal");
   require(batch.prefill ? splits.spans_at_once > 0
@@ -216,11 +216,13 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors f
           "attend: the partial results hold too few splits");
   for (int first = 0; first < batch.sequences; first += splits.spans_at_once) {
     const int spans = std::min(splits.spans_at_once, batch.sequences - first);
-    const Attend op{queries, heads, heads / cache.heads, batch, cache, window, causal, splits,
-                    first,   spans};
-    (!batch.prefill ? attend_round
-     : eight_bits   ? attend_prefill_bytes
-                    : attend_prefill)(op, stream);
+    const Attend op{queries, heads, heads / cache.heads,    batch, cache, window, causal, splits,
+                    first,   spans, pages.memory != nullptr};
+    if (op.in_bytes) {
+      attend_prefill_bytes(op, pages, stream);
+    } else {
+      (batch.prefill ? attend_prefill : attend_round)(op, stream);
+    }
     merge(op, gate, factors, out, stream);
   }
 }

@@ -29,6 +29,10 @@ struct Attend {
   bool causal;
   Splits splits;
   int first_span, spans;  // those that this launch takes
+  bool in_bytes;
+
+  // In bytes, a whole page counts as one tile.
+  __device__ int tile_of(u32 key) const { return key / kTileTokens >> in_bytes; }
 
   __host__ __device__ int blocks_per_split(int tokens, int block_rows) const {
     return cache.heads * ceil_div(tokens * group, block_rows);
@@ -72,7 +76,7 @@ struct Attend {
 
 void attend_round(const Attend& op, Stream stream);
 void attend_prefill(const Attend& op, Stream stream);
-void attend_prefill_bytes(const Attend& op, Stream stream);
+void attend_prefill_bytes(const Attend& op, const BytePages& pages, Stream stream);
 
 // Calls `body` with the head's size, and whether the cache is packed, as compile-time constants.
 template <class Body>
@@ -156,9 +160,9 @@ struct Share {
     // A column's depth lies between 0 and its index.
     const int least_depth = op.batch.skipped.data ? 0 : first_row / group;
     const int most_depth = min((first_row + block_rows - 1) / group, span.count - 1);
-    const int earliest = op.first_visible(span, least_depth) / kTileTokens;
+    const int earliest = op.tile_of(op.first_visible(span, least_depth));
     const int last_key = op.last_in_splits(span, most_depth);
-    const int count = first_row < 0 || last_key < 0 ? 0 : last_key / kTileTokens + 1 - earliest;
+    const int count = first_row < 0 || last_key < 0 ? 0 : op.tile_of(last_key) + 1 - earliest;
     tiles = {earliest, count, splits, int(index % side_by_side), side_by_side};
   }
 

@@ -10,6 +10,8 @@ namespace capy {
 
 enum class Codec { kBf16, kInt8, kFp8, kInt4, kFp4, kLloyd4 };
 
+constexpr int kPageTokens = 64;
+
 // The size of one tile's keys, or of its values.
 int plane_bytes(Codec codec, int head_dim);
 
@@ -56,9 +58,19 @@ struct Splits {
   float* log_sums;
 };
 
+// The pages `first` to `stop` that a prefill in 8 bits sees, and room for `at_once` of them as the
+// tensor cores take them. `memory` is null for 16-bit products.
+struct BytePages {
+  u8* memory;
+  int at_once, first, stop;
+};
+
+// For one KV head: the codes of keys and values, and three floats a token.
+constexpr int byte_page_bytes(int head_dim) { return kPageTokens * (2 * head_dim + 12); }
+
 // The gate is the last columns of the product to which `factors` belong.
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
-            const Batch& batch, const KvCache& cache, int window, bool causal, bool eight_bits,
-            const Splits& splits, Ptr<bf16> out, Stream stream);
+            const Batch& batch, const KvCache& cache, int window, bool causal,
+            const BytePages& pages, const Splits& splits, Ptr<bf16> out, Stream stream);
 
 }  // namespace capy

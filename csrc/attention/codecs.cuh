@@ -12,7 +12,7 @@
 
 namespace capy {
 
-constexpr int kTileTokens = 32;
+constexpr int kTileTokens = kPageTokens / 2;
 
 struct Plane {
   Codec codec;

@@ -1,18 +1,49 @@
 // Attention for a prefill, with 16-bit products.
 #include "attention/prefill.cuh"
+#include "attention/tile_queue.cuh"
 #include "common/launch.cuh"
 
 namespace capy {
 namespace {
 
-// Makes of a packed tile what a BF16 cache stores: swizzled 16-bit keys, and then values.
+// Decodes each turn's packed tile to what a BF16 cache stores: swizzled 16-bit keys, and then
+// values. They go into one of two buffers, which the queue's stages follow.
+//
+// All warps decode a tile together. The earlier half of them do their share a turn ahead, so that
+// one half multiplies while the other decodes.
 template <int kHeadDim>
-struct HalfDecoder {
-  static constexpr int kPlaneBytes = kTileTokens * kHeadDim * 2, kBytes = 2 * kPlaneBytes;
+struct DecodedTiles {
+  static constexpr int kPlaneBytes = kTileTokens * kHeadDim * 2, kBufferBytes = 4 * kPlaneBytes;
 
-  __device__ __forceinline__ static void decode(const KvCache& cache, const u8* packed, u8* out) {
-    decode_plane(cache.key, packed, out);
-    decode_plane(cache.value, packed + cache.key_bytes, out + kPlaneBytes);
+  const Attend& op;
+  TileQueue& queue;
+  u8* const shared;
+  const int turns;
+
+  __device__ __forceinline__ void prime() {
+    if (!leads() || !turns) return;
+    decode(0);
+    meet_block();
+  }
+
+  __device__ __forceinline__ void acquire(int turn) {
+    if (turn + leads() < turns) decode(turn + leads());
+    if (!leads()) meet_block();
+    queue.recycle(op, shared + kBufferBytes, turn);
+  }
+
+  __device__ __forceinline__ void release(int turn) {
+    if (leads() && turn + 1 < turns) meet_block();
+  }
+
+ private:
+  __device__ static bool leads() { return thread_index() < kPrefillThreads / 2; }
+
+  __device__ __forceinline__ void decode(u32 turn) {
+    const u8* packed = queue.await(op, shared + kBufferBytes, turn);
+    u8* out = shared + turn % 2 * 2 * kPlaneBytes;
+    decode_plane(op.cache.key, packed, out);
+    decode_plane(op.cache.value, packed + op.cache.key_bytes, out + kPlaneBytes);
   }
 
   __device__ __forceinline__ static void decode_plane(Codec codec, const u8* packed, u8* out) {
@@ -51,7 +82,7 @@ struct StoredTiles {
 };
 
 template <int kHeadDim, bool kPacked>
-using Tiles = std::conditional_t<kPacked, DecodedTiles<HalfDecoder<kHeadDim>>, StoredTiles>;
+using Tiles = std::conditional_t<kPacked, DecodedTiles<kHeadDim>, StoredTiles>;
 
 template <int kHeadDim, bool kPacked>
 __global__ void __launch_bounds__(kPrefillThreads, 1)
@@ -138,7 +169,7 @@ __global__ void __launch_bounds__(kPrefillThreads, 1)
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    store_result<Element, kHeadDim>(op, rows[own_row(r)], softmax[r],
+    store_result<Element, kHeadDim>(op, rows[own_row(r)], softmax[r], false,
                                     [&](int c, int i) { return out[c][2 * r + i]; });
   }
 }

@@ -78,8 +78,9 @@ inline void bind_attention(py::module_& m) {
       m, "attend",
       [](Tensor queries, OptionalTensor gate, const Factors* factors, Tensor spans, int width,
          bool prefill, OptionalTensor skipped, const KvCache& cache, int window, bool causal,
-         bool eight_bits, int splits, int blocks, int spans_at_once, int span_results,
-         int row_results, Tensor partials, Tensor log_sums, Tensor out, Stream stream) {
+         OptionalTensor byte_pages, int first_page, int stop_page, int splits, int blocks,
+         int spans_at_once, int span_results, int row_results, Tensor partials, Tensor log_sums,
+         Tensor out, Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
         const i64 results = i64(spans_at_once) * span_results + tokens * row_results;
@@ -91,15 +92,18 @@ inline void bind_attention(py::module_& m) {
                              row_results,
                              partials.ptr<bf16>({results, size}),
                              log_sums.ptr<float>({results})};
+        const BytePages pages{byte_pages.ptr<u8>({kAny, cache.heads, byte_page_bytes(size)}),
+                              byte_pages ? int(byte_pages.size(0)) : 0, first_page, stop_page};
+        byte_pages.check(!byte_pages || pages.at_once > 0, "must hold a page");
         attend(queries.ptr<const bf16>({tokens, heads, size}), heads,
                gate.rows<const bf16>({tokens, heads * size}),
                factors_for(factors, tokens, gate ? gate.rows<void>({kAny, kAny}).stride : 0), batch,
-               cache, window, causal, eight_bits, divided, out.ptr<bf16>({tokens, heads * size}),
+               cache, window, causal, pages, divided, out.ptr<bf16>({tokens, heads * size}),
                stream);
       },
       "queries", "gate", "factors", "spans", "width", "prefill", "skipped", "cache", "window",
-      "causal", "eight_bits", "splits", "blocks", "spans_at_once", "span_results", "row_results",
-      "partials", "log_sums", "out", "stream");
+      "causal", "byte_pages", "first_page", "stop_page", "splits", "blocks", "spans_at_once",
+      "span_results", "row_results", "partials", "log_sums", "out", "stream");
 }
 
 }  // namespace capy::binding

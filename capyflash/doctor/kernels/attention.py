@@ -9,8 +9,8 @@ from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near
 from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
-from capyflash.formats.kv_cache import KV_FORMATS
-from capyflash.ops.attention import PAGE_TOKENS, KvCache, Rotary, attend, keep_paths, store_kv
+from capyflash.formats.kv_cache import KV_FORMATS, PAGE_TOKENS
+from capyflash.ops.attention import KvCache, Rotary, attend, keep_paths, store_kv
 from capyflash.ops.batch import Batch, Kind
 from capyflash.ops.norm import Norm
 

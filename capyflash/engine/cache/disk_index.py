@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import msgspec
 
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, shared_pages
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 
 _NO_PAGE = ""
 

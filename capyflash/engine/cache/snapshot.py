@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from capyflash.engine.cache.pages import Page
-from capyflash.ops.attention import PAGE_TOKENS
+from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.runtime import messages as m
 from capyflash.runtime.picture import Picture
 

@@ -73,6 +73,12 @@ T atomicMax(T* most, U value) {
   return before;
 }
 
+inline unsigned atomicInc(unsigned* count, unsigned last) {
+  const unsigned before = *count;
+  *count = before < last ? before + 1 : 0;
+  return before;
+}
+
 inline int __clz(unsigned x) { return std::countl_zero(x); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline void __threadfence() {}
