@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
 
 
 class Guide:
-    """Only its thread touches the constraint. The engine never waits for it beyond a deadline."""
+    """Only its thread calls the constraint. The engine never waits for it beyond a deadline."""
 
     def __init__(self, constraint: Constraint, stop_tokens: frozenset[int]):
         self._constraint, self._stop_tokens = constraint, stop_tokens
@@ -37,6 +37,10 @@ class Guide:
         self.slow = False
         """A slow guide's sequence joins a round only once its mask is known, without drafts."""
         self.ask()
+
+    @property
+    def takes_drafts(self) -> bool:
+        return not self.slow and self._constraint.reversible
 
     def hear(self, token: int) -> None:
         self._unheard.append(token)
@@ -103,8 +107,8 @@ class Guide:
         def visit(column: int, verdict: Verdict) -> None:
             for child in reversed(children[column]):  # the likeliest first
                 token = columns.tokens[child]
-                awaited = verdicts is self._verdicts
-                if awaited and token not in self._stop_tokens and _has(verdict.allowed, token):
+                wanted = verdicts is self._verdicts and self._constraint.reversible
+                if wanted and token not in self._stop_tokens and _has(verdict.allowed, token):
                     self._constraint.advance(token)
                     try:
                         verdicts[child] = self._verdict()

@@ -41,6 +41,10 @@ class Constraint(Protocol):
     """Limits what may be sampled. It hears every output token, in order, on a thread of its
     own, and may raise `RequestError`."""
 
+    @property
+    def reversible(self) -> bool:
+        """False once `retreat` has proved too costly. It then gets no more drafts."""
+
     def allowed(self) -> bytes | None:
         """A bit per token id, lowest bit first, for the next token; None allows any."""
 

@@ -72,8 +72,8 @@ class Sequence:
 
     @property
     def may_draft(self) -> bool:
-        """Not while its constraint is slow, nor after a round that gave it no token."""
-        return bool(self.new_tokens) and not (self.guide and self.guide.slow)
+        """Not if its constraint takes none, nor after a round that gave it no token."""
+        return bool(self.new_tokens) and (not self.guide or self.guide.takes_drafts)
 
     @property
     def needs_drafts_shown(self) -> bool:
@@ -208,7 +208,3 @@ class Sequence:
                 self._reasoning = None
             elif len(outcome.token_ids) == reasoning.budget and not self.forced:
                 self.forced.extend(reasoning.wrap_up)
-
-
-def _has(mask: bytes, token: int) -> bool:
-    return token < 8 * len(mask) and bool(mask[token >> 3] >> (token & 7) & 1)

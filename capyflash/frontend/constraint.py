@@ -1,6 +1,8 @@
 """A grammar as token masks for the engine."""
 
+import functools
 import re
+from collections.abc import Callable
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -20,6 +22,10 @@ class GrammarCompiler:
         self._trie = LLTokenizer(definition.decode(), tokenizer.count, sorted(end_tokens))
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
+        start = functools.partial(self._start, grammar)
+        return GrammarConstraint(_Parser(start, grammar.param), grammar, self._tokenizer)
+
+    def _start(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._trie, grammar.source, log_level=0, limits=LIMITS)
         prefill = self._tokenizer.encode_text(grammar.prefill)
         if prefill and not matcher.is_error():
@@ -32,15 +38,52 @@ class GrammarCompiler:
                 raise refusal(grammar.param, reason, "unsupported_output_combination")
         matcher.compute_bitmask()  # Only this finds out that no text fits the grammar.
         _require_working(matcher, grammar.param)
-        return GrammarConstraint(matcher, grammar, self._tokenizer)
+        return matcher
+
+
+class _Parser:
+    """A matcher that survives its drafts.
+
+    One that has failed stays so, and one whose grammar has `stop=` or `max_tokens=` fails at its
+    first rollback. It is then made anew from the tokens that remain.
+    """
+
+    def __init__(self, start: Callable[[], LLMatcher], param: str) -> None:
+        self._start, self._param = start, param
+        self._matcher: LLMatcher | None = start()
+        self._tokens: list[int] = []
+        self.reversible = True
+
+    def mask(self) -> bytes:
+        mask = self._working().compute_bitmask()
+        _require_working(self._working(), self._param)
+        return mask
+
+    def forced_tokens(self) -> list[int]:
+        return self._working().compute_ff_tokens()
+
+    def push(self, token: int) -> None:
+        self._tokens.append(token)
+        if self._matcher:
+            self._matcher.consume_token(token)
+
+    def pop(self) -> None:
+        self._tokens.pop()
+        if self._matcher and not self._matcher.rollback(1):
+            self._matcher, self.reversible = None, False
+
+    def _working(self) -> LLMatcher:
+        if not self._matcher:
+            self._matcher = self._start()
+            self._matcher.consume_tokens(self._tokens)
+        return self._matcher
 
 
 class GrammarConstraint:
     """Leaves the reasoning free, forces the blank line after it, then follows the grammar."""
 
-    def __init__(self, matcher: LLMatcher, grammar: Grammar, tokenizer: Tokenizer) -> None:
-        self._matcher = matcher
-        self._param = grammar.param
+    def __init__(self, parser: _Parser, grammar: Grammar, tokenizer: Tokenizer) -> None:
+        self._parser = parser
         self._mask_bytes = 4 * -(-tokenizer.count // 32)
         self._only_calls = grammar.only_calls
         # The grammar starts after these: first any text up to each of the marks, then the gap.
@@ -51,36 +94,38 @@ class GrammarConstraint:
         self._passed = [0]
         """After each token, how many of those and of the grammar's tokens have been passed."""
 
+    @property
+    def reversible(self) -> bool:
+        return self._parser.reversible
+
     def allowed(self) -> bytes | None:
         if self._passed[-1] < len(self._marks):
             return None
         if gap := self._gap_left():
             return (1 << gap[0]).to_bytes(self._mask_bytes, "little")
-        mask = self._matcher.compute_bitmask()
-        _require_working(self._matcher, self._param)
-        return mask
+        return self._parser.mask()
 
     def certain(self) -> list[int]:
         if self._passed[-1] < len(self._marks):
             return []
-        return self._gap_left() + self._matcher.compute_ff_tokens()
+        return self._gap_left() + self._parser.forced_tokens()
 
     def advance(self, token: int) -> None:
         passed = self._passed[-1]
         counts = passed >= len(self._marks) or token == self._marks[passed]
         self._passed.append(passed + counts)
-        if self._matcher_took_last():
-            self._matcher.consume_token(token)
+        if self._parser_took_last():
+            self._parser.push(token)
 
     def retreat(self) -> None:
-        if self._matcher_took_last():
-            self._matcher.rollback(1)
+        if self._parser_took_last():
+            self._parser.pop()
         self._passed.pop()
 
     def _gap_left(self) -> list[int]:
         return self._gap[self._passed[-1] - len(self._marks) :]
 
-    def _matcher_took_last(self) -> bool:
+    def _parser_took_last(self) -> bool:
         """The mark that opens a call is also the grammar's first token."""
         before, after = self._passed[-2:]
         return after > before >= len(self._marks) + len(self._gap) - self._only_calls

@@ -24,6 +24,10 @@ class TokenFilter:
         self._allowed = lists.allowed
         self._output: list[int] = []
 
+    @property
+    def reversible(self) -> bool:
+        return not self._grammar or self._grammar.reversible
+
     def allowed(self) -> bytes | None:
         grammar = self._grammar.allowed() if self._grammar else None
         banned = [run[-1] for run in self._banned if self._ends_with(run[:-1])]

@@ -12,11 +12,13 @@ from capyflash.engine.request import Thinking
 from capyflash.errors import RequestError
 from capyflash.frontend.constraint import GrammarCompiler
 from capyflash.frontend.grammar import Grammar
+from capyflash.frontend.options import Options, OutputFormat
 from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.ops.rule import Rule
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, TOKEN_COUNT, text_cases
 from tests.driver import as_row, generate, on_gpu, setups, start, submit
+from tests.frontend.loading import chat, load_frontend
 
 STORY = text_cases()["story_a"]["prompt_ids"]
 SCHEMA = {
@@ -32,6 +34,8 @@ SCHEMA = {
 
 class Rotating:
     """Bans a fifth of the tokens, and which fifth depends on every token so far."""
+
+    reversible = True
 
     def __init__(self, hook=lambda heard: None):
         self.heard, self._hook = [], hook
@@ -198,6 +202,40 @@ def test_a_grammars_certain_tokens_are_drafts(capy_tiny, setup):
     plain, *drafted = outcomes
     assert json.loads(tokenizer.decode(plain.token_ids[:-1])).keys() == SCHEMA["properties"].keys()
     assert all(o.token_ids == plain.token_ids and o.rounds <= plain.rounds - 8 for o in drafted)
+
+
+def constraint_of(frontend, kind, definition):
+    """As a request gets it."""
+    options = Options(thinking=False, output_format=OutputFormat(kind, definition))
+    return frontend.constraint(frontend.prepare(chat("Hi"), options))
+
+
+@pytest.mark.parametrize("limit", ['stop="."', "max_tokens=9"])
+def test_a_grammar_that_cannot_roll_back_gives_the_same_text_with_drafts(capy_tiny, limit):
+    frontend, replies = load_frontend(capy_tiny / "model"), []
+    grammar = f'start: text " The end"\ntext[{limit}]: /[A-Za-z ,]*/'
+    for settings in ({}, {"spec": "mtp", "draft_tree": 7}):
+        with start(capy_tiny / "model", device="cpu", **settings) as core:
+            constraint = constraint_of(frontend, "grammar", grammar)
+            replies.append(
+                generate(core, STORY, 30, constraint=constraint, stop_tokens=STOP_TOKENS).tokens
+            )
+    assert replies[0] == replies[1] and not constraint.reversible
+
+
+def test_a_draft_that_is_too_much_for_a_grammar_does_not_end_the_reply(capy_tiny):
+    frontend, ways = load_frontend(capy_tiny / "model"), range(2100)  # A parser's row holds 2,000.
+    rules = "\n".join(f'r{n}: "<{n}>" | "<{n}>" r{n}' for n in ways)
+    grammar = f'start: "ok" | "a b c d" ({" | ".join(f"r{n}" for n in ways)})\n{rules}'
+    constraint, drafts = constraint_of(frontend, "grammar", grammar), frontend.encode("a b c d")
+    before = constraint.allowed()
+    for token in drafts:
+        constraint.advance(token)
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        constraint.allowed()
+    for _ in drafts:
+        constraint.retreat()
+    assert constraint.allowed() == before
 
 
 @setups("cpu-tp1", "gpu-mailbox")
