@@ -20,14 +20,15 @@ class Verdict(NamedTuple):
 
     allowed: bytes | None
     certain: list[int]
-    """The tokens that must come next, if there are any."""
+    """The tokens of the text that must come next, if there is any."""
 
 
 class Guide:
     """Only its thread calls the constraint. The engine never waits for it beyond a deadline."""
 
-    def __init__(self, constraint: Constraint, stop_tokens: frozenset[int]):
-        self._constraint, self._stop_tokens = constraint, stop_tokens
+    def __init__(self, constraint: Constraint, stop_tokens: frozenset[int], drafts: bool):
+        """`drafts` says whether rounds have room for any."""
+        self._constraint, self._stop_tokens, self._looks_ahead = constraint, stop_tokens, drafts
         self._thread = ThreadPoolExecutor(1, "capyflash-grammar")
         self._unheard: list[int] = []
         self._anchor: Future[Verdict] | None = None
@@ -97,7 +98,8 @@ class Guide:
         return verdict
 
     def _verdict(self) -> Verdict:
-        return Verdict(self._constraint.allowed(), self._constraint.certain())
+        allowed, looks_ahead = self._constraint.allowed(), self._looks_ahead and self.takes_drafts
+        return Verdict(allowed, self._constraint.certain() if looks_ahead else [])
 
     def _walk(
         self, anchor: Future[Verdict], columns: Columns, verdicts: dict[int, Verdict]

@@ -49,7 +49,7 @@ class Constraint(Protocol):
         """A bit per token id, lowest bit first, for the next token; None allows any."""
 
     def certain(self) -> list[int]:
-        """The next tokens, as far as it leaves no choice."""
+        """The next tokens, as far as it leaves no choice of text. They serve only as drafts."""
 
     def advance(self, token: int) -> None: ...
 

@@ -40,6 +40,7 @@ class Scheduler:
         self.allocator = allocator
         self._ranks, self._settings, self._token_count = ranks, settings, token_count
         self._drafting = Drafting(speculation)
+        self._has_drafts = speculation.round_width > 1
         self._turns = PromptTurns(settings.prefill_chunk, plan.device_states)
         self._ended: list[Sequence] = []
         self._decode_owed: float | None = None
@@ -106,7 +107,7 @@ class Scheduler:
             self.waiting.remove(first)
             self.running.append(first)
             if constraint := first.request.constraint:
-                first.guide = Guide(constraint, first.request.stop_tokens)
+                first.guide = Guide(constraint, first.request.stop_tokens, self._has_drafts)
             first.note_prefill()
 
     def _can_go_on(self, sequence: Sequence, patience: float = 0) -> bool:

@@ -3,9 +3,12 @@
 import functools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
+import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from capyflash.errors import RequestError
 from capyflash.frontend.calls.markup import OPEN_TAG
 from capyflash.frontend.grammar import Grammar, refusal
 from capyflash.frontend.reply import ANSWER_GAP, END_THINK
@@ -14,6 +17,9 @@ from capyflash.frontend.tokenizer import Tokenizer
 
 _LEAD_IN = re.compile(r"([^{\[]*(:|```\w*))?\s*")
 """A prefill such as "Answer:" or a code fence announces the answer, and is no part of it."""
+_LOOKAHEAD_TOKENS = 16
+_MOST_SPELLINGS = 32
+"""No more tokens than this can all begin one text."""
 
 
 class GrammarCompiler:
@@ -22,8 +28,8 @@ class GrammarCompiler:
         self._trie = LLTokenizer(definition.decode(), tokenizer.count, sorted(end_tokens))
 
     def compile(self, grammar: Grammar) -> "GrammarConstraint":
-        start = functools.partial(self._start, grammar)
-        return GrammarConstraint(_Parser(start, grammar.param), grammar, self._tokenizer)
+        parser = _Parser(functools.partial(self._start, grammar), self._trie, grammar.param)
+        return GrammarConstraint(parser, grammar, self._tokenizer)
 
     def _start(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._trie, grammar.source, log_level=0, limits=LIMITS)
@@ -48,29 +54,65 @@ class _Parser:
     first rollback. It is then made anew from the tokens that remain.
     """
 
-    def __init__(self, start: Callable[[], LLMatcher], param: str) -> None:
-        self._start, self._param = start, param
+    def __init__(self, start: Callable[[], LLMatcher], trie: LLTokenizer, param: str) -> None:
+        self._start, self._trie, self._param = start, trie, param
         self._matcher: LLMatcher | None = start()
         self._tokens: list[int] = []
+        self._mask: bytes | None = None
+        self._forced: list[list[int]] = [[]]
+        """At the start and after each token, what is known to be forced from there."""
         self.reversible = True
 
     def mask(self) -> bytes:
-        mask = self._working().compute_bitmask()
-        _require_working(self._working(), self._param)
-        return mask
+        if self._mask is None:
+            mask = self._working().compute_bitmask()
+            _require_working(self._working(), self._param)
+            self._mask = mask
+        return self._mask
 
     def forced_tokens(self) -> list[int]:
-        return self._working().compute_ff_tokens()
+        """The usual tokens of the text that must follow. The masks allow other spellings too."""
+        if not self._forced[-1] and (text := self._forced_text()):
+            self._forced[-1] = self._trie.tokenize_bytes(text)
+        return self._forced[-1]
 
     def push(self, token: int) -> None:
+        forced, self._mask = self._forced[-1], None
+        self._forced.append(forced[1:] if forced[:1] == [token] else [])
         self._tokens.append(token)
         if self._matcher:
             self._matcher.consume_token(token)
 
     def pop(self) -> None:
+        self._mask = None
+        self._forced.pop()
         self._tokens.pop()
         if self._matcher and not self._matcher.rollback(1):
             self._matcher, self.reversible = None, False
+
+    def _forced_text(self) -> bytes:
+        """llguidance's own search is switched off, since it has no bound and changes the masks."""
+        tokens: list[int] = []
+        with suppress(RequestError):  # The reply may never get that far.
+            while len(tokens) < _LOOKAHEAD_TOKENS and (token := self._only_way()) is not None:
+                tokens.append(token)
+                self.push(token)
+        for _ in tokens:
+            self.pop()
+        return self._trie.decode_bytes(tokens)
+
+    def _only_way(self) -> int | None:
+        """The longest allowed token, if all the others begin it."""
+        mask = np.frombuffer(self.mask(), np.uint8)
+        if not 0 < np.count_nonzero(mask) <= _MOST_SPELLINGS:
+            return None
+        places = np.flatnonzero(mask != 0).tolist()
+        tokens = [8 * at + bit for at in places for bit in range(8) if mask[at] >> bit & 1]
+        if any(map(self._trie.is_special_token, tokens)):
+            return None
+        texts = {self._trie.decode_bytes([token]): token for token in tokens}
+        longest = max(texts, key=len)
+        return texts[longest] if all(map(longest.startswith, texts)) else None
 
     def _working(self) -> LLMatcher:
         if not self._matcher:

@@ -10,10 +10,7 @@ import torch
 from capyflash.engine import guide
 from capyflash.engine.request import Thinking
 from capyflash.errors import RequestError
-from capyflash.frontend.constraint import GrammarCompiler
-from capyflash.frontend.grammar import Grammar
 from capyflash.frontend.options import Options, OutputFormat
-from capyflash.frontend.tokenizer import Tokenizer
 from capyflash.ops.rule import Rule
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, TOKEN_COUNT, text_cases
@@ -71,6 +68,12 @@ def expected_token(logprobs, history, sampling, allowed, window):
     kept = int((chances.cumsum(0) - chances < sampling.top_p).sum())
     noise = Rule(seed=sampling.seed).noise(ids[:kept], len(history))
     return int(ids[(scaled[:kept] + noise).argmax()])
+
+
+def constraint_of(frontend, kind, definition):
+    """As a request gets it."""
+    options = Options(thinking=False, output_format=OutputFormat(kind, definition))
+    return frontend.constraint(frontend.prepare(chat("Hi"), options))
 
 
 def drafters(capy_tiny):
@@ -180,34 +183,16 @@ def test_forced_and_early_stop_tokens_with_drafts(capy_tiny, setup):
 
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
 def test_a_grammars_certain_tokens_are_drafts(capy_tiny, setup):
-    definition = (capy_tiny / "model/tokenizer.json").read_bytes()
-    tokenizer = Tokenizer(definition, {})
-    compiler = GrammarCompiler(definition, tokenizer, STOP_TOKENS)
-    grammar = Grammar(
-        source=json.dumps(
-            {"grammars": [{"json_schema": SCHEMA | {"x-guidance": {"whitespace_flexible": False}}}]}
-        ),
-        param="format",
-        after_reasoning=False,
-        only_calls=False,
-        unenforced=frozenset(),
-    )
-    outcomes = []
+    frontend, outcomes = load_frontend(capy_tiny / "model"), []
     for settings in ({}, {"ngram_draft_tokens": 15}, {"spec": "mtp", "draft_tree": 15}):
         with start(capy_tiny / "model", **settings, **setup) as core:
             fields = {"sampling": Sampling(temperature=1.0, seed=4), "stop_tokens": STOP_TOKENS}
-            outcomes.append(
-                generate(core, STORY, 99, constraint=compiler.compile(grammar), **fields).outcome
-            )
+            constraint = constraint_of(frontend, "json", SCHEMA)
+            outcomes.append(generate(core, STORY, 99, constraint=constraint, **fields).outcome)
     plain, *drafted = outcomes
-    assert json.loads(tokenizer.decode(plain.token_ids[:-1])).keys() == SCHEMA["properties"].keys()
+    answer = json.loads(frontend.tokenizer.decode(plain.token_ids[:-1]))
+    assert answer.keys() == SCHEMA["properties"].keys()
     assert all(o.token_ids == plain.token_ids and o.rounds <= plain.rounds - 8 for o in drafted)
-
-
-def constraint_of(frontend, kind, definition):
-    """As a request gets it."""
-    options = Options(thinking=False, output_format=OutputFormat(kind, definition))
-    return frontend.constraint(frontend.prepare(chat("Hi"), options))
 
 
 @pytest.mark.parametrize("limit", ['stop="."', "max_tokens=9"])
