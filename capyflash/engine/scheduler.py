@@ -199,7 +199,9 @@ class Scheduler:
         seconds = time.perf_counter() - started
         if picking.waited < self._patience:
             self._drafting.observe(effort, step, seconds)
-            self._round_seconds = seconds if self._round_seconds else _LEAST_PATIENCE_SECONDS
+        # Waiting must not lengthen it, or a grammar that slows by degrees would set the pace.
+        unhindered = min(max(self._round_seconds, seconds - picking.waited), seconds)
+        self._round_seconds = unhindered if self._round_seconds else _LEAST_PATIENCE_SECONDS
         owed = (self._decode_owed or 0) - seconds
         self._decode_owed = owed if owed > 0 else None
         for index, (sequence, row) in enumerate(batch):

@@ -8,13 +8,15 @@ import pytest
 import torch
 
 from capyflash.engine import guide
-from capyflash.engine.request import Thinking
+from capyflash.engine.request import Request, Thinking
 from capyflash.errors import RequestError
 from capyflash.frontend.options import Options, OutputFormat
 from capyflash.ops.rule import Rule
+from capyflash.runtime.messages import Plan
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, TOKEN_COUNT, text_cases
-from tests.driver import as_row, generate, on_gpu, setups, start, submit
+from tests.driver import Recorder, as_row, generate, on_gpu, setups, start, submit
+from tests.engine.simulation import Simulation
 from tests.frontend.loading import chat, load_frontend
 
 STORY = text_cases()["story_a"]["prompt_ids"]
@@ -264,3 +266,17 @@ def test_a_constraint_that_stalls_or_fails_holds_up_no_other_request(capy_tiny, 
         released.set()
         with pytest.raises(RequestError, match="allows no token"):
             generate(core, STORY, 30, stop_tokens=frozenset(range(TOKEN_COUNT)), min_new=2)
+
+
+def test_a_constraint_that_slows_down_little_by_little_is_left_behind():
+    simulation = Simulation(Plan(8, 256), max_concurrency=2)
+    finish = simulation.ranks.finish
+    simulation.ranks.finish = lambda: time.sleep(0.01) or finish()
+    slowing = Rotating(lambda heard: time.sleep(0.004 * len(heard)))
+    guided, plain = (
+        simulation.submit(Request([5], Recorder(), max_new=50, constraint=constraint))
+        for constraint in (slowing, None)
+    )
+    while not plain.done:
+        simulation.scheduler.step()
+    assert len(guided.outcome.token_ids) < 35
