@@ -54,11 +54,14 @@ class Guide:
             self._unheard, self._asked_at = [], time.monotonic()
         return self._anchor
 
+    def is_late(self, seconds: float) -> bool:
+        return not self.ask().done() and time.monotonic() - self._asked_at > seconds
+
     def is_ready(self, patience: float = 0) -> bool:
         """Whether the next mask is known. Raises `RequestError` if it never will be."""
         anchor = self.ask()
         if not anchor.done() and wait([anchor], patience).not_done:
-            if time.monotonic() - self._asked_at > LIMIT_SECONDS:
+            if self.is_late(LIMIT_SECONDS):
                 raise RequestError(
                     f"the output constraint took over {LIMIT_SECONDS:g} s for a token; simplify it"
                 )

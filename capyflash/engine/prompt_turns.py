@@ -54,14 +54,24 @@ class PromptTurns:
         else:
             self._owed_to_shortest -= seconds
 
-    def should_wait(self, waiting: Sequence, readers: list[Sequence]) -> bool:
+    def is_at_last_piece(self, reader: Sequence) -> bool:
+        return self._turn(reader).stop == reader.prompt_length
+
+    def should_wait(self, waiting: Sequence, readers: list[Sequence], patience: float) -> bool:
         """Whether a reader is about to leave a snapshot that `waiting` could start from.
 
         Prompts with pictures wait for each other too, as the workspace holds only one picture.
         """
         if waiting.request.pictures and any(reader.request.pictures for reader in readers):
             return True
-        return any(self._will_share(reader, waiting) for reader in readers)
+        return any(
+            self._will_share(reader, waiting) and not self._is_stuck(reader, patience)
+            for reader in readers
+        )
+
+    def _is_stuck(self, reader: Sequence, patience: float) -> bool:
+        late = reader.guide is not None and reader.guide.is_late(patience)
+        return late and self.is_at_last_piece(reader)
 
     def _turn(self, reader: Sequence) -> Turn:
         stop = min((reader.consumed // self._chunk + 1) * self._chunk, reader.prompt_length)

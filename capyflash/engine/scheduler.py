@@ -99,9 +99,11 @@ class Scheduler:
             # Older sequences need room to grow, or this one would be swapped out again at once.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
+        turns = self._turns
         while self.allocator.free_seq_ids:
             readers = [sequence for sequence in self.running if sequence.prefilling]
-            first = next((s for s in self.waiting if not self._turns.should_wait(s, readers)), None)
+            free = (s for s in self.waiting if not turns.should_wait(s, readers, self._patience))
+            first = next(free, None)
             if not (first and self.allocator.admit(first)):
                 return
             self.waiting.remove(first)
@@ -111,10 +113,12 @@ class Scheduler:
             first.note_prefill()
 
     def _can_go_on(self, sequence: Sequence, patience: float = 0) -> bool:
-        """A prompt waits for its first mask, and a reply for its next if the last was slow."""
-        guide = sequence.guide
+        """A prompt's last piece waits for its mask, and so does a reply whose last was slow."""
+        if not (guide := sequence.guide):
+            return True
+        waits = self._turns.is_at_last_piece(sequence) if sequence.prefilling else guide.slow
         try:
-            return not (guide and (sequence.prefilling or guide.slow)) or guide.is_ready(patience)
+            return not waits or guide.is_ready(patience)
         except RequestError as error:
             sequence.fail(error)
             return False

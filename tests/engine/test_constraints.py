@@ -16,7 +16,7 @@ from capyflash.runtime.messages import Plan
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, TOKEN_COUNT, text_cases
 from tests.driver import Recorder, as_row, generate, on_gpu, setups, start, submit
-from tests.engine.simulation import Simulation
+from tests.engine.simulation import TURN, Simulation
 from tests.frontend.loading import chat, load_frontend
 
 STORY = text_cases()["story_a"]["prompt_ids"]
@@ -280,3 +280,21 @@ def test_a_constraint_that_slows_down_little_by_little_is_left_behind():
     while not plain.done:
         simulation.scheduler.step()
     assert len(guided.outcome.token_ids) < 35
+
+
+@pytest.mark.parametrize(("head_length", "cached"), [(600, 512), (100, 0)])
+def test_a_stalled_first_mask_holds_up_no_prompt_with_the_same_head(head_length, cached):
+    simulation = Simulation(Plan(40, 1024, 8), max_concurrency=2, prefill_chunk=128)
+    released, head = threading.Event(), [5] * head_length
+    stalled, plain = (
+        simulation.submit(
+            Request([*head, TURN, *[token] * 20], Recorder(), max_new=3, constraint=constraint)
+        )
+        for token, constraint in ((6, Rotating(lambda _: released.wait(60))), (7, None))
+    )
+    while not plain.done:
+        simulation.scheduler.step()
+    released.set()
+    simulation.drain()
+    assert len(stalled.request.listener.wait().tokens) == 3
+    assert plain.outcome.cached_tokens >= cached
