@@ -26,6 +26,9 @@ from capyflash.ops.wide_sampling import draw_wide
 from capyflash.runtime import messages as m
 from capyflash.sizes import ceil_div
 
+_LEAST_TEMPERATURE = 1e-30
+"""Any lower is greedy, since float32 may round it to zero and a draw divides by it."""
+
 
 class Sample(NamedTuple):
     """Logits that wait for a `Draw`."""
@@ -54,14 +57,15 @@ class Sampler:
 
     def admit(self, step: m.Admit) -> None:
         sampling, state, seq_id = step.sampling, self.state, step.seq_id
+        temperature = sampling.temperature if sampling.temperature >= _LEAST_TEMPERATURE else 0.0
         self._rules[seq_id] = rule = Rule(
-            temperature=sampling.temperature,
+            temperature=temperature,
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             presence_penalty=sampling.presence_penalty,
             frequency_penalty=sampling.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
-            top_k=min(sampling.top_k, self._head.token_count) if sampling.temperature else 1,
+            top_k=min(sampling.top_k, self._head.token_count) if temperature else 1,
             window=NO_WINDOW if step.window is None else min(step.window, NO_WINDOW),
             prompt_length=step.prompt_length,
             has_bias=bool(sampling.logit_bias),

@@ -157,6 +157,13 @@ def test_the_repetition_penalty_sees_the_prompt_within_its_window(capy_tiny, set
 
 
 @setups("cpu-tp1", "gpu-tp1")
+def test_a_temperature_too_small_for_float32_is_greedy(capy_tiny, setup):
+    with start(capy_tiny / "model", **setup) as core:
+        reply = generate(core, STORY, 5, sampling=Sampling(temperature=1e-50, top_k=10**6))
+    assert reply.tokens == text_cases()["story_a"]["greedy_ids"][:5]
+
+
+@setups("cpu-tp1", "gpu-tp1")
 def test_forced_and_early_stop_tokens_with_drafts(capy_tiny, setup):
     prompt, replies = text_cases()["hello"]["prompt_ids"], []
     closing = Thinking(close=7, close_on_stop=(8, 7, 9))
