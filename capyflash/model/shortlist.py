@@ -35,13 +35,13 @@ class Shortlist:
         # Whole tiles are written at once. The last two hold the control tokens.
         stop = max(0, len(mine) // TILE_ROWS - 2) * TILE_ROWS
         first = max(0, stop - min(_MOST_SPARE_ROWS, round_up(len(mine) // 4, TILE_ROWS)))
-        tiles = [range(row, row + TILE_ROWS) for row in range(first, stop, TILE_ROWS)]
-        spare = [row for tile in tiles if self._holds(self._ids[tile]).all() for row in tile]
+        spare = range(first, stop)
         self._rows = OrderedDict((int(self._ids[row]), row) for row in reversed(spare))
         """The row of each token that may be replaced, the least recently used first."""
-        self._changeable = self._holds(np.arange(source.token_count))
+        self._changeable = np.ones(source.token_count, bool)
         self._changeable[listed] = False
         self._changeable[[*self._rows]] = True
+        self._changeable &= self._holds(np.arange(source.token_count))
         self._stale_tiles: set[int] = set()
         self._rounds_since_refill = 0.0
 
@@ -80,7 +80,9 @@ class Shortlist:
                 self._stale_tiles.add(row // TILE_ROWS)
 
     def _write(self, rows: slice) -> None:
-        ids = self._head.ids[rows].copy_(torch.from_numpy(self._ids[rows]), non_blocking=True)
+        # Under an uneven split a tile may still list the other rank's tokens. They become padding.
+        held = np.where(self._holds(self._ids[rows]), self._ids[rows], self._head.token_count)
+        ids = self._head.ids[rows].copy_(torch.from_numpy(held), non_blocking=True)
         values = embed(ids[None], self._source.weight, self._vocabulary.start)[0].float()
         format = self._head.weight.segments[0].format
         matrix = Matrix(format, values) if format is Format.DENSE else quantise(values, format)

@@ -138,13 +138,15 @@ def test_trees_of_every_size_give_the_text_of_plain_decoding(capy_tiny, spec, se
         assert [outcome.token_ids for outcome in drafted] == plain and drafted[1].accepted
 
 
-@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
 def test_the_shortlist_takes_in_the_prompts_tokens(capy_tiny, setup, monkeypatch):
     # The model is asked to repeat words that the shortlist, of the first 1,344 tokens, lacks.
     case, rare = text_cases()["repeat_noise"], random.Random(0).sample(range(1400, 1860), 40)
     prompt, noise = case["prompt_ids"], case["greedy_ids"][1:-1]
     at = next(at for at in range(len(prompt)) if prompt[at : at + len(noise)] == noise)
     prompt = [*prompt[:at], *rare, *prompt[at + len(noise) :]]
+    if "tp" in setup:  # Rank 1's share of the shortlist then starts with rank 0's tokens.
+        setup = setup | {"tp_split": (0.7, 0.3)}
 
     def acceptance(**settings):
         with start(capy_tiny / "model", spec="mtp", **settings, **setup) as core:
