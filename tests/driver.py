@@ -99,6 +99,18 @@ def generate(core, prompt, max_new, **fields):
     return submit(core, prompt, max_new, **fields).wait()
 
 
+def record_branches(core):
+    """For each later round, whether the path that it kept passed over any column."""
+    settle, branches = core._scheduler._settle, []
+
+    def recording_settle(sequence, *arguments):
+        settle(sequence, *arguments)
+        branches.append(bool(sequence.skipped))
+
+    core._scheduler._settle = recording_settle
+    return branches
+
+
 def as_row(logprobs):
     """The log-probabilities of a request that asked for all of them, by token id."""
     return torch.tensor([value for _, value in sorted(logprobs.top)])

@@ -13,7 +13,7 @@ from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
 from tests import tiny_models
 from tests.capy_tiny import text_cases
-from tests.driver import generate, on_gpu, setups, start, submit
+from tests.driver import as_row, generate, on_gpu, record_branches, setups, start, submit
 
 SAMPLED = Sampling(temperature=1.0, top_p=0.95, presence_penalty=0.5, frequency_penalty=0.1, seed=5)
 
@@ -107,6 +107,33 @@ def test_snapshots_inside_a_piece_resume_well_and_a_seed_repeats_exactly(capy_ti
             assert warm.tokens == cold.tokens == case["greedy_ids"][:25]
             assert warm.outcome.rounds <= cold.outcome.rounds + on_gpu(setup)
             assert warm.logprobs == cold.logprobs or not repeatable
+
+
+@setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")
+@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
+def test_a_reply_that_ends_on_a_branch_is_stored_and_resumed(capy_tiny, tmp_path, spec, setup):
+    drafter = str(capy_tiny / spec) if spec == "dflash2" else None
+    settings = {"spec": spec, "drafter": drafter, "draft_tree": 15, **setup}
+    prompt, file = text_cases()["story_a"]["prompt_ids"], tmp_path / "chat"
+    with start(capy_tiny / "model", slot_save_path=str(tmp_path), **settings) as core:
+        branches = record_branches(core)
+        for length in range(20, 40):
+            reply = generate(core, prompt, None, stop_after=length, sampling=SAMPLED)
+            if branches[-1]:
+                break
+        assert branches[-1]
+        slot, follow_up = reply.outcome.id_slot, prompt + reply.tokens
+        core.save_slot(slot, file)
+    with start(capy_tiny / "model", slot_save_path=str(tmp_path), **settings) as core:
+        core.restore_slot(slot, file)
+        warm = generate(core, follow_up, 20, top_logprobs=core.token_count)
+    with start(capy_tiny / "model", prefix_reuse=False, **settings) as core:
+        cold = generate(core, follow_up, 20, top_logprobs=core.token_count)
+    assert warm.outcome.cached_tokens == len(follow_up) - 1
+    difference = as_row(warm.logprobs[0]) - as_row(cold.logprobs[0])
+    assert difference.abs().max() < (0.3 if on_gpu(setup) else 1e-3)
+    # Equal rounds show that the drafter's memory followed the branch too.
+    assert on_gpu(setup) or (warm.tokens, warm.outcome.rounds) == (cold.tokens, cold.outcome.rounds)
 
 
 @setups("cpu-tp1", "gpu-tp1", "gpu-mailbox")

@@ -14,9 +14,10 @@ from capyflash.model.loader import Loader
 from capyflash.model.shard import Shard
 from capyflash.model.vision import VisionTower, patches_of, position_offsets, vision_config
 from capyflash.runtime.picture import Picture
+from capyflash.runtime.sampling import Sampling
 from capyflash.weights.open import open_checkpoint
 from tests import tiny_models
-from tests.driver import as_row, generate, on_gpu, setups, start, submit
+from tests.driver import as_row, generate, on_gpu, record_branches, setups, start, submit
 
 START, END, IMAGE, VIDEO = 1909, 1910, 1912, 1913
 devices = pytest.mark.parametrize(
@@ -60,10 +61,12 @@ class Scene:
         pixels = {"pixel_values": images, "pixel_values_videos": video}
         return self.model(**self.inputs(reply), **pixels, output_hidden_states=True)
 
-    def check(self, core, tolerance=1e-4):
+    def check(self, core, tolerance=1e-4, length=5, **fields):
         count = core.token_count
-        reply = generate(core, self.prompt, 5, pictures=self.pictures, top_logprobs=count)
-        want = self.forward(reply.tokens[:-1]).logits[0, -5:, :count].log_softmax(1)
+        reply = generate(
+            core, self.prompt, length, pictures=self.pictures, top_logprobs=count, **fields
+        )
+        want = self.forward(reply.tokens[:-1]).logits[0, -length:, :count].log_softmax(1)
         got = torch.stack([as_row(logprobs) for logprobs in reply.logprobs])
         assert (got - want).square().mean().sqrt() / want.std() < tolerance
         return reply.outcome
@@ -128,6 +131,15 @@ def test_drafters(folder, scene, spec):
     drafter = {} if spec == "mtp" else {"drafter": str(folder.parent / spec)}
     with start(folder, device="cpu", vision=True, prefill_chunk=128, spec=spec, **drafter) as core:
         assert scene.check(core).drafted
+
+
+@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
+def test_a_tree_after_pictures(folder, scene, spec):
+    drafter = {} if spec == "mtp" else {"drafter": str(folder.parent / spec)}
+    with start(folder, device="cpu", vision=True, spec=spec, draft_tree=15, **drafter) as core:
+        branches = record_branches(core)
+        scene.check(core, length=20, sampling=Sampling(temperature=1.0))
+    assert any(branches)
 
 
 def test_mtp_reads_the_pictures_embeddings(folder, scene):
