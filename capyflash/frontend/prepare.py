@@ -185,7 +185,7 @@ class Frontend:
         )
 
     def _plain_task(self, prompt: list[int], options: Options, sampling: Sampling) -> Task:
-        # Many clients always send a window. It slows sampling, so the preset's penalty ignores it.
+        # Many clients always send a window, meant for their own penalties and not the preset's.
         chose_presence = options.presence_penalty is not None and sampling.presence_penalty
         uses_window = (
             chose_presence or sampling.frequency_penalty or sampling.repetition_penalty != 1
