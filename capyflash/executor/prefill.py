@@ -23,8 +23,9 @@ from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 
 _LANE_ALIGNMENT = 64
-# Two lanes double the launches, which a shorter piece cannot make up for.
-_LEAST_LANE = 256
+# Two lanes double the launches. A shorter piece cannot make up for that by hiding its sums, which
+# take less time by peer access.
+_LEAST_LANE, _LEAST_LANE_BY_PEER_ACCESS = 256, 384
 
 
 class Prefiller:
@@ -42,10 +43,12 @@ class Prefiller:
         taps = assembly.drafter.tap_layers if assembly.drafter else []
         sums: Group = group
         self._lane_sums: Group = OverlappedSums(group)
-        self._least_lane = _LEAST_LANE
+        direct = group.transport == "peer-access"
+        self._least_lane = _LEAST_LANE_BY_PEER_ACCESS if direct else _LEAST_LANE
         if settings.tp_ar_payload == "int8":
             sums = self._lane_sums = Int8Sums(group)
-            self._least_lane = MAX_ROUND_TOKENS + 1  # It leaves smaller sums to one kernel.
+            # It leaves smaller sums to one kernel.
+            self._least_lane = max(self._least_lane, MAX_ROUND_TOKENS + 1)
         self._forward = functools.partial(assembly.model, group=sums, tap_layers=taps)
         self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
         short = ShortPrefill(self._forward, kept, upload, self._max_sequences, device.torch)
