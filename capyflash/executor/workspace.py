@@ -78,16 +78,15 @@ def estimate_workspace(
     a_round = round_tokens * per_token + logits
     a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
     kept = logits + 2 * scale * most_kept_rows(speculation) * (1 + taps) * hidden
-    return Workspace(
-        prefill, kept + max(short, a_round) + _graph_bytes(model, speculation, len(shapes)), picture
-    )
+    passes, drafts = count_graphs(speculation)
+    # The driver keeps this much, once every shape has been captured.
+    sublayers = passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
+    captured = _BYTES_PER_CAPTURED_SUBLAYER * sublayers
+    return Workspace(prefill, kept + max(short, a_round) + captured, picture)
 
 
-def _graph_bytes(model: TextModel, speculation: Speculation, prefill_shapes: int) -> int:
-    """What the driver keeps for the graphs, once every shape has been captured."""
+def count_graphs(speculation: Speculation) -> tuple[int, int]:
+    """The most that a rank captures: of passes through the model, and of drafts."""
     batches = len(speculation.batch_sizes)
-    passes = prefill_shapes + batches * len(speculation.widths)
-    drafts = 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)
-    return _BYTES_PER_CAPTURED_SUBLAYER * (
-        passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
-    )
+    passes = len(short_shapes(speculation.max_sequences)) + batches * len(speculation.widths)
+    return passes, 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)

@@ -1,12 +1,17 @@
 """Draft trees and shared prefills give the logits of plain, lone decoding."""
 
 import random
+from collections import Counter
 
 import pytest
 import torch
 
+from capyflash.device.devices import Device
+from capyflash.executor.rounds import Rounds
+from capyflash.executor.workspace import count_graphs
 from capyflash.model.shortlist import Shortlist
-from capyflash.ops.batch import path_to
+from capyflash.ops.batch import Batch, Span, path_to
+from capyflash.ops.draft_tree import LATTICE_WIDTH, Lattice, Offers, grow_tree
 from capyflash.ranks.leader import Ranks
 from capyflash.runtime import messages as m
 from capyflash.runtime.sampling import Sampling
@@ -187,3 +192,43 @@ def test_the_shortlist_takes_in_the_prompts_tokens(capy_tiny, setup, monkeypatch
     if "tp" not in setup:
         monkeypatch.setattr(Shortlist, "refill", lambda self: None)
         assert acceptance(lm_head_draft=True) < 0.3 * full
+
+
+def test_the_plan_counts_every_graph_that_serving_captures(capy_tiny, monkeypatch):
+    keys, rng = set(), random.Random(0)
+    monkeypatch.setattr(Device, "has_graphs", True)
+    monkeypatch.setattr(Device, "replayer", lambda *_: lambda key, work: keys.add(key) or work())
+    settings = {"spec": "mtp", "draft_tree": 5, "ngram_draft_tokens": 12, "max_concurrency": 3}
+    with start(capy_tiny / "model", device="cpu", **settings) as core:
+        prompts = [rng.choices(range(300, 305), k=rng.randrange(1, 150)) for _ in range(30)]
+        for reply in [submit(core, prompt, rng.randrange(1, 12)) for prompt in prompts[:12]]:
+            reply.wait()
+        for prompt in prompts[12:]:
+            generate(core, prompt, 3)
+        passes, drafts = count_graphs(core._ranks.speculation)
+    kinds = Counter(key[0] for key in keys)
+    assert kinds["prefill"] > 5 and kinds["verify"] > 1 and 2 < kinds["draft"] <= drafts
+    assert kinds["prefill"] + kinds["verify"] <= passes
+
+
+def test_offers_compete_with_the_drafters_candidates_and_may_go_deeper():
+    """The drafter has one level of three tokens. The host offers a run, and a long shot."""
+    tokens, chances = torch.full((1, 1, LATTICE_WIDTH), -1), torch.zeros(1, 1, 33, LATTICE_WIDTH)
+    tokens[..., :3], chances[..., :3] = torch.tensor([10, 11, 12]), torch.tensor([0.6, 0.2, 0.01])
+    offered = ([-1, 20, 21, 22, 30], [0, 0, 1, 2, 0], [0, 0.9, 0.9, 0.9, 0.05])
+    offers = Offers(*(torch.tensor([row]) for row in offered))
+    drafts, skipped = torch.zeros(2, 1, 6, dtype=torch.int32)
+    batch = Batch(torch.tensor([Span(0, 0, 6)]), 6, skipped=skipped)
+    grow_tree(Lattice(tokens, chances), torch.tensor([1]), offers, True, batch, drafts)
+    paths = {tuple(drafts[0, path[1:]].tolist()) for path in batch.paths(slice(0, 6))}
+    assert paths == {(), (10,), (11,), (20,), (20, 21), (20, 21, 22)}
+
+
+def test_a_long_copied_run_skips_the_drafter(capy_tiny, monkeypatch):
+    case, rounds, draft = text_cases()["repeat_noise"], [], Rounds.draft
+    monkeypatch.setattr(Rounds, "draft", lambda *args: rounds.append(args[1]) or draft(*args))
+    settings = {"spec": "mtp", "draft_tree": 7, "ngram_draft_tokens": 15}
+    with start(capy_tiny / "model", device="cpu", **settings) as core:
+        reply = generate(core, case["prompt_ids"], len(case["greedy_ids"]))
+    assert reply.tokens == case["greedy_ids"]
+    assert rounds[0].depth and any(not r.depth and r.rows[0].count > 8 for r in rounds)
