@@ -18,7 +18,7 @@ from pathlib import Path
 LEAST_DRIVER = 580
 LEAST_CAPABILITY = 80
 NATIVE_TARGETS = {80: "80-real", 86: "86-real", 89: "89-real", 90: "90-real", 120: "120a-real"}
-TEST_TARGETS = ["86-real", "89-real", "90-real", "120a-real"]
+TEST_TARGETS = ["86-real", "89-real", "120a-real"]
 
 TESTED_NVCC = ("13.0.88", "13.2.86")
 FAULTY_NVCC = ("13.2.51", "13.2.78")

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -28,6 +29,13 @@ def pytest_collection_modifyitems(config, items):
                 item.fixturenames = ["emulator", *item.fixturenames]  # its siblings share the list
             else:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_objects_frozen():
+    """Every engine collects garbage, which takes long among all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

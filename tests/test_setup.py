@@ -84,7 +84,8 @@ def test_it_compiles_for_the_cards_present_and_again_only_for_a_new_one(machine)
     assert compiled(RTX_5090, RTX_3090) == "120a-real;86-real"
     assert not compiled(RTX_3090)
     assert compiled("590.1, 10.0, B200") == "90-virtual"
-    assert compiled(RTX_3090, purpose="test") == "86-real;89-real;90-real;120a-real"
+    assert compiled(RTX_3090, purpose="test") == "86-real;89-real;120a-real"
+    assert compiled("580.95.05, 9.0, H100", purpose="test") == "86-real;89-real;120a-real;90-real"
     assert compiled(RTX_3090, CUDAARCHS="86-real") == "86-real"
 
 

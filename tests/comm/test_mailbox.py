@@ -2,6 +2,7 @@
 
 import multiprocessing
 import threading
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -84,6 +85,7 @@ def wrong_values(group, rank):
         scale = 10.0 ** (turn % 9 - 4)
         shares = [scale * torch.randn(2, 1, size, WIDTH, generator=rng) for size in sizes]
         shares = [both.bfloat16().cuda() for both in shares]
+        time.sleep(0.01 * (turn % 3 == rank))  # Each rank is late in turn, and then neither.
         sums = OverlappedSums(group) if turn == len(turns) - 1 else group
         pending = [sums.all_reduce(both[rank]) for both in shares]
         for both, finish in zip(shares, pending, strict=True):

@@ -150,23 +150,24 @@ VARIANTS = [
     ("dflash2", {"draft_tree": 11, "lm_head_draft": True}),
     ("auto", {}),
     ("off", {"ngram_draft_tokens": 40}),
+    ("dflash2", {}),
 ]
 
 
 @setups()
 def test_text_is_that_of_plain_decoding(capy_tiny, cases, setup):
-    # Two ranks are slow on two cores, so there they run fewer variants, all as batches.
+    # Two ranks are slow on two cores, so there they run fewer and shorter variants, as batches.
     slow = "tp" in setup and not on_gpu(setup)
-    variants = VARIANTS[2:5] if slow else VARIANTS
+    variants, length = (VARIANTS[2:5], 120) if slow else (VARIANTS, 200)
     batching = itertools.cycle((True,) if slow else (True, False))
     room = {"max_concurrency": 6, "kv_capacity": 8192}
     with start(capy_tiny / "model", **room, **setup) as core:
-        plain = mixed_requests(core, cases, 200, together=slow)
-    assert plain[0].token_ids[:150] != cases["story_a"]["greedy_ids"][:150]
+        plain = mixed_requests(core, cases, length, together=slow)
+    assert plain[0].token_ids[:100] != cases["story_a"]["greedy_ids"][:100]
     for (spec, settings), together in zip(variants, batching, strict=False):
         settings = drafting(capy_tiny, spec, **room, **settings)
         with start(capy_tiny / "model", **settings, **setup) as core:
-            outcomes = mixed_requests(core, cases, 200, together)
+            outcomes = mixed_requests(core, cases, length, together)
         assert [o.token_ids for o in outcomes] == [o.token_ids for o in plain], settings
         assert [o.finish_reason for o in outcomes] == [o.finish_reason for o in plain]
         assert bool(outcomes[3].accepted) == (spec != "off" or "ngram_draft_tokens" in settings)

@@ -53,6 +53,7 @@ def grammar_allows(frontend, output, tools=None, prefill=None, **options):
         if mask is not None and not mask[token // 8] >> token % 8 & 1:
             return False
         constraint.advance(token)
+    constraint.allowed()  # This raises if the last token broke the parser.
     return True
 
 
