@@ -1,6 +1,6 @@
 """Decoding from GGUF files of one block type each, and what it takes to start the largest.
 
-The files take 35 GB, and are written to /var/tmp and deleted. If CAPYFLASH_BENCH_FILES names a
+The files take 40 GB, and are written to /var/tmp and deleted. If CAPYFLASH_BENCH_FILES names a
 folder they are kept there instead, and `python -m bench.random_gguf` can write them beforehand.
 """
 

@@ -196,6 +196,17 @@ def test_pages_in_bytes_come_in_several_runs(monkeypatch, shape, tokens, at_once
     assert not failures(prefill_in_bytes(shape, "int8", tokens))
 
 
+@pytest.mark.gpu
+@pytest.mark.emulated
+def test_a_window_in_bytes():
+    torch.manual_seed(0)
+    pair = [Layer(device, (2, 1, 64), "int8", 100, eight_bits=True) for device in (GPU, CPU)]
+    for start in range(0, 400, 80):
+        qkv = normal(80, pair[0].columns)
+        got, want = (layer(qkv, [(1, start, 80)], prefill=True).cpu() for layer in pair)
+        assert (got - want).norm() < 0.009 * want.norm()
+
+
 @pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=ON_THE_GPU)])
 @pytest.mark.parametrize("lead", [7.0, 300.0])
 def test_bytes_keep_small_weights_beside_a_sink(device, lead):
