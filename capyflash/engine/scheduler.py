@@ -63,7 +63,7 @@ class Scheduler:
             self._turns.charge(turns[0].reader, readers[0], self._prefill(turns))
         elif decoding:
             self._round(decoding)
-        elif guided := [s for s in self.running if s.guide and not s.done]:
+        elif guided := [s for s in (*self.running, *self.waiting) if s.guide and not s.done]:
             self._deliver()
             self._can_go_on(guided[0], _LEAST_PATIENCE_SECONDS)
         self._retire()
@@ -99,24 +99,37 @@ class Scheduler:
             # Older sequences need room to grow, or this one would be swapped out again at once.
             if sequence.swapped_pages and not self.allocator.swap_in(sequence, spare=2 * older):
                 return
-        turns = self._turns
         while self.allocator.free_seq_ids:
             readers = [sequence for sequence in self.running if sequence.prefilling]
-            free = (s for s in self.waiting if not turns.should_wait(s, readers, self._patience))
-            first = next(free, None)
+            first = next((s for s in self.waiting if self._may_start(s, readers)), None)
             if not (first and self.allocator.admit(first)):
                 return
             self.waiting.remove(first)
             self.running.append(first)
-            if constraint := first.request.constraint:
-                first.guide = Guide(constraint, first.request.stop_tokens, self._has_drafts)
+            self._start_guide(first)
             first.note_prefill()
 
+    def _may_start(self, waiting: Sequence, readers: list[Sequence]) -> bool:
+        if self._turns.should_wait(waiting, readers, self._patience):
+            return False
+        if waiting.request.pictures:
+            self._start_guide(waiting)
+        return self._can_go_on(waiting)
+
+    def _start_guide(self, sequence: Sequence) -> None:
+        if (constraint := sequence.request.constraint) and not sequence.guide:
+            sequence.guide = Guide(constraint, sequence.request.stop_tokens, self._has_drafts)
+
     def _can_go_on(self, sequence: Sequence, patience: float = 0) -> bool:
-        """A prompt's last piece waits for its mask, and so does a reply whose last was slow."""
+        """A prompt's last piece waits for its mask, and so does a reply whose last was slow.
+
+        A prompt with pictures waits before it starts, since others cannot pass it later.
+        """
         if not (guide := sequence.guide):
             return True
-        waits = self._turns.is_at_last_piece(sequence) if sequence.prefilling else guide.slow
+        waits = guide.slow
+        if sequence.prefilling:
+            waits = bool(sequence.request.pictures) or self._turns.is_at_last_piece(sequence)
         try:
             return not waits or guide.is_ready(patience)
         except RequestError as error:

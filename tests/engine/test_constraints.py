@@ -13,6 +13,7 @@ from capyflash.errors import RequestError
 from capyflash.frontend.options import Options, OutputFormat
 from capyflash.ops.rule import Rule
 from capyflash.runtime.messages import Plan
+from capyflash.runtime.picture import Picture
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, TOKEN_COUNT, text_cases
 from tests.driver import Recorder, as_row, generate, on_gpu, setups, start, submit
@@ -305,3 +306,19 @@ def test_a_stalled_first_mask_holds_up_no_prompt_with_the_same_head(head_length,
     simulation.drain()
     assert len(stalled.request.listener.wait().tokens) == 3
     assert plain.outcome.cached_tokens >= cached
+
+
+def test_a_stalled_first_mask_holds_up_no_other_prompt_with_a_picture():
+    simulation = Simulation(Plan(8, 256), max_concurrency=2)
+    released, pictures = threading.Event(), (Picture(1, 1, 1, bytes(3 * 32 * 32)),)
+    stalled, plain = (
+        simulation.submit(
+            Request([token] * 9, Recorder(), max_new=3, pictures=pictures, constraint=constraint)
+        )
+        for token, constraint in ((6, Rotating(lambda _: released.wait(60))), (7, None))
+    )
+    while not plain.done:
+        simulation.scheduler.step()
+    released.set()
+    simulation.drain()
+    assert len(stalled.request.listener.wait().tokens) == 3
