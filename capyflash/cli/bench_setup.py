@@ -14,6 +14,7 @@ from capyflash.ranks.cards import Card, find_cards
 from capyflash.runtime.settings import Settings
 
 _MODEL_FILES = ("model", "drafter", "mmproj")
+_RECIPES = ("quantize", "random_weights")
 _FOLDERS = ("disk_cache_dir", "slot_save_path")
 
 
@@ -48,8 +49,8 @@ def _cpu_name() -> str | None:
 
 
 def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
-    """A hub id stays whole, a local model keeps its name, and a folder becomes true or false."""
-    for name in _MODEL_FILES:
+    """A hub id stays whole, a local file keeps its name, and a folder becomes true or false."""
+    for name in (*_MODEL_FILES, *_RECIPES):
         if fields[name] and (path := Path(fields[name]).expanduser()).exists():
             fields[name] = path.absolute().name
     return fields | {name: bool(fields[name]) for name in _FOLDERS}
