@@ -16,7 +16,7 @@ from capyflash.cli.bench_setup import describe_setup
 from capyflash.device.bandwidth import read_ceiling
 from capyflash.engine.core import Core
 from capyflash.engine.request import Outcome, Request
-from capyflash.errors import CapyflashError
+from capyflash.errors import CapyflashError, SettingsError
 from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.ranks.selection import choose_devices
 from capyflash.runtime.sampling import Logprobs, Sampling
@@ -54,10 +54,15 @@ class Stopwatch:
 
 def run(arguments: Arguments) -> None:
     stated, flags = arguments.settings(), arguments.flags
-    settings = locate(stated)
     prompt_tokens, new_tokens = flags["prompt_tokens"], flags["new_tokens"]
     concurrency = flags["concurrency"]
-    context = settings.max_context or prompt_tokens + new_tokens
+    context = stated.max_context or prompt_tokens + new_tokens
+    if context < prompt_tokens + new_tokens:
+        raise SettingsError(
+            f"--max-context {context} cannot hold {prompt_tokens} prompt tokens and {new_tokens} "
+            "new ones; raise it, or lower --prompt-tokens or --new-tokens"
+        )
+    settings = locate(stated)
     settings = msgspec.structs.replace(
         settings,
         max_context=context,

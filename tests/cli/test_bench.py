@@ -23,6 +23,12 @@ def test_a_result_has_its_figures_and_settings_but_no_path(command, tmp_path):
     assert tmp_path.name not in json.dumps(result)
 
 
+def test_a_context_that_would_cut_the_reply_short_is_refused(command, tmp_path):
+    model = tiny_models.write_qwen(tmp_path / "tiny")
+    flags = "--device cpu --prompt-tokens 9 --new-tokens 30 --max-context 12"
+    assert "--max-context 12 cannot hold" in command("bench", model, *flags.split(), fails=True)
+
+
 def test_each_ranks_card_is_described_without_its_serial_number(monkeypatch, tmp_path):
     fake_gpus.install(monkeypatch, tmp_path, [card(), card(link="4, 5, 8, 16", driver="590.1")])
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda source, _: source == 0)
