@@ -13,7 +13,7 @@ from capyflash.executor.attention_check import eight_bit_attention_works
 from capyflash.formats.matrix import Format
 from capyflash.model.text import TextModel
 from capyflash.ops.fp8 import Fp8Prefill
-from capyflash.ops.int8 import PEAK_BYTES, Int8Prefill
+from capyflash.ops.int8 import PEAK_BYTES, Int8Prefill, Int8Product
 from capyflash.ops.linear import linear
 from capyflash.ops.nvfp4 import Nvfp4Prefill
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
@@ -131,11 +131,15 @@ def products_work(precision: str, device: torch.device) -> bool:
         try:
             weight = _trial_weight(values.to(place), precision)
             own = x.to(place, activation_dtype(place))
-            results.append(linear(own, expanded(weight, len(x))).float().cpu())
+            products = [expanded(weight, len(x))]
+            if isinstance(weight.lossy, Int8Prefill) and own.is_cuda:
+                # Each shape of tile is a kernel of its own, and a product's size picks one.
+                products = [Int8Product(weight.lossy.expand(), wide) for wide in (False, True)]
+            results += [linear(own, product).float().cpu() for product in products]
         except (RuntimeError, ValueError):
             return False
-    want, got = results
-    return bool((got - want).norm() < 0.03 * want.norm())
+    want, *others = results
+    return all((got - want).norm() < 0.03 * want.norm() for got in others)
 
 
 def product_rates(device: torch.device) -> dict[str, float]:

@@ -69,8 +69,9 @@ class Int8Prefill:
 class Int8Product(RoundedProduct):
     """Our own kernel, which applies the factors and SwiGLU before it writes."""
 
-    def __init__(self, weight: Rounded):
-        self._weight = weight
+    def __init__(self, weight: Rounded, wide: bool | None = None):
+        """`wide` fixes the shape of the tiles, which otherwise suits the card and the product."""
+        self._weight, self._wide = weight, wide
 
     def __call__(self, x: Activations) -> Tensor:
         return self._multiply(x, swiglu=False)
@@ -83,12 +84,14 @@ class Int8Product(RoundedProduct):
         tokens, weight = round_tokens(x, "int8"), self._weight
         shape = (tokens.rows, weight.rows // 2 if swiglu else weight.rows)
         out = weight.codes.new_empty(shape, dtype=torch.bfloat16)
+        if (wide := self._wide) is None:
+            wide = _takes_wide_tiles(tokens.rows, weight.rows, out.device)
         native.int8_gemm(
             x=tokens.handle,
             weight=weight.handle,
             out=out,
             swiglu=swiglu,
-            wide=_takes_wide_tiles(tokens.rows, weight.rows, out.device),
+            wide=wide,
             stream=stream(),
         )
         return out

@@ -221,6 +221,17 @@ def test_the_choice_for_gguf_and_for_experts(
     assert chosen_for(format, asked, as_bank=True) == for_experts
 
 
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_trial_of_int8_covers_both_shapes_of_tile(emulator, monkeypatch, broken):
+    gemm = kernels().int8_gemm
+
+    def faulty(out, wide, **rest):
+        return out.zero_() if wide is broken else gemm(out=out, wide=wide, **rest)
+
+    monkeypatch.setattr(kernels(), "int8_gemm", faulty)
+    assert chosen_for(Format.Q4, "int8") is None
+
+
 def chosen_for(format, asked, as_bank=False):
     weight = weight_of([random_matrix(format, 32, 256, GPU)], GPU)
     weight.activation_bits = usual_activation_bits(format)
