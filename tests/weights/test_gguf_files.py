@@ -191,6 +191,12 @@ def test_commands_take_a_gguf_file(command, capy_tiny, capy_gguf, tmp_path):
     assert "holds no vision tower" in command(*line, "--mmproj", capy_gguf, fails=True)
 
 
+def test_a_folder_of_gguf_files_is_refused_with_a_file_to_give(command, tmp_path):
+    for name in ("mmproj-F16.gguf", "tiny-Q8_0.gguf"):
+        (tmp_path / name).touch()
+    assert f"such as {tmp_path / 'tiny-Q8_0.gguf'}" in command("inspect", tmp_path, fails=True)
+
+
 def test_the_tokenizer_is_that_of_the_folder(capy_tiny, capy_gguf):
     checkpoint = open_checkpoint(str(capy_gguf))
     ours = Tokenizer(checkpoint.resource("tokenizer.json"), {})

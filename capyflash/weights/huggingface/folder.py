@@ -9,6 +9,7 @@ import msgspec
 
 from capyflash.errors import ModelError
 from capyflash.weights.families import DFLASH, family_of
+from capyflash.weights.gguf.file_names import model_names
 from capyflash.weights.huggingface.quantization_config import QuantizationConfig
 from capyflash.weights.huggingface.rope import with_rope_parameters
 
@@ -44,7 +45,10 @@ class Folder:
         self._config_path = path / CONFIG if path.is_dir() else path
         self.path = self._config_path.parent
         if not self._config_path.is_file():
-            raise ModelError(f"{path} has no {CONFIG}; give a model's folder or a .ninfer file")
+            cure = "give a model's folder, or a .gguf or .ninfer file"
+            if names := model_names(file.name for file in self.path.glob("*.gguf")):
+                cure = f"give one of its GGUF files, such as {self.path / names[0]}"
+            raise ModelError(f"{path} has no {CONFIG}; {cure}")
         self._config = _read_json(self._config_path, dict[str, Any])
         self._outline = _read_json(self._config_path, Outline)
 
