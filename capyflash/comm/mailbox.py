@@ -13,13 +13,12 @@ from torch import Tensor
 
 from capyflash.comm.bulk import BulkChannel
 from capyflash.comm.group import Group, Reduction
-from capyflash.comm.overlapped import OverlappedSums
 from capyflash.comm.routes import HostMemory as HostMemory
 from capyflash.comm.routes import Route
 from capyflash.device.extension import native, stream
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.norm import Norm, norm_outputs
+from capyflash.ops.norm import Norm, add_norm, norm_outputs
 from capyflash.ops.sampling import CANDIDATES
 
 PATIENCE_SECONDS = 30.0
@@ -56,7 +55,8 @@ class MailboxGroup(Group):
     def all_reduce(self, parts: Tensor) -> Reduction:
         if parts.shape[1] <= MAX_ROUND_TOKENS:
             return functools.partial(self._fused, parts)
-        return OverlappedSums(self).all_reduce(parts)
+        receive = self.swap(parts)
+        return lambda residual, norm: add_norm(parts, residual, norm, peer=receive())
 
     def gather(self, x: Tensor) -> Tensor:
         out = x.new_empty(2, *x.shape)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.comm.int8 import Int8Sums
-from capyflash.comm.overlapped import OverlappedSums
 from capyflash.device.devices import Device, Replay
 from capyflash.device.uploads import Uploads
 from capyflash.executor.assembly import Assembly
@@ -23,9 +22,6 @@ from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 
 _LANE_ALIGNMENT = 64
-# Two lanes double the launches. A shorter piece cannot make up for that by hiding its sums, which
-# take less time by peer access.
-_LEAST_LANE, _LEAST_LANE_BY_PEER_ACCESS = 256, 384
 
 
 class Prefiller:
@@ -41,14 +37,7 @@ class Prefiller:
         self._assembly, self._group, self._upload = assembly, group, upload
         self._max_sequences = settings.max_concurrency
         taps = assembly.drafter.tap_layers if assembly.drafter else []
-        sums: Group = group
-        self._lane_sums: Group = OverlappedSums(group)
-        direct = group.transport == "peer-access"
-        self._least_lane = _LEAST_LANE_BY_PEER_ACCESS if direct else _LEAST_LANE
-        if settings.tp_ar_payload == "int8":
-            sums = self._lane_sums = Int8Sums(group)
-            # It leaves smaller sums to one kernel.
-            self._least_lane = max(self._least_lane, MAX_ROUND_TOKENS + 1)
+        sums = Int8Sums(group) if settings.tp_ar_payload == "int8" else group
         self._forward = functools.partial(assembly.model, group=sums, tap_layers=taps)
         self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
         short = ShortPrefill(self._forward, kept, upload, self._max_sequences, device.torch)
@@ -61,9 +50,7 @@ class Prefiller:
         ids = [token for piece in pieces for token in piece.tokens]
         tokens = self._tokens(pieces[0], ids)
         if spans[0].count > EXPAND_ABOVE_TOKENS:
-            lanes = self._lanes(spans[0], cuts[0], tokens)
-            overlapped = functools.partial(self._forward, group=self._lane_sums)
-            features = overlapped(lanes) if len(lanes) > 1 else self._forward(lanes)
+            features = self._forward(self._lanes(spans[0], cuts[0], tokens))
         elif self._graphs and not pieces[0].pictures:
             features = self._graphs(spans, delta_blocks(spans, cuts), ids, replay)
         else:
@@ -101,7 +88,7 @@ class Prefiller:
     ) -> list[tuple[Tokens, Batch]]:
         """A long piece in two halves, if one can compute while the other's sums travel."""
         half = span.count // 2 // _LANE_ALIGNMENT * _LANE_ALIGNMENT
-        overlap = self._group.overlaps and half >= self._least_lane
+        overlap = self._group.overlaps and half > MAX_ROUND_TOKENS
         lanes = []
         for first, stop in itertools.pairwise(
             (0, half, span.count) if overlap else (0, span.count)

@@ -10,7 +10,6 @@ import torch
 
 from capyflash.comm.connect import open_mailbox
 from capyflash.comm.mailbox import MailboxGroup
-from capyflash.comm.overlapped import OverlappedSums
 from capyflash.comm.routes import HostMemory
 from capyflash.device.devices import Device
 from capyflash.device.host_memory import shared_file
@@ -66,28 +65,14 @@ def wrong_values(group, rank):
     rng = torch.Generator().manual_seed(0)
     norm = Norm(torch.rand(WIDTH, generator=rng).cuda(), 1e-6)
     halves = (CHUNK // 2 - 7, CHUNK // 2 + 7)
-    turns = [
-        (1,),
-        (8,),
-        (256,),
-        (CHUNK,),
-        (33,),
-        (257, 3),
-        halves,
-        (1,),
-        (130,),
-        halves,
-        (2, 2),
-        (256, 64),
-    ]
+    turns = [(1,), (8,), (256,), (CHUNK,), (33,), (257, 3), halves, (1,), (130,), halves, (2, 2)]
     wrong = []
     for turn, sizes in enumerate(turns):
         scale = 10.0 ** (turn % 9 - 4)
         shares = [scale * torch.randn(2, 1, size, WIDTH, generator=rng) for size in sizes]
         shares = [both.bfloat16().cuda() for both in shares]
         time.sleep(0.01 * (turn % 3 == rank))  # Each rank is late in turn, and then neither.
-        sums = OverlappedSums(group) if turn == len(turns) - 1 else group
-        pending = [sums.all_reduce(both[rank]) for both in shares]
+        pending = [group.all_reduce(both[rank]) for both in shares]
         for both, finish in zip(shares, pending, strict=True):
             residual = torch.randn(both.shape[2:], generator=rng).cuda()
             got, expected = finish(residual, norm), add_norm(both[0] + both[1], residual, norm)
