@@ -81,6 +81,7 @@ def run(arguments: Arguments) -> None:
     with Core(settings) as core:
         figures = measure(core, prompt_tokens, new_tokens, concurrency, ceiling)
         setup["arithmetic"] = [budget.arithmetic for budget in core.budgets]
+        setup["prefill_precisions"] = core.precisions
     if flags["json"]:
         print(json.dumps(figures | setup))
         return

@@ -107,7 +107,7 @@ class Core:
         self._ranks = ranks = Ranks(settings, self._rank_died)
         self.max_context, self.token_count = ranks.plan.max_context, ranks.vocabulary.count
         self.transport, self.drafter = ranks.transport, ranks.speculation.drafter
-        self.budgets, self.rank_pids = ranks.budgets, ranks.pids
+        self.budgets, self.rank_pids, self.precisions = ranks.budgets, ranks.pids, ranks.precisions
         self.device_names = [budget.device_name for budget in ranks.budgets]
         files = Files(ranks.fingerprint, ranks.budgets, ranks.request, ranks.earlier_fingerprint)
         try:

@@ -124,6 +124,12 @@ class Assembly:
         own = [layer.cache for layer in self.model.sublayers if isinstance(layer, Attention)]
         return own + (self.drafter.tree_caches if self.drafter else [])
 
+    def precisions(self) -> list[str]:
+        """Each weight's in long prompts, and "attention" for each layer that attends in 8 bits."""
+        names: list[str] = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
+        names += [bank.lossy.name for bank in self.model.banks if bank.lossy]
+        return names + ["attention" for layer in self.model.attentions if layer.eight_bits]
+
     def fingerprint(self, precisions: list[str] | None = None) -> bytes:
         """Equal only where stored pages and states would mean the same. Stored files hold it.
 
@@ -133,11 +139,7 @@ class Assembly:
         layout = (pools.device.type, pools.chain_width, pools.pages.used, pools.states.used)
         formats = (settings.kv_dtype, settings.gdn_state_fp16, self.speculation.drafter)
         maths = (self.model.config.layers, self.model.config.rms_norm_eps)
-        if precisions is None:
-            precisions = [w.lossy.name if w.lossy else "bf16" for w in self.model.expandable]
-            precisions += [bank.lossy.name for bank in self.model.banks if bank.lossy]
-            precisions += ["attention" for layer in self.model.attentions if layer.eight_bits]
-        rounding = (precisions, settings.tp_ar_payload)
+        rounding = (self.precisions() if precisions is None else precisions, settings.tp_ar_payload)
         described = msgspec.json.encode((layout, formats, maths, rounding))
         return hashlib.sha256(described + self.loader.digest()).digest()
 

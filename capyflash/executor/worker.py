@@ -125,7 +125,8 @@ class Worker:
         earlier = None
         if self._settings.stores_files:
             earlier = precisions_without_int8(model.expandable, asked, self.device)
-        return m.Loaded(self.assembly.fingerprint(), self.assembly.fingerprint(earlier))
+        fingerprints = self.assembly.fingerprint(), self.assembly.fingerprint(earlier)
+        return m.Loaded(*fingerprints, frozenset(self.assembly.precisions()))
 
     def _inbox_bytes(self) -> int:
         hidden = self.assembly.model.config.hidden_size

@@ -162,6 +162,7 @@ class Ranks:
         log.info("loading %s: %s", name, where)
         self.worker.progress = self._progress_logger()
         loaded = [reply for reply in self._ask(self.plan) if isinstance(reply, m.Loaded)]
+        self.precisions = [sorted(reply.precisions) for reply in loaded]
         self.fingerprint = hashlib.sha256(b"".join(r.fingerprint for r in loaded)).digest()
         earlier = b"".join(reply.earlier_fingerprint for reply in loaded)
         self.earlier_fingerprint = hashlib.sha256(earlier).digest()

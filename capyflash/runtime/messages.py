@@ -294,6 +294,8 @@ class Done(Message, frozen=True):
 class Loaded(Message, frozen=True):
     fingerprint: bytes
     earlier_fingerprint: bytes = b""
+    precisions: frozenset[str] = frozenset()
+    """Those in which it reads long prompts, after any fallback."""
 
 
 class Refused(Message, frozen=True):

@@ -14,9 +14,11 @@ from tests.cli.fake_gpus import card
 def test_a_result_has_its_figures_and_settings_but_no_path(command, tmp_path):
     model = tiny_models.write_qwen(tmp_path / "tiny")
     flags = "--device cpu --prompt-tokens 9 --new-tokens 3 --kv-dtype int8 --json"
+    flags += " --prefill-precision int8"
     (recipe := tmp_path / "recipe.toml").write_text('base = "bf16"')
     result = command("bench", model, *flags.split(), "--quantize", recipe)
     assert result["settings"]["quantize"] == recipe.name
+    assert result["prefill_precisions"] == [["attention", "int8"]]
     assert result["prefill_tok_s"] > 0 and result["decode_tok_s"] > 0
     assert (result["settings"]["model"], result["settings"]["kv_dtype"]) == (model.name, "int8")
     assert result["versions"]["torch"] == torch.__version__ and result["cards"] == []
