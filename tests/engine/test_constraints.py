@@ -290,13 +290,12 @@ def test_a_constraint_that_slows_down_little_by_little_is_left_behind():
     assert len(guided.outcome.token_ids) < 35
 
 
-@pytest.mark.parametrize(("head_length", "cached"), [(600, 512), (100, 0)])
-def test_a_stalled_first_mask_holds_up_no_prompt_with_the_same_head(head_length, cached):
-    simulation = Simulation(Plan(40, 1024, 8), max_concurrency=2, prefill_chunk=128)
-    released, head = threading.Event(), [5] * head_length
+def pass_a_stalled_first_mask(simulation, prompt_of, **fields):
+    """The outcome of a plain request, which must end while an earlier one still lacks its mask."""
+    released = threading.Event()
     stalled, plain = (
         simulation.submit(
-            Request([*head, TURN, *[token] * 20], Recorder(), max_new=3, constraint=constraint)
+            Request(prompt_of(token), Recorder(), max_new=3, constraint=constraint, **fields)
         )
         for token, constraint in ((6, Rotating(lambda _: released.wait(60))), (7, None))
     )
@@ -305,20 +304,19 @@ def test_a_stalled_first_mask_holds_up_no_prompt_with_the_same_head(head_length,
     released.set()
     simulation.drain()
     assert len(stalled.request.listener.wait().tokens) == 3
-    assert plain.outcome.cached_tokens >= cached
+    return plain.outcome
+
+
+@pytest.mark.parametrize(("head_length", "cached"), [(600, 512), (100, 0)])
+def test_a_stalled_first_mask_holds_up_no_prompt_with_the_same_head(head_length, cached):
+    simulation = Simulation(Plan(40, 1024, 8), max_concurrency=2, prefill_chunk=128)
+    head = [*[5] * head_length, TURN]
+    outcome = pass_a_stalled_first_mask(simulation, lambda token: head + [token] * 20)
+    assert outcome.cached_tokens >= cached
 
 
 def test_a_stalled_first_mask_holds_up_no_other_prompt_with_a_picture():
     simulation = Simulation(Plan(8, 256), max_concurrency=2)
-    released, pictures = threading.Event(), (Picture(1, 1, 1, bytes(3 * 32 * 32)),)
-    stalled, plain = (
-        simulation.submit(
-            Request([token] * 9, Recorder(), max_new=3, pictures=pictures, constraint=constraint)
-        )
-        for token, constraint in ((6, Rotating(lambda _: released.wait(60))), (7, None))
-    )
-    while not plain.done:
-        simulation.scheduler.step()
-    released.set()
-    simulation.drain()
-    assert len(stalled.request.listener.wait().tokens) == 3
+    pictures = (Picture(1, 1, 1, bytes(3 * 32 * 32)),)
+    outcome = pass_a_stalled_first_mask(simulation, lambda token: [token] * 9, pictures=pictures)
+    assert len(outcome.token_ids) == 3
