@@ -200,7 +200,8 @@ def attend(
     row_results: int,
     partials: Tensor,
     log_sums: Tensor,
-    out: Tensor,
+    out: Tensor | None,
+    rounded: Rounded | None,
     stream: int,
 ) -> None: ...
 
@@ -244,6 +245,7 @@ def delta_prefill(
     blocks: Tensor,
     scratch: Tensor,
     out: Tensor,
+    rounded: Rounded | None,
     stream: int,
 ) -> None: ...
 

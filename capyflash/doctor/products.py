@@ -4,7 +4,7 @@ import torch
 
 from capyflash.device.devices import Device
 from capyflash.doctor.finding import Verdict
-from capyflash.executor.prefill_precision import product_rates
+from capyflash.executor.product_check import product_rates
 
 
 def products(gpu: torch.device) -> Verdict:

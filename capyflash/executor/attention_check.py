@@ -9,6 +9,7 @@ from capyflash.device.extension import activation_dtype
 from capyflash.formats.kv_cache import PAGE_TOKENS, Codec, KvFormat
 from capyflash.ops.attention import KvCache, Rotary, attend, store_kv
 from capyflash.ops.batch import Batch, Kind, Span
+from capyflash.ops.rounded import unrounded
 from capyflash.sizes import ceil_div
 
 log = logging.getLogger(__name__)
@@ -45,4 +46,4 @@ def _attend(qkv: Tensor, format: KvFormat, head_dim: int, device: torch.device) 
     batch = Batch(spans, _TOKENS, Kind.LONG_PREFILL)
     rotary = Rotary(torch.zeros(8, device=device))
     queries = store_kv(qkv.to(device, activation_dtype(device)), _HEADS, rotary, batch, cache)
-    return attend(queries, None, batch, cache, eight_bits=True).float().cpu()
+    return unrounded(attend(queries, None, batch, cache, eight_bits=True)).float().cpu()

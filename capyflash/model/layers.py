@@ -40,7 +40,7 @@ from capyflash.ops.linear import (
     rounded_swiglu,
 )
 from capyflash.ops.norm import Norm
-from capyflash.ops.rounded import Activations, unrounded
+from capyflash.ops.rounded import Activations, Rounding, unrounded
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import StackConfig, TextConfig
@@ -117,6 +117,9 @@ class Sublayer:
         """All that comes before the output projection."""
         raise NotImplementedError
 
+    def _output_rounding(self, batch: Batch) -> Rounding | None:
+        return self.output.rounding if batch.prefill_tokens else None
+
 
 class Mlp(Sublayer):
     def __init__(self, loader: Loader, block: str, config: StackConfig):
@@ -174,12 +177,14 @@ class Attention(Sublayer):
         """Only caches the keys and values of `x`."""
         store_kv(linear(x, input), self.heads, self.rotary, batch, self.cache)
 
-    def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Activations:
         projected, factors = linear_before_factors(x, input)
         queries = store_kv(projected, self.heads, self.rotary, batch, self.cache, factors)
         gate = projected[:, -self.heads * self.head_size :] if self.gated else None
         options = (self.window, self.causal, self.eight_bits)
-        return attend(queries, gate, batch, self.cache, *options, factors)
+        return attend(
+            queries, gate, batch, self.cache, *options, factors, self._output_rounding(batch)
+        )
 
     def prefill_bytes(self, tokens: int) -> int:
         partials = self._partial_bytes(max(tokens, 2 * SPLIT_PREFILL_TOKENS))
@@ -247,9 +252,10 @@ class DeltaNet(Sublayer):
     def commit(self, batch: Batch) -> None:
         commit_state(self.rule, batch, self.state)
 
-    def mix(self, x: Activations, batch: Batch, input: Projection) -> Tensor:
+    def mix(self, x: Activations, batch: Batch, input: Projection) -> Activations:
         projected, factors = linear_before_factors(x, input)
-        return delta_net(unrounded(x), projected, self.rule, batch, self.state, factors)
+        rounding = self._output_rounding(batch)
+        return delta_net(unrounded(x), projected, self.rule, batch, self.state, factors, rounding)
 
 
 class ColumnProjection:

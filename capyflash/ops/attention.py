@@ -13,7 +13,7 @@ from capyflash.formats.kv_cache import PAGE_TOKENS, TILE_TOKENS, Codec, KvFormat
 from capyflash.ops.attention_bytes import attend_in_bytes
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Kind, Span, kept_columns
 from capyflash.ops.norm import Norm
-from capyflash.ops.rounded import Factors, handle_of
+from capyflash.ops.rounded import Activations, Factors, Rounding, handle_of, room_to_round
 from capyflash.sizes import ceil_div
 
 HEAD_DIMS = (64, 128, 256)
@@ -197,12 +197,14 @@ def attend(
     causal: bool = True,
     eight_bits: bool = False,
     factors: Factors | None = None,
-) -> Tensor:
+    rounding: Rounding | None = None,
+) -> Activations:
     """`softmax(q kᵀ / sqrt(head_dim)) v * sigmoid(gate)`, as `[tokens, heads * head_dim]`.
 
     A query sees the keys up to its own, or if not causal up to its span's last, that are less
     than `window` behind it. Of a tree it sees only its own path. Padding gives zeros. In a prefill
-    on the GPU, the gate may be the last columns of a product that still lacks `factors`.
+    on the GPU, the gate may be the last columns of a product that still lacks `factors`, and the
+    result of one span can come with a `rounding`.
 
     In a round on the GPU, a token's result has the bits of plain decoding along its path, whatever
     the batch and its width.
@@ -214,7 +216,8 @@ def attend(
     if queries.is_cuda:
         splits = _divide(batch, heads, cache, queries.device)
         results = splits.spans_at_once * splits.span_results + tokens * splits.row_results
-        out = queries.new_empty(tokens, heads * head_dim)
+        shape = (tokens, heads * head_dim)
+        result = room_to_round(rounding, *shape, queries) or queries.new_empty(shape)
         first = max(0, batch.start - window + 1) if window else 0
         pages = range(first // PAGE_TOKENS, ceil_div(batch.start + tokens, PAGE_TOKENS))
         native.attend(
@@ -238,10 +241,11 @@ def attend(
             row_results=splits.row_results,
             partials=queries.new_empty(results, head_dim),
             log_sums=queries.new_empty(results, dtype=torch.float32),
-            out=out,
+            out=result if isinstance(result, Tensor) else None,
+            rounded=None if isinstance(result, Tensor) else result.handle,
             stream=stream(),
         )
-        return out
+        return result
     out = torch.zeros_like(queries)
     for span, rows in batch:
         first, stop = max(0, span.start - window + 1) if window else 0, span.start + span.count

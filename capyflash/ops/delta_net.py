@@ -13,7 +13,7 @@ from torch import Tensor
 from capyflash.device.extension import activation_dtype, native, stream
 from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.norm import Norm
-from capyflash.ops.rounded import Factors, handle_of
+from capyflash.ops.rounded import Activations, Factors, Rounding, handle_of, room_to_round
 
 HEAD_DIM = 128
 TAPS = 4
@@ -123,9 +123,10 @@ def delta_net(
     batch: Batch,
     state: DeltaState,
     factors: Factors | None = None,
-) -> Tensor:
+    rounding: Rounding | None = None,
+) -> Activations:
     """The input of the output projection. `projected` is `x` as all q, all k, all v, all z; in a
-    prefill on the GPU it may still lack `factors`.
+    prefill on the GPU it may still lack `factors`, and the result can come with a `rounding`.
 
         q, k, v = silu(convolution);  q, k /= sqrt(Σ x² + 1e-6)
         S *= exp(decay_rate * softplus(a + dt_bias));  S += sigmoid(b) (v - S k) kᵀ
@@ -150,22 +151,24 @@ def delta_net(
                 out=out,
                 stream=stream(),
             )
-        else:
-            assert batch.blocks is not None
-            size = native.delta_prefill_bytes(rule=rule.handle, blocks=len(batch.blocks))
-            native.delta_prefill(
-                x=x,
-                projected=projected,
-                factors=handle_of(factors),
-                rule=rule.handle,
-                state=state.handle,
-                spans=batch.spans,
-                blocks=batch.blocks,
-                scratch=x.new_empty(size, dtype=torch.uint8),
-                out=out,
-                stream=stream(),
-            )
-        return out
+            return out
+        assert batch.blocks is not None
+        size = native.delta_prefill_bytes(rule=rule.handle, blocks=len(batch.blocks))
+        rounded = room_to_round(rounding, *shape, x)
+        native.delta_prefill(
+            x=x,
+            projected=projected,
+            factors=handle_of(factors),
+            rule=rule.handle,
+            state=state.handle,
+            spans=batch.spans,
+            blocks=batch.blocks,
+            scratch=x.new_empty(size, dtype=torch.uint8),
+            out=out,
+            rounded=rounded.handle if rounded else None,
+            stream=stream(),
+        )
+        return rounded or out
     out = x.new_zeros(shape)
     for span in (Span(*values) for values in batch.spans.tolist()):
         _replay(rule, span, state)

@@ -1,7 +1,7 @@
 """The operands of a GPU's products in 8 or 4 bits, and the rounding of tokens into them.
 
-Where it can, the kernel that makes a product's input rounds it too: see `Norm.rounding` and
-`round_swiglu`. The torch versions are in `int8.py`, `fp8.py` and `nvfp4.py`.
+Where it can, the kernel that makes a product's input rounds it too: a norm, a SwiGLU, attention
+or DeltaNet. The torch versions are in `int8.py`, `fp8.py` and `nvfp4.py`.
 """
 
 from typing import Literal
@@ -16,6 +16,7 @@ from capyflash.sizes import round_up
 Rounding = Literal["int8", "fp8", "nvfp4"]
 
 MAX_COLUMNS = 32768
+_MAX_COLUMNS_WHERE_MADE = 8192
 LEAST_PEAK = 2**-60
 """It stands in for the largest value of a row of zeros, so that no factor is zero."""
 _FP4_GROUP, _FP4_SCALE_ROWS = 16, 128
@@ -93,6 +94,14 @@ class RoundedProduct:
 
 def handle_of(factors: Factors | None) -> "native.Factors | None":
     return factors.handle if factors else None
+
+
+def room_to_round(
+    rounding: Rounding | None, rows: int, columns: int, beside: Tensor
+) -> Rounded | None:
+    """For a kernel whose block holds a token only up to some width. The product rounds others."""
+    fits = columns <= _MAX_COLUMNS_WHERE_MADE
+    return Rounded(rounding, rows, columns, beside) if rounding and fits else None
 
 
 def unrounded(x: Activations) -> Tensor:

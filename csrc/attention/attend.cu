@@ -2,6 +2,7 @@
 #include "attention/attend.cuh"
 #include "common/launch.cuh"
 #include "rounding/factors.cuh"
+#include "rounding/token.cuh"
 
 namespace capy {
 namespace {
@@ -41,8 +42,8 @@ template <class Element>
 struct Merge {
   const Attend& op;
   const int row, head;
-  const Token token{op.batch, row};
   const HeadLanes lanes{};
+  const Token token{op.batch, row};
 
   // Takes the splits `first`, `first + step` and so on. It awaits the kernel that writes them.
   __device__ __forceinline__ WeightedSum of_splits(int first, int step) const {
@@ -120,15 +121,26 @@ struct Merge {
     return reinterpret_cast<const uint4*>(gate[row])[head * lanes.count + lanes.index];
   }
 
-  __device__ __forceinline__ void finish(Eight sum, float total, bool gated, uint4 gate,
-                                         bf16* out) const {
+  __device__ __forceinline__ Eight result(Eight sum, float total, bool gated, uint4 gate) const {
     sum = sum * (total ? __fdividef(1, total) : 0);
     if (op.cache.rotate_values) sum = lanes.hadamard(sum);
-    if (gated && total) {
-      const Eight gates = Eight::unpack(gate);
-      sum = Eight::of([&](int i) { return sum[i] * sigmoid(gates[i]); });
+    if (!gated || !total) return sum;
+    const Eight gates = Eight::unpack(gate);
+    return Eight::of([&](int i) { return sum[i] * sigmoid(gates[i]); });
+  }
+
+  __device__ __forceinline__ Eight of_prefill(Rows<const bf16> gate, Factors factors) const {
+    uint4 gates = load_gate(gate);
+    const WeightedSum merged = of_splits(0, 1);
+    if (factors.of_tokens) {
+      const int column = factors.columns - (op.heads - head) * op.cache.head_dim;
+      gates = with_factors(Eight::unpack(gates), factors, row, column + 8 * lanes.index).pack();
     }
-    sum.store(out + 8 * (i64(row * op.heads + head) * lanes.count + lanes.index));
+    return result(merged.sum, merged.total, gate.data, gates);
+  }
+
+  __device__ bf16* place_in(bf16* out) const {
+    return out + 8 * (i64(row * op.heads + head) * lanes.count + lanes.index);
   }
 };
 
@@ -161,7 +173,7 @@ __global__ void __launch_bounds__(kHeadDim / 8 * kWays)
     const float fade = other[lane].total ? fast_exp2(other[lane].peak - peak) : 0;
     sum = sum + other[lane].sum * fade, total += other[lane].total * fade;
   }
-  merge.finish(sum, total, gate.data, gates, out);
+  merge.result(sum, total, gate.data, gates).store(merge.place_in(out));
 }
 
 // Block: a head's lanes, pairs.
@@ -175,19 +187,37 @@ __global__ void __launch_bounds__(kMergeThreads)
   const Merge<ElementOf<kPacked>> merge{op, pair / op.heads, pair % op.heads};
   const int own_span = merge.token.sequence - op.first_span;
   if (own_span < 0 || own_span >= op.spans) return await_previous_kernel();
-  uint4 gates = merge.load_gate(gate);
-  const WeightedSum merged = merge.of_splits(0, 1);
-  if (factors.of_tokens) {
-    const int column = factors.columns - (op.heads - merge.head) * op.cache.head_dim;
-    gates = with_factors(Eight::unpack(gates), factors, merge.row, column + 8 * threadIdx.x).pack();
-  }
-  merge.finish(merged.sum, merged.total, gate.data, gates, out);
+  merge.of_prefill(gate, factors).store(merge.place_in(out));
 }
 
-void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out, Stream stream) {
+// The same for one span, with a block to each token, which it rounds.
+template <bool kPacked, Rounding kRounding>
+__global__ void __launch_bounds__(1024)
+    merge_to_codes_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, Factors factors,
+                          Rounded out) {
+  const int token = blockIdx.x, count = op.cache.head_dim / 8;
+  const int head = threadIdx.x / count, index = threadIdx.x % count;
+  Eight pieces[1] = {};
+  if (token < out.rows && head < op.heads) {
+    const HeadLanes lanes{count, index, int(threadIdx.x % 32) - index};
+    const Merge<ElementOf<kPacked>> merge{op, token, head, lanes};
+    pieces[0] = as_stored(merge.of_prefill(gate, factors));
+  }
+  await_previous_kernel();
+  release_next_kernel();
+  if (!clears_padding(out, token)) round_token<kRounding>(pieces, token, out);
+}
+
+void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out,
+           const Rounded* rounded, Stream stream) {
   with_cache_shape(op.cache, [&]<int kHeadDim, bool kPacked>() {
     constexpr int kLanes = kHeadDim / 8, kPairs = kMergeThreads / kLanes;
-    if (op.batch.prefill) {
+    if (rounded) {
+      with_rounding(rounded->rounding, [&]<Rounding kRounding>() {
+        launch(merge_to_codes_kernel<kPacked, kRounding>, rounded->padded_rows(),
+               rounded->block_threads(1), 0, stream, op, gate, factors, *rounded);
+      });
+    } else if (op.batch.prefill) {
       launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
              dim3(kLanes, kPairs), 0, stream, op, gate, factors, out);
     } else {
@@ -203,7 +233,10 @@ void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out, 
 
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
             const Batch& batch, const KvCache& cache, int window, bool causal,
-            const BytePages& pages, const Splits& splits, Ptr<bf16> out, Stream stream) {
+            const BytePages& pages, const Splits& splits, Ptr<bf16> out, const Rounded* rounded,
+            Stream stream) {
+  require(!rounded || (batch.prefill && batch.sequences == 1),
+          "attend: only a prefill of one span rounds its result");
   require(batch.prefill || !factors.of_tokens, "attend: only a prefill takes factors");
   require(causal || !batch.skipped.data, "attend: a tree must be causal");
   require(batch.prefill ? splits.spans_at_once > 0
@@ -223,7 +256,7 @@ void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors f
     } else {
       (batch.prefill ? attend_prefill : attend_round)(op, stream);
     }
-    merge(op, gate, factors, out, stream);
+    merge(op, gate, factors, out, rounded, stream);
   }
 }
 

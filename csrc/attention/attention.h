@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/views.h"
-#include "rounding/factors.h"
+#include "rounding/rounding.h"
 
 namespace capy {
 
@@ -68,9 +68,11 @@ struct BytePages {
 // For one KV head: the codes of keys and values, and three floats a token.
 constexpr int byte_page_bytes(int head_dim) { return kPageTokens * (2 * head_dim + 12); }
 
-// The gate is the last columns of the product to which `factors` belong.
+// The gate is the last columns of the product to which `factors` belong. The result goes to
+// `rounded` if there is one, and else to `out`.
 void attend(Ptr<const bf16> queries, int heads, Rows<const bf16> gate, Factors factors,
             const Batch& batch, const KvCache& cache, int window, bool causal,
-            const BytePages& pages, const Splits& splits, Ptr<bf16> out, Stream stream);
+            const BytePages& pages, const Splits& splits, Ptr<bf16> out, const Rounded* rounded,
+            Stream stream);
 
 }  // namespace capy

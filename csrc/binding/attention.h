@@ -3,6 +3,7 @@
 
 #include "attention/attention.h"
 #include "binding/factors.h"
+#include "binding/rounding.h"
 #include "binding/tensor.h"
 
 namespace capy::binding {
@@ -80,11 +81,13 @@ inline void bind_attention(py::module_& m) {
          bool prefill, OptionalTensor skipped, const KvCache& cache, int window, bool causal,
          OptionalTensor byte_pages, int first_page, int stop_page, int splits, int blocks,
          int spans_at_once, int span_results, int row_results, Tensor partials, Tensor log_sums,
-         Tensor out, Stream stream) {
+         OptionalTensor out, const Rounded* rounded, Stream stream) {
         const Batch batch = batch_of(spans, width, prefill, skipped);
         const i64 tokens = batch.rows(), heads = queries.size(1), size = cache.head_dim;
         const i64 results = i64(spans_at_once) * span_results + tokens * row_results;
         queries.check(heads % cache.heads == 0, "must have whole groups of heads");
+        require(!out != !rounded, "attend: needs one of out and rounded");
+        if (rounded) require_operand(*rounded, rounded->rounding, tokens, heads * size);
         const Splits divided{splits,
                              blocks,
                              spans_at_once,
@@ -99,11 +102,11 @@ inline void bind_attention(py::module_& m) {
                gate.rows<const bf16>({tokens, heads * size}),
                factors_for(factors, tokens, gate ? gate.rows<void>({kAny, kAny}).stride : 0), batch,
                cache, window, causal, pages, divided, out.ptr<bf16>({tokens, heads * size}),
-               stream);
+               rounded, stream);
       },
       "queries", "gate", "factors", "spans", "width", "prefill", "skipped", "cache", "window",
       "causal", "byte_pages", "first_page", "stop_page", "splits", "blocks", "spans_at_once",
-      "span_results", "row_results", "partials", "log_sums", "out", "stream");
+      "span_results", "row_results", "partials", "log_sums", "out", "rounded", "stream");
 }
 
 }  // namespace capy::binding

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/factors.h"
+#include "binding/rounding.h"
 #include "binding/tensor.h"
 #include "delta_net/delta_net.h"
 
@@ -58,17 +59,19 @@ inline void bind_delta_net(py::module_& m) {
       m, "delta_prefill",
       [](Tensor x, Tensor projected, const Factors* factors, const DeltaRule& rule,
          const DeltaState& state, Tensor spans, Tensor blocks, Tensor scratch, Tensor out,
-         Stream stream) {
+         const Rounded* rounded, Stream stream) {
         const i64 tokens = x.size(0), values = rule.value_heads * kDeltaDim, count = blocks.size(0);
+        if (rounded) require_operand(*rounded, rounded->rounding, tokens, values);
         delta_prefill(x.ptr<const bf16>({tokens, rule.hidden}),
                       projected.rows<const bf16>({tokens, rule.channels() + values}),
                       factors_for(factors, tokens, rule.channels() + values), rule, state,
                       spans_of(spans), spans.size(0),
                       blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}),
                       count, tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
-                      out.ptr<bf16>({tokens, values}), stream);
+                      out.ptr<bf16>({tokens, values}), rounded, stream);
       },
-      "x", "projected", "factors", "rule", "state", "spans", "blocks", "scratch", "out", "stream");
+      "x", "projected", "factors", "rule", "state", "spans", "blocks", "scratch", "out", "rounded",
+      "stream");
 }
 
 }  // namespace capy::binding

@@ -10,13 +10,14 @@
 #include "common/launch.cuh"
 #include "delta_net/rule.cuh"
 #include "rounding/factors.cuh"
+#include "rounding/token.cuh"
 
 namespace capy {
 namespace {
 
 constexpr int kChunk = 32, kRowBytes = 2 * kDeltaDim;
 constexpr int kConvolveTokens = 16, kScanWarps = 4, kScanStages = 3, kSolveWarps = 4;
-constexpr int kGateWarps = 8, kGateRows = 32;
+constexpr int kGateWarps = 8, kGateRows = 32, kNormPieces = 3;
 
 struct Vectors {
   u8 bytes[kChunk * kRowBytes];  // swizzled BF16 rows; zeros past the last token
@@ -41,6 +42,16 @@ struct Prefill {
   Solved* solved;    // [value head][chunk]
   float* gates;      // [chunk][a, b][value head][token]
   bf16* out;
+
+  __host__ __device__ int width() const { return rule.value_heads * kDeltaDim; }
+  __device__ bf16* out_at(int token, int column) const {
+    return out + size_t(token) * width() + column;
+  }
+
+  __device__ bool is_padding(int token) const {
+    for (int i = 0; i < sequences; ++i) token -= spans[i].count;
+    return token >= 0;
+  }
 
   __device__ const Vectors& vectors_of(int value_head, int kind, int chunk) const {
     return vectors[convolved_head(rule, value_head, kind) * chunks + chunk];
@@ -395,20 +406,54 @@ __global__ void __launch_bounds__(32 * kScanWarps) scan_kernel(const __grid_cons
   save(span.seq_id);
 }
 
+// Eight of the values that the scan has left for a token, and their gates.
+struct Ungated {
+  uint4 x, z;
+
+  __device__ __forceinline__ static Ungated load(const Prefill& op, int token, int column) {
+    return {*reinterpret_cast<const uint4*>(op.out_at(token, column)),
+            *reinterpret_cast<const uint4*>(op.projected[token] + op.rule.channels() + column)};
+  }
+
+  __device__ __forceinline__ Eight normed(const Prefill& op, int token, int column) const {
+    const Eight gates =
+        with_factors(Eight::unpack(z), op.factors, token, op.rule.channels() + column);
+    return gated_norm(Eight::unpack(x), Eight::load(op.rule.gain + column % kDeltaDim), gates,
+                      op.rule.eps);
+  }
+};
+
 __global__ void gated_norm_kernel(const __grid_constant__ Prefill op) {
   release_and_await();
-  const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x),
-            width = op.rule.value_heads * kDeltaDim;
-  if (column >= width) return;
-  bf16* x = op.out + size_t(blockIdx.x) * width + column;
-  int tokens = 0;
-  for (int i = 0; i < op.sequences; ++i) tokens += op.spans[i].count;
-  if (blockIdx.x >= tokens) return Eight{}.store(x);
-  const int z_column = op.rule.channels() + column;
-  const Eight z = with_factors(Eight::load(op.projected[blockIdx.x] + z_column), op.factors,
-                               blockIdx.x, z_column);
-  gated_norm(Eight::load(x), Eight::load(op.rule.gain + column % kDeltaDim), z, op.rule.eps)
-      .store(x);
+  const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (column >= op.width()) return;
+  if (op.is_padding(token)) return Eight{}.store(op.out_at(token, column));
+  Ungated::load(op, token, column).normed(op, token, column).store(op.out_at(token, column));
+}
+
+// A block to each token. Small blocks let an SM load some tokens while it rounds others.
+template <Rounding kRounding>
+__global__ void __launch_bounds__(512, 2)
+    gated_norm_round_kernel(const __grid_constant__ Prefill op, Rounded out) {
+  await_previous_kernel();
+  release_next_kernel();
+  const int token = blockIdx.x;
+  if (clears_padding(out, token)) return;
+  // Spare threads repeat the last head.
+  const auto column_of = [&](int i) {
+    return min(piece_column(i), op.width() - kDeltaDim + piece_column(0) % kDeltaDim);
+  };
+  Ungated loaded[kNormPieces];
+#pragma unroll
+  for (int i = 0; i < kNormPieces; ++i) loaded[i] = Ungated::load(op, token, column_of(i));
+  const bool real = !op.is_padding(token);
+  Eight pieces[kNormPieces];
+#pragma unroll
+  for (int i = 0; i < kNormPieces; ++i) {
+    const Eight values = as_stored(loaded[i].normed(op, token, column_of(i)));
+    pieces[i] = real && piece_column(i) < op.width() ? values : Eight{};
+  }
+  round_token<kRounding>(pieces, token, out);
 }
 
 }  // namespace
@@ -421,7 +466,7 @@ size_t delta_prefill_bytes(const DeltaRule& rule, int blocks) {
 void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factors,
                    const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans,
                    int sequences, Ptr<const DeltaBlock> blocks, int chunks, int tokens,
-                   Ptr<u8> scratch, Ptr<bf16> out, Stream stream) {
+                   Ptr<u8> scratch, Ptr<bf16> out, const Rounded* rounded, Stream stream) {
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
   float* gates = reinterpret_cast<float*>(solved + rule.value_heads * chunks);
@@ -438,8 +483,14 @@ void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factor
   launch(state.is_half ? scan_kernel<true> : scan_kernel<false>,
          dim3(kDeltaDim / 16 / kScanWarps, rule.value_heads, sequences), 32 * kScanWarps,
          kScanStages * sizeof(Stage), stream, op);
-  launch(gated_norm_kernel, dim3(tokens, ceil_div(rule.value_heads * kHeadLanes, 256)), 256, 0,
-         stream, op);
+  if (!rounded) {
+    return launch(gated_norm_kernel, dim3(tokens, ceil_div(op.width(), 8 * 256)), 256, 0, stream,
+                  op);
+  }
+  with_rounding(rounded->rounding, [&]<Rounding kRounding>() {
+    launch(gated_norm_round_kernel<kRounding>, rounded->padded_rows(),
+           rounded->block_threads(kNormPieces), 0, stream, op, *rounded);
+  });
 }
 
 }  // namespace capy

@@ -26,6 +26,12 @@ struct Rounded {
     return rounding == Rounding::kNvfp4 ? ceil_div(rows, kScaleRows) * kScaleRows : rows;
   }
 
+  // For a kernel that makes a token with one block, so many pieces of eight values to a thread.
+  int block_threads(int pieces) const {
+    require(columns <= 8192, "a token is too wide to be rounded where it is made");
+    return 32 * ceil_div(columns, 32 * 8 * pieces);
+  }
+
   // Int8 codes lie as [slab][row][4 chunks of 16], so that a tile of the product is one piece of
   // memory. The order of a row's chunks spares `load_matrices` any bank conflict.
   __device__ u8* int8_chunk(int slab, int row, int chunk) const {

@@ -10,7 +10,8 @@ from capyflash.device.extension import kernels
 from capyflash.doctor.kernels import rounding
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
-from capyflash.executor.prefill_precision import products_work, set_prefill_precision
+from capyflash.executor.prefill_precision import set_prefill_precision
+from capyflash.executor.product_check import products_work
 from capyflash.formats.matrix import Format
 from capyflash.model import layers
 from capyflash.ops.int8 import rotate, round_to_int8
@@ -112,8 +113,8 @@ def test_a_hybrid_with_experts_reads_a_prompt_in_eight_bits(experts_model, setup
 @gpu
 @emulated
 @pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
-def test_norms_and_swiglu_round_for_their_products(tmp_path, monkeypatch, precision):
-    """Only the mixer's results need a pass of their own, and SwiGLU's after int8's own kernel."""
+def test_the_makers_of_tokens_round_them_for_their_products(tmp_path, monkeypatch, precision):
+    """Only SwiGLU's results in int8 need a pass of their own, since the product makes those."""
     depth = {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}
     model = tiny_models.write_qwen(tmp_path, linear_num_value_heads=2, **depth)
     if not products_work(precision, GPU):
@@ -128,7 +129,7 @@ def test_norms_and_swiglu_round_for_their_products(tmp_path, monkeypatch, precis
             lambda x, **rest: widths.append(x.shape[1]) or round_tokens(x=x, **rest),
         )
         got = as_row(generate(core, PROMPT[:260], 1, top_logprobs=core.token_count).logprobs[0])
-    assert widths == [256] * (2 if precision == "int8" else 1)
+    assert widths == [256] * (precision == "int8")
     [want] = last_rows(model, (260,), device="cpu", **settings)
     assert error(got, want) < {"int8": 0.02, "fp8": 0.05, "nvfp4": 0.15}[precision]
 
@@ -230,6 +231,14 @@ def test_the_trial_of_int8_covers_both_shapes_of_tile(emulator, monkeypatch, bro
 
     monkeypatch.setattr(kernels(), "int8_gemm", faulty)
     assert chosen_for(Format.Q4, "int8") is None
+
+
+@pytest.mark.parametrize("kernel", ["int8_experts_swiglu", "int8_experts_down"])
+def test_experts_whose_int8_is_wrong_stay_in_bf16(emulator, monkeypatch, caplog, kernel):
+    monkeypatch.setattr(kernels(), kernel, lambda out, **_: out.zero_())
+    assert chosen_for(Format.Q4, "int8", as_bank=True) is None
+    assert "no working int8 experts" in caplog.text
+    assert chosen_for(Format.Q4, "int8") == "int8"
 
 
 def chosen_for(format, asked, as_bank=False):

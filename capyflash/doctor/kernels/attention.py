@@ -13,6 +13,7 @@ from capyflash.formats.kv_cache import KV_FORMATS, PAGE_TOKENS
 from capyflash.ops.attention import KvCache, Rotary, attend, keep_paths, store_kv
 from capyflash.ops.batch import Batch, Kind
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import unrounded
 
 Heads = tuple[int, int, int]
 """Query heads, KV heads and the size of one."""
@@ -73,7 +74,7 @@ class Layer:
         qkv = activations(qkv, self.device)
         queries = store_kv(qkv, self.heads, self.rotary, batch, self.cache)
         gate = qkv[:, -queries[0].numel() :] if self.cache.head_dim == 256 else None
-        return attend(queries, gate, batch, self.cache, *self.options)
+        return unrounded(attend(queries, gate, batch, self.cache, *self.options))
 
 
 def random_tree(columns: int, generator: random.Random) -> list[int]:

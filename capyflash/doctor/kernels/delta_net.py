@@ -11,6 +11,7 @@ from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch
 from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.delta_net import DeltaRule, DeltaState, delta_blocks, delta_net, record_floats
 from capyflash.ops.norm import Norm
+from capyflash.ops.rounded import unrounded
 
 Heads = tuple[int, int, int]
 """Key heads, value heads and the model's width."""
@@ -61,7 +62,7 @@ class Layer:
 
     def _run(self, inputs: Tensor, batch: Batch) -> Tensor:
         x, projected = activations(inputs, self.device).tensor_split((self.hidden,), dim=1)
-        return delta_net(x.contiguous(), projected, self.rule, batch, self.state)
+        return unrounded(delta_net(x.contiguous(), projected, self.rule, batch, self.state))
 
 
 def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]:

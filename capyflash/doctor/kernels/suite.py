@@ -12,7 +12,7 @@ from capyflash.doctor.kernels import (
     attention,
     delta_net,
     experts,
-    factors,
+    fusions,
     linear,
     mtp_rows,
     norm,
@@ -20,7 +20,7 @@ from capyflash.doctor.kernels import (
     sampling,
 )
 from capyflash.doctor.kernels.deviation import Deviation, failures
-from capyflash.executor.prefill_precision import products_work
+from capyflash.executor.product_check import products_work
 from capyflash.formats.kv_cache import KV_FORMATS
 from capyflash.formats.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
 from capyflash.ops.rounded import Rounding
@@ -64,7 +64,16 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
     "NVFP4 operands": {
         str(shape): partial(rounding.nvfp4_operands, *shape) for shape in _FP4_SHAPES
     },
-    "NVFP4 factors": {"Gated DeltaNet": factors.in_delta_net, "attention": factors.in_attention},
+    "fusions in DeltaNet": {
+        f"{name}, {shape[1]} heads": partial(fusions.in_delta_net, name, shape)
+        for shape in ((1, 3, 64), (16, 48, 5120))
+        for name in (None, *get_args(Rounding))
+    },
+    "fusions in attention": {
+        f"{name}, {format}, {shape[0]} heads": partial(fusions.in_attention, name, shape, format)
+        for shape, format in (((3, 1, 64), "bf16"), ((2, 1, 256), "rk8v4"), ((24, 4, 256), "int8"))
+        for name in (None, *get_args(Rounding))
+    },
     "NVFP4 prefill": {str(shape): partial(rounding.nvfp4_prefill, *shape) for shape in _FP4_SHAPES},
     "int8 payload": {str(width): partial(rounding.payloads, width) for width in (208, 5120)},
     "MTP's rows": {str(width): partial(mtp_rows.moves, width) for width in (208, 5120)},
