@@ -106,10 +106,10 @@ def _choose_drafter(settings: Settings, components: set[str]) -> str | None:
 
 def _efforts_to_adapt(drafter: str, depth: int | None, tree: int | None) -> list[Effort]:
     if drafter == "mtp":
-        depth = min(depth or MAX_MTP_DRAFTS, MAX_MTP_DRAFTS)
+        depth = min(depth or MAX_MTP_DRAFTS, MAX_MTP_DRAFTS, tree or MAX_MTP_DRAFTS)
         depths, tree_depths = [*range(depth + 1)], {min(3, depth), depth}
     else:
-        depth = depth or 7
+        depth = min(depth or 7, tree or _LARGEST_TREE)
         depths, tree_depths = [0, depth // 2, depth], {depth}
     sizes = _tree_sizes(_LARGEST_TREE if tree is None else tree, smallest=7)
     trees = [Effort(min(n, size), size, True) for n in tree_depths for size in sizes]

@@ -259,3 +259,10 @@ def test_auto_never_loses_much_and_takes_trees_where_they_pay(
             tokens, steps = tokens + 1 + hits + rescued, steps + cost(effort)
             with_trees += effort.branches
     assert tokens / steps > least and (with_trees > 750) == trees
+
+
+@pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
+@pytest.mark.parametrize("size", [1, 2, 6, 15])
+def test_auto_drafts_no_more_than_the_size_of_the_tree(drafter, size):
+    settings = Settings(model="", spec="auto", draft_tree=size)
+    assert max(effort.drafts for effort in choose_speculation(settings, {drafter}).efforts) == size
