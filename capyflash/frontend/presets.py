@@ -22,6 +22,7 @@ _CONFIGURED = (
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "repeat_last_n",
 )
 # Qwen's releases ship their preset for thinking. Taking it would override the one for not thinking.
 _QWENS_OWN = {"temperature": 1.0, "top_p": 0.95, "top_k": 20}
@@ -44,9 +45,9 @@ def model_defaults(files: TextFiles) -> Options:
     for name, value in chosen.items():
         try:
             defaults = replace(defaults, **{name: value})
-            log.info("The model's generation_config.json makes %s default to %s", name, value)
+            log.info("The model's own sampling makes %s default to %s", name, value)
         except RequestError as error:
-            log.info("The model's generation_config.json is not followed in this: %s", error)
+            log.info("The model's own sampling is not followed in this: %s", error)
     return defaults
 
 

@@ -29,7 +29,9 @@ _PATCHES_AT_ONCE = 2048
 def vision_config(checkpoint: Checkpoint, text: TextConfig) -> Vision:
     config = Architecture.of(checkpoint.configs).vision
     if config is None:
-        raise SettingsError("the model has no vision tower; drop --vision")
+        raise SettingsError(
+            "the model has no vision tower; drop --vision, or give a GGUF file its --mmproj"
+        )
     patches = (config.patch_size, config.temporal_patch_size, config.spatial_merge_size)
     pairs, count = text.rotary_size // 2, config.num_position_embeddings
     interleaved = [len(range(axis, pairs, 3)) for axis in range(3)]

@@ -50,6 +50,7 @@ def capy_gguf(capy_tiny, tmp_path_factory):
     (folder / "Q8_0").mkdir()
     model = model_draft(capy_tiny / "model").quantise("Q8_0")
     model.keys |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 40}
+    model.keys |= {"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 64}
     mtp = copy.copy(model)
     mtp.tensors = {n: model.tensors.pop(n) for n in list(model.tensors) if n.startswith("blk.8.")}
     mtp.write(folder / "mtp-tiny.gguf")
@@ -205,7 +206,8 @@ def test_the_tokenizer_is_that_of_the_folder(capy_tiny, capy_gguf):
     assert ours.encode_markup(text) == theirs.encode_markup(text)
     assert (ours.count, ours.controls, ours.special) == (1933, theirs.controls, theirs.special)
     generation = json.loads(checkpoint.resource("generation_config.json"))
-    assert generation == {"eos_token_id": [1900, 1902], "temperature": 0.6, "top_k": 40}
+    sampling = {"temperature": 0.6, "top_k": 40, "repetition_penalty": 1.1, "repeat_last_n": 64}
+    assert generation == {"eos_token_id": [1900, 1902], **sampling}
     assert checkpoint.name == "tiny-Q8_0"
 
 
@@ -254,12 +256,28 @@ def test_a_companion_of_another_model_is_not_used(capy_tiny, capy_gguf, tmp_path
     assert not sees() and "mmproj-broken.gguf is damaged" in caplog.text
     with refused("mmproj-wider.gguf does not fit"):
         open_checkpoint(str(model), mmproj=str(wider))
+    above = add("above").rename(tmp_path / "mmproj-above.gguf")
+    assert sees()
+    above.unlink()
     add("first")
     assert sees()
     add("second")
     assert not sees() and "come from different models" in caplog.text
     add("tiny")
     assert sees()
+
+
+@pytest.mark.parametrize(
+    "key", [None, "embedding_length", "feed_forward_length", "attention.head_count_kv"]
+)
+def test_an_mtp_layer_of_another_shape_is_not_used(capy_tiny, capy_gguf, tmp_path, key):
+    model = shutil.copytree(capy_gguf.parent, tmp_path / "models") / capy_gguf.name
+    mtp = model_draft(capy_tiny / "model")
+    mtp.tensors = {name: t for name, t in mtp.tensors.items() if name.startswith("blk.8.")}
+    if key:
+        mtp.keys[f"qwen35.{key}"] *= 2
+    mtp.write(model.with_name("mtp-other.gguf"))
+    assert ("mtp" in open_checkpoint(str(model)).configs) == (key is None)
 
 
 REPOSITORY = [

@@ -18,7 +18,7 @@ from safetensors.torch import save
 
 from capyflash.api import locate
 from capyflash.cli.main import main
-from capyflash.errors import CapyflashError
+from capyflash.errors import CapyflashError, ModelError
 from capyflash.planning import planner
 from capyflash.runtime.settings import Settings
 from capyflash.weights.hub import transfer
@@ -208,6 +208,8 @@ def test_a_tag_fetches_one_gguf_model_with_its_mtp_file(hub, qwen, tmp_path, mon
     hub.files = needed | dict.fromkeys(("tiny-Q8_0.gguf", "config.json"), b"unwanted")
     with refused(r"holds Q4_0/tiny-Q4_0-00001-of-00002.gguf, tiny-Q8_0.gguf"):
         resolve(f"{ID}:Q5_0")
+    with pytest.raises(ModelError, match=f"`hf download {ID} {' '.join(sorted(needed))}`"):
+        resolve(f"{ID}:Q4_0", weights=False)
 
     path = locate(Settings(model=f"{ID}:q4_0", spec="mtp")).model
     assert hub.fetched == needed.keys() and "mtp" in open_checkpoint(path).configs

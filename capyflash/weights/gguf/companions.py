@@ -18,18 +18,8 @@ def find_companion(model: GgufFile, role: str, fits: Callable[[GgufFile], bool])
 
     One that cannot be read does not keep the model from running without it.
     """
-    folder = model.path.parent
-    nearby = [str(path) for place in {folder, folder.parent} for path in place.glob(f"*{SUFFIX}")]
-    fitting = []
-    for name in companion_names(nearby, str(model.path), role):
-        try:
-            file = GgufFile(Path(name))
-            with naming_the_file(file.path):
-                if fits(file):
-                    check_tensor_names(file)
-                    fitting.append(file)
-        except ModelError as error:
-            log.warning("not using a file beside the model: %s", error)
+    own = model.path.parent
+    fitting = _fitting(own, model, role, fits) or _fitting(own.parent, model, role, fits)
     fitting = [file for file in fitting if _origin(file) == _origin(model)] or fitting
     if len({_origin(file) for file in fitting}) > 1:
         log.warning(
@@ -39,6 +29,22 @@ def find_companion(model: GgufFile, role: str, fits: Callable[[GgufFile], bool])
         )
         return None
     return fitting[0] if fitting else None
+
+
+def _fitting(
+    folder: Path, model: GgufFile, role: str, fits: Callable[[GgufFile], bool]
+) -> list[GgufFile]:
+    fitting = []
+    for name in companion_names(map(str, folder.glob(f"*{SUFFIX}")), str(model.path), role):
+        try:
+            file = GgufFile(Path(name))
+            with naming_the_file(file.path):
+                if fits(file):
+                    check_tensor_names(file)
+                    fitting.append(file)
+        except ModelError as error:
+            log.warning("not using a file beside the model: %s", error)
+    return fitting
 
 
 def _origin(file: GgufFile) -> str:

@@ -24,6 +24,11 @@ from capyflash.weights.recipes import usual_activation_bits
 
 log = logging.getLogger(__name__)
 
+_LAYER_SIZES = (
+    *("embedding_length", "feed_forward_length", "expert_count", "expert_feed_forward_length"),
+    *("attention.head_count", "attention.head_count_kv", "attention.key_length"),
+)
+
 
 class _GgufCheckpoint(Checkpoint):
     """Opening reads headers. A tensor's shape and values are checked when it is first needed."""
@@ -139,7 +144,7 @@ class GgufModel(_GgufCheckpoint):
         """Whether it is this model's MTP layer alone, and not another whole model."""
         return (
             file.architecture == self._file.architecture
-            and file.setting("embedding_length", int) == self._text.hidden_size
+            and all(file.setting(k, int, 0) == self._file.setting(k, int, 0) for k in _LAYER_SIZES)
             and self._has_mtp(file)
             and "blk.0.attn_norm.weight" not in file.tensors
         )

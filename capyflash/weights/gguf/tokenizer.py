@@ -15,7 +15,14 @@ _BYTE_ALPHABET = frozenset(map(chr, [*range(0x21, 0x7F), *range(0xA1, 0xAD), *ra
 """The 256 characters in which byte-level BPE writes bytes."""
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 """A file stores one end token, and llama.cpp knows the others by name."""
-_SAMPLING_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+}
 
 
 class TokenType(IntEnum):

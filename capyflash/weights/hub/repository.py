@@ -3,6 +3,7 @@
 import fnmatch
 import glob
 import os
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -70,7 +71,7 @@ class Repository:
         if not weights:
             raise ModelError(
                 f"{self._id} has its config inside {names[0]}, and this command fetches no "
-                f"weights; run `hf download {self._id} {names[0]}` first"
+                f"weights; run `hf download {shlex.join([self._id, *names])}` first"
             )
         return self._fetch(names) / names[0]
 
