@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from capyflash.doctor.kernels import experts, factors, rounding
+from capyflash.doctor.kernels import experts, fusions, rounding
 from capyflash.doctor.kernels.deviation import failures
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
 from capyflash.formats.matrix import GGUF_FORMATS, PLAIN_FORMATS, Format
@@ -54,9 +54,10 @@ def test_int8_products(monkeypatch, shape, wide):
     assert not failures(rounding.int8_prefill(*shape))
 
 
-@pytest.mark.parametrize("compare", [factors.in_delta_net, factors.in_attention])
-def test_readers_apply_factors(compare):
-    assert not failures(compare())
+@pytest.mark.parametrize("name", [None, "int8", "fp8", "nvfp4"])
+def test_mixers_apply_factors_and_round_as_separate_passes_would(name):
+    assert not failures(fusions.in_delta_net(name, (1, 3, 64)))
+    assert not failures(fusions.in_attention(name, (2, 1, 256), "rk8v4"))
 
 
 def test_int8_sums_do_not_depend_on_the_other_tokens():
