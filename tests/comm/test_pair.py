@@ -59,13 +59,13 @@ def test_writes_that_never_reach_the_other_card_give_way_to_the_host(model, monk
 
 @pytest.mark.kills_a_rank
 def test_peer_access_that_hangs_in_a_graph_gives_way_to_the_host(model, monkeypatch, caplog):
-    expected, gather = answer(model, "gpu-mailbox"), MailboxGroup.gather
+    expected, exchange = answer(model, "gpu-mailbox"), MailboxGroup._fused
 
-    def twice_in_a_graph(group, x):
+    def twice_in_a_graph(group, *args):
         if group.transport == "peer-access" and torch.cuda.is_current_stream_capturing():
-            gather(group, x)  # The other rank never answers the extra exchange.
-        return gather(group, x)
+            exchange(group, *args)  # The other rank never answers the extra exchanges.
+        return exchange(group, *args)
 
-    monkeypatch.setattr(MailboxGroup, "gather", twice_in_a_graph)
+    monkeypatch.setattr(MailboxGroup, "_fused", twice_in_a_graph)
     assert answer(model, stall_timeout_seconds=6) == expected
     assert "first steps failed over peer access" in caplog.text

@@ -154,6 +154,7 @@ def emulated_gpu():
         "max_memory_reserved": lambda device=0: 0,
         "Event": lambda **kwargs: SimpleNamespace(record=ignore, synchronize=ignore),
         "Stream": lambda *args, **kwargs: stream,
+        "is_current_stream_capturing": lambda: Placement.capturing,
         "current_device": lambda: 0,
         "current_stream": lambda device=0: stream,
         "stream": on_stream,

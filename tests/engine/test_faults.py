@@ -54,14 +54,14 @@ def test_a_mailbox_that_hangs_in_its_first_graph_gives_way_to_nccl(
 ):
     with start(model, **setup) as core:
         expected = generate(core, [1, 2, 3], 8).tokens
-    gather = MailboxGroup.gather
+    exchange = MailboxGroup._fused
 
-    def twice_in_a_graph(group, x):
+    def twice_in_a_graph(group, *args):
         if torch.cuda.is_current_stream_capturing():
-            gather(group, x)  # The other rank never answers the extra exchange.
-        return gather(group, x)
+            exchange(group, *args)  # The other rank never answers the extra exchanges.
+        return exchange(group, *args)
 
-    monkeypatch.setattr(MailboxGroup, "gather", twice_in_a_graph)
+    monkeypatch.setattr(MailboxGroup, "_fused", twice_in_a_graph)
     with start(model, stall_timeout_seconds=6, **setup) as core:
         assert core.transport == "nccl" and "first steps failed over the mailbox" in caplog.text
         assert generate(core, [1, 2, 3], 8).tokens == expected
