@@ -24,7 +24,7 @@ class BulkChannel:
     def __init__(self, route: Route, rank: int, peer: int):
         self._capacity, self._inbox_on_card = route.bulk_bytes, route.inbox
         self._outbox, self._inbox = (route.box(r) + route.cell_bytes for r in (rank, peer))
-        self._streams = [torch.cuda.Stream(priority=-1) for _ in range(2)]
+        self._streams = [torch.cuda.Stream(priority=-2) for _ in range(2)]
         sending, receiving = (side.cuda_stream for side in self._streams)
         firsts = (_SIGNAL_BYTES * (1 + slot * native.BULK_SIGNALS) for slot in range(_SLOTS))
         self._slots = [

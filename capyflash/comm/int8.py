@@ -12,7 +12,7 @@ class Int8Sums(Group):
     """A rank rounds its own share too, so that both end with the same bits."""
 
     def __init__(self, group: Group):
-        self._group, self.mixed = group, group.mixed
+        self._group, self.ranks, self.mixed = group, group.ranks, group.mixed
 
     def agree(self, x: Tensor) -> Tensor:
         return self._group.agree(x)

@@ -115,7 +115,8 @@ class _Gpu(Device):
         target = native.load_kernels()
         torch.cuda.set_device(device)
         torch.cuda.reset_peak_memory_stats(device)
-        self._stream = torch.cuda.Stream(device)
+        # Its work goes before a side stream's, and after the copies that another rank awaits.
+        self._stream = torch.cuda.Stream(device, priority=-1)
         in_data_centres = capability == (8, 0) or capability[0] in (9, 10)
         # The chips of GeForce cards run BF16 and FP8 at half rate when they sum in float32.
         order = ("nvfp4", "fp8", "int8") if in_data_centres else ("nvfp4", "int8", "fp8")

@@ -64,7 +64,7 @@ class Experts(Sublayer):
     def bytes_per_token(self) -> int:
         return (self.chosen + 1) * (3 * self.output.inputs + 4 * self.input.inputs)
 
-    def prepare(self, prefill_tokens: int) -> Forward:
+    def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:
         return self._forward
 
     def _forward(self, x: Activations, batch: Batch, group: Group) -> Reduction:

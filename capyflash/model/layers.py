@@ -68,6 +68,11 @@ class Sublayer:
         return self.input, self.output
 
     @property
+    def has_narrow_copies(self) -> bool:
+        """Whether a GPU expands it to 8 bits or fewer, so that two such fit where one BF16 does."""
+        return bool(self.expandable) and all(weight.rounding for weight in self.expandable)
+
+    @property
     def banks(self) -> tuple[Weight, ...]:
         """The weights that hold experts, and stay packed."""
         return ()
@@ -104,9 +109,9 @@ class Sublayer:
             return self.norm
         return Norm(self.norm.gain, self.norm.eps, rounding, self.reads_unrounded)
 
-    def prepare(self, prefill_tokens: int) -> Forward:
+    def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:
         """Expands the weights, if a prefill of this length needs that, once for any calls."""
-        input, output = (expanded(weight, prefill_tokens) for weight in (self.input, self.output))
+        input, output = (expanded(weight, prefill_tokens, on) for weight in self.expandable)
 
         def forward(x: Activations, batch: Batch, group: Group) -> Reduction:
             return group.all_reduce(linear_parts(self.mix(x, batch, input), output))

@@ -1,6 +1,8 @@
 """The language model: Qwen3.5, dense or with experts, or Llama."""
 
+import functools
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -8,16 +10,18 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.device.extension import activation_dtype
+from capyflash.device.side_stream import SideStream
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
-from capyflash.model.layers import Attention, DeltaNet, Sublayer, load_norm
+from capyflash.model.layers import Attention, DeltaNet, Forward, Sublayer, load_norm
 from capyflash.model.loader import Loader, in_four_bits
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, unrounded
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
@@ -122,8 +126,9 @@ class TextModel:
                 lane.taps[index] = lane.residual.to(dtype)
             return x
 
+        prepared = self._prepare_in_turn(prefill_tokens, group)
         for index, sublayer in enumerate(self.sublayers):
-            norm, forward = sublayer.norm_for(prefill_tokens), sublayer.prepare(prefill_tokens)
+            norm, forward = sublayer.norm_for(prefill_tokens), next(prepared)
             for lane in lanes:
                 lane.pending = forward(finish_sum(lane, index, norm), lane.batch, group)
             del forward  # Its expanded weights must go before the next sublayer's come.
@@ -131,6 +136,29 @@ class TextModel:
         hidden = _join([unrounded(x) for x in normed])
         taps = {point: _join([lane.taps.pop(point) for lane in lanes]) for point in {*tap_points}}
         return Features(hidden, [taps[point] for point in tap_points])
+
+    def _prepare_in_turn(self, prefill_tokens: int, group: Group) -> Iterator[Forward]:
+        """A long prefill expands each sublayer's weights on the SMs that the one before it leaves
+        idle. Two ranks gain nothing so, since they expand while their sums travel."""
+        looks_ahead = prefill_tokens > EXPAND_ABOVE_TOKENS and group.ranks == 1
+        narrow = [looks_ahead and layer.has_narrow_copies for layer in self.sublayers] + [False]
+        main = torch.cuda.current_stream() if any(narrow) else None
+        # A list, so that no name here keeps a copy alive once it has been yielded.
+        ready: list[Forward] = []
+        for index, sublayer in enumerate(self.sublayers):
+            if main and ready:
+                self._side.join(main)
+            else:
+                ready.append(sublayer.prepare(prefill_tokens))
+            if main and narrow[index] and narrow[index + 1]:
+                # The copy is allocated for the main stream, which the fork has let finish with it.
+                following = self.sublayers[index + 1]
+                ready.append(following.prepare(prefill_tokens, self._side.fork(main)))
+            yield ready.pop(0)
+
+    @functools.cached_property
+    def _side(self) -> SideStream:
+        return SideStream()
 
 
 def _join(pieces: list[Tensor]) -> Tensor:

@@ -38,16 +38,18 @@ class Fp8Prefill:
     def takes(weight: Weight) -> bool:
         return weight.inputs <= MAX_COLUMNS
 
-    def __call__(self) -> Product:
+    def __call__(self, on: int | None = None) -> Product:
         if (dense := self._weight.dense) is not None:
             rounded = round_to_fp8(dense)
             return lambda x: vendor_gemm(round_to_fp8(x), rounded)
-        return Fp8Product(self.codes(), self._scales_as_row)
+        return Fp8Product(self.codes(on), self._scales_as_row)
 
-    def codes(self) -> Tensor:
+    def codes(self, on: int | None = None) -> Tensor:
         weight = self._weight
         codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.float8_e4m3fn)
-        native.expand_fp8(weight=weight.handle, scales=self.scales, out=codes, stream=stream())
+        native.expand_fp8(
+            weight=weight.handle, scales=self.scales, out=codes, stream=on or stream()
+        )
         return codes
 
 

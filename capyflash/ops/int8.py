@@ -49,20 +49,22 @@ class Int8Prefill:
     def takes(weight: Weight) -> bool:
         return weight.outputs % 16 == 0 and weight.inputs <= MAX_COLUMNS
 
-    def __call__(self) -> Product:
+    def __call__(self, on: int | None = None) -> Product:
         if self._weight.dense is not None:
             return self.product_on_cpu(slice(None))
-        return Int8Product(self.expand())
+        return Int8Product(self.expand(on))
 
     def product_on_cpu(self, rows: slice) -> Product:
         assert self._weight.dense is not None
         rounded = _round(rotate(self._weight.dense[rows]), self.peaks[rows].float())
         return lambda x: vendor_gemm(round_to_int8(x), rounded)
 
-    def expand(self) -> Rounded:
+    def expand(self, on: int | None = None) -> Rounded:
         weight = self._weight
         out = Rounded("int8", weight.outputs, weight.inputs, self.peaks)
-        native.expand_int8(weight=weight.handle, peaks=self.peaks, out=out.handle, stream=stream())
+        native.expand_int8(
+            weight=weight.handle, peaks=self.peaks, out=out.handle, stream=on or stream()
+        )
         return out
 
 

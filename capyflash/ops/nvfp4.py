@@ -39,10 +39,10 @@ class Nvfp4Prefill:
         formats = [segment.format for segment in weight.segments]
         return whole and weight.inputs <= MAX_COLUMNS and formats == [Format.NVFP4]
 
-    def __call__(self) -> Product:
+    def __call__(self, on: int | None = None) -> Product:
         if (dense := self._weight.dense) is not None:
             return lambda x: vendor_gemm(round_to_nvfp4(x), dense)
-        return Nvfp4Product(repack(self._weight))
+        return Nvfp4Product(repack(self._weight, on))
 
 
 class Nvfp4Product(RoundedProduct):
@@ -65,9 +65,9 @@ class Nvfp4Product(RoundedProduct):
         return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
 
 
-def repack(weight: Weight) -> Rounded:
+def repack(weight: Weight, on: int | None = None) -> Rounded:
     rows = Rounded("nvfp4", weight.outputs, weight.inputs, weight.factors)
-    native.repack_fp4(weight=weight.handle, out=rows.handle, stream=stream())
+    native.repack_fp4(weight=weight.handle, out=rows.handle, stream=on or stream())
     return rows
 
 

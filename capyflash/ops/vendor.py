@@ -19,11 +19,14 @@ def vendor_gemm(x: Tensor, dense: Tensor) -> Tensor:
     return F.linear(x, dense)
 
 
-def expanded(weight: Weight, prefill_tokens: int) -> Weight | Product:
+def expanded(weight: Weight, prefill_tokens: int, on: int | None = None) -> Weight | Product:
     """What a prefill of this length multiplies by: the weight itself, or for a long one a product
-    that holds a copy in the vendor's layout. The copy is freed with the product."""
+    that holds a copy in the vendor's layout. The copy is freed with the product.
+
+    A lossy copy is written `on` that stream, if one is given.
+    """
     if prefill_tokens <= EXPAND_ABOVE_TOKENS:
         return weight
     if weight.lossy:
-        return weight.lossy()
+        return weight.lossy(on)
     return functools.partial(vendor_gemm, dense=weight.expand()) if weight.dense is None else weight

@@ -27,7 +27,8 @@ class LossyPrefill(Protocol):
 
     name: Rounding
 
-    def __call__(self) -> Product: ...
+    def __call__(self, on: int | None = None) -> Product:
+        """A GPU writes its copy of the weight `on` that stream, or else on the current one."""
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,9 @@ def ignore(*args, **kwargs):
 
 @contextmanager
 def emulated_gpu():
-    stream = SimpleNamespace(cuda_stream=0, synchronize=ignore, record_event=lambda: stream)
+    stream = SimpleNamespace(
+        cuda_stream=0, synchronize=ignore, wait_event=ignore, record_event=lambda: stream
+    )
     cuda = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
