@@ -144,8 +144,8 @@ class Allocator:
             start.length if start else 0,
             self.cache.longest_common_prefix(sequence.key),
         )
-        prompt, chunk = sequence.request.prompt, self._settings.prefill_chunk
-        sequence.marks = choose_marks(prompt, self._turn_token, restored, common, chunk)
+        chunk = self._settings.prefill_chunk
+        sequence.marks = choose_marks(sequence.key, self._turn_token, restored, common, chunk)
         sequence.consumed = sequence.outcome.cached_tokens = sequence.kept = restored
         if start:
             sequence.pages = self.cache.restore(start, sequence.seq_id)

@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_right
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,8 +28,8 @@ class Match(NamedTuple):
 class Ngrams:
     """Finds earlier occurrences of a sequence's last tokens, and learns how far to trust them."""
 
-    def __init__(self, tokens: list[int], key: bytes, capacity: int):
-        """`tokens` is the live list, which only grows, and `key` its bytes so far."""
+    def __init__(self, tokens: Sequence[int], key: bytes, capacity: int):
+        """`tokens` are the sequence's own, which only grow, and `key` their bytes so far."""
         self._tokens, self._known = tokens, len(tokens)
         # Margins spare the search its bounds checks. No token is negative.
         self._array = np.empty(_LONGEST_MATCH + capacity, np.int32)

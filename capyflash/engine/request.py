@@ -1,6 +1,6 @@
 """What the engine is asked, and how it answers: token ids in, token ids out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Protocol
@@ -104,7 +104,7 @@ class Listener(Protocol):
 
 @dataclass(eq=False)
 class Request:
-    prompt: list[int]
+    prompt: Sequence[int]
     listener: Listener
     sampling: Sampling = field(default_factory=Sampling)
     max_new: int | None = None

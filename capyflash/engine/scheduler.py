@@ -152,7 +152,8 @@ class Scheduler:
             cuts = {
                 at: snapshot.state[1] if snapshot else None for at, snapshot in snapshots.items()
             }
-            tokens, pictures = reader.tokens[reader.consumed : stop], reader.pictures_before(stop)
+            tokens = reader.tokens[reader.consumed : stop].tolist()
+            pictures = reader.pictures_before(stop)
             sample = stop == reader.prompt_length and reader.limit > 0
             pieces.append(m.Piece(reader.seq_id, reader.consumed, tokens, sample, cuts, pictures))
         self._ranks.run(m.Prefill(pieces))

@@ -3,6 +3,7 @@
 import functools
 import logging
 import time
+from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 class Sequence:
     def __init__(self, request: Request, max_context: int, copies: bool = False):
         self.request = request
-        self.tokens = list(request.prompt)
+        self.tokens = array("I", request.prompt)
         self.prompt_length = len(request.prompt)
         self.limit = request.limit(max_context)
         self.arrived = time.monotonic()
@@ -45,7 +46,7 @@ class Sequence:
         self.forced: deque[int] = deque()
         self.settled = True
         """Whether `consumed`, `commit` and `new_tokens` describe what the ranks hold."""
-        self.key = as_key(request.prompt, request.pictures)
+        self.key = as_key(self.tokens, request.pictures)
         self.marks: dict[int, Kind] | None = None
         """Snapshots still to take in the prompt; None if it has nothing to do with the cache."""
         self.kept = 0

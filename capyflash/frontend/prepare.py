@@ -1,5 +1,6 @@
 """A chat or a raw prompt, with its options, into a task for the engine."""
 
+from array import array
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -87,7 +88,7 @@ class Frontend:
         if isinstance(prompt, str):
             prompt = self.tokenizer.start + self.encode(well_formed(prompt))
         self.check_ids("prompt", prompt, "invalid_prompt")
-        task = self._plain_task(prompt, options, self._sampling(options, thinking=False))
+        task = self._plain_task(array("I", prompt), options, self._sampling(options, False))
         return replace(task, grammar=self._grammar([], options, thinking=False))
 
     def render(self, chat: Chat, options: Options) -> tuple[str, list[Clip]]:
@@ -175,7 +176,8 @@ class Frontend:
                     repair_calls=grammar is None,  # A repaired call would have escaped the grammar.
                 )
         bans_calls = bool(chat.tools) and self.can_call_tools and not tools
-        prompt = self.tokenizer.start * chat.adds_start + self.tokenizer.encode_markup(markup)
+        start = array("I", self.tokenizer.start * chat.adds_start)
+        prompt = start + self.tokenizer.encode_prompt(markup)
         return replace(
             self._plain_task(prompt, options, self._sampling(options, thinking, bans_calls)),
             pictures=place_pictures(prompt, clips, self.tokenizer.controls),
@@ -184,7 +186,7 @@ class Frontend:
             grammar=grammar,
         )
 
-    def _plain_task(self, prompt: list[int], options: Options, sampling: Sampling) -> Task:
+    def _plain_task(self, prompt: "array[int]", options: Options, sampling: Sampling) -> Task:
         # Many clients always send a window, meant for their own penalties and not the preset's.
         chose_presence = options.presence_penalty is not None and sampling.presence_penalty
         uses_window = (

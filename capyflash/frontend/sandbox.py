@@ -35,6 +35,7 @@ _SEARCHES = (
     "rstrip",
 )
 _COMPARING_TESTS = ("eq", "equalto", "==", "ne", "!=", "in")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Marks:
@@ -121,6 +122,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
             plain = nodes.Filter(operand.expr, "without_marks", [], [], None, None)
             operand.expr = plain.set_lineno(operand.expr.lineno).set_environment(self)
         return self.from_string(tree)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja reaches a message's keys only by way of an exception, which slows a long chat."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         text = getattr(function, "__self__", None) if callable(function) else None

@@ -4,7 +4,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -31,7 +31,7 @@ Sink = Callable[[list[Event] | CapyflashError], None]
 class Task:
     """Plain data, so that another process can prepare it."""
 
-    prompt: list[int]
+    prompt: "array[int]"
     sampling: Sampling
     max_new: int | None
     top_logprobs: int | None
@@ -42,13 +42,6 @@ class Task:
     prompt_logprobs: int | None = None
     penalty_window: int | None = None
     token_lists: TokenLists | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A long prompt is pickled several times faster as an array."""
-        return vars(self) | {"prompt": array("I", self.prompt)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, prompt=state["prompt"].tolist())
 
     def reseeded(self, offset: int) -> "Task":
         """The same task with another seed."""
@@ -88,7 +81,7 @@ class _Listener:
         self._sink([Progress(done, cached)])
 
     def prompt_logits(self, position: int, logits: "Tensor") -> None:
-        tokens = self._task.prompt[position + 1 : position + 1 + len(logits)]
+        tokens = self._task.prompt[position + 1 : position + 1 + len(logits)].tolist()
         if not tokens:  # The last row predicts the reply.
             return
         logprobs = logits[: len(tokens)].log_softmax(1)

@@ -1,6 +1,8 @@
 """Text into token ids and ids into bytes, keeping control tokens apart from text."""
 
 import re
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 from capyflash.errors import RequestError
@@ -67,15 +69,19 @@ class Tokenizer:
         return self.encode_markup(self.escape(text))
 
     def encode_markup(self, markup: str) -> list[int]:
+        return self.encode_prompt(markup).tolist()
+
+    def encode_prompt(self, markup: str) -> "array[int]":
+        """The same as an array, since each copy of a long list takes milliseconds."""
         pieces = self._control.split(markup)
         # There is an empty text between each two of a picture's thousands of pads.
         encodings = self._cache.encode([text for text in pieces[::2] if text])
-        ids: list[int] = []
+        ids = array("I")
         for index, piece in enumerate(pieces):
             if index % 2:
                 ids.append(self.controls[piece])
             elif piece:
-                ids += encodings[piece]
+                ids.extend(encodings[piece])
         return ids
 
     def _encode_escaped(self, texts: list[str]) -> list[list[int]]:
@@ -86,7 +92,7 @@ class Tokenizer:
             return self._added[token].encode()
         return bytes(map(BYTE_OF_LETTER.__getitem__, self._bpe.spelling(token)))
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, ids)).decode(errors="replace")
 
 
@@ -100,7 +106,7 @@ class NoTokenizer(Tokenizer):
         self.start = []
         self._escapes = {}
 
-    def encode_markup(self, markup: str) -> list[int]:
+    def encode_prompt(self, markup: str) -> "array[int]":
         problem = "the model has no tokenizer.json; give the prompt as token ids"
         raise RequestError(problem, "invalid_prompt")
 

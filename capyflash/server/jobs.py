@@ -1,6 +1,7 @@
 """What the workers do with a parsed body. Large results go back already encoded."""
 
 import re
+from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -68,8 +69,8 @@ def prepare(frontend: Frontend, body: Any, protocol: Protocol, context: Context)
         first = frontend.prepare(parsed.prompts[0], parsed.options)
     if parsed.kept_tokens and first.pictures:
         raise invalid("truncate_prompt_tokens", "cannot cut a prompt that holds images or video")
-    prompts = [first.prompt, *(prompt for prompt in parsed.prompts[1:] if isinstance(prompt, list))]
-    prompts = [prompt[parsed.kept_tokens or slice(None)] for prompt in prompts]
+    others = (array("I", prompt) for prompt in parsed.prompts[1:] if isinstance(prompt, list))
+    prompts = [prompt[parsed.kept_tokens or slice(None)] for prompt in (first.prompt, *others)]
     choices = parsed.writer.choices
     if first.prompt_logprobs is not None:
         scores = sum(map(len, prompts)) * choices * (1 + first.prompt_logprobs)
@@ -89,7 +90,7 @@ def prepare(frontend: Frontend, body: Any, protocol: Protocol, context: Context)
 
 
 def count_tokens(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> int:
-    return len(frontend.tokenizer.encode_markup(_render(frontend, body, protocol, context)))
+    return len(frontend.tokenizer.encode_prompt(_render(frontend, body, protocol, context)))
 
 
 def apply_template(frontend: Frontend, body: Any, protocol: Protocol, context: Context) -> bytes:

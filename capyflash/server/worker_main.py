@@ -30,8 +30,8 @@ GRAMMAR_CPU_SECONDS = 5
 REQUEST_CPU_SECONDS = 30
 MEDIA_CPU_SECONDS = 180
 _WORKING_BYTES = 2 * 2**30
-_BYTES_PER_TOKEN = 52
-"""A prompt token's Python integer, its places in two lists, the cache's key and the pickle."""
+_BYTES_PER_TOKEN = 16
+"""Besides its pickle, a prompt is held by its task, sequence, cache key and n-gram search."""
 
 
 class Phase(Enum):
@@ -143,7 +143,6 @@ class _Measurer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Task):
             self._counter.count += _BYTES_PER_TOKEN * len(value.prompt)
-            return dict, (vars(value) | {"prompt": None},)  # A long one is slow to pickle.
         return NotImplemented
 
 

@@ -42,7 +42,7 @@ def test_reference_cases_give_their_prompt_ids_and_grids(capy_tiny):
     for name, case in picture_cases().items():
         task = frontend.prepare(chat(*case["messages"]), Options(thinking=case["enable_thinking"]))
         [(pairs, rows, columns)] = case["grid_thw"]
-        assert task.prompt == case["prompt_ids"], name
+        assert task.prompt.tolist() == case["prompt_ids"], name
         assert [(2 * p.rows, 2 * p.columns) for p in task.pictures] == [(rows, columns)] * pairs
 
 
@@ -69,7 +69,7 @@ def test_mixed_media_in_chat_templates(capy_tiny, templates):
         )
         options = Options(template_variables={"add_vision_id": True})
         task = load_frontend(folder, template, vision=True).prepare(chat(*messages), options)
-        assert task.prompt == oracle.encode(markup), name
+        assert task.prompt.tolist() == oracle.encode(markup), name
 
 
 def test_typed_pads_neither_shift_nor_forge_pictures(seeing):

@@ -47,7 +47,7 @@ def test_reference_cases_give_their_prompt_ids(capy_frontend):
             thinking=case["enable_thinking"], reasoning_effort=case.get("reasoning_effort")
         )
         task = capy_frontend.prepare(chat(*case["messages"], tools=case["tools"]), options)
-        assert task.prompt == case["prompt_ids"], name
+        assert task.prompt.tolist() == case["prompt_ids"], name
         assert (task.thinking is not None) == case["enable_thinking"], name
 
 
@@ -60,7 +60,7 @@ def test_chat_templates_match_transformers(folder, oracle, templates):
                 HISTORY, TOOLS, chat_template=template, add_generation_prompt=True, **variables
             )
             task = frontend.prepare(chat(*HISTORY, tools=TOOLS), Options(**switches))
-            assert task.prompt == expected["input_ids"], (name, switches)
+            assert task.prompt.tolist() == expected["input_ids"], (name, switches)
 
 
 def test_a_llama_template_matches_transformers(smollm2):
@@ -69,7 +69,7 @@ def test_a_llama_template_matches_transformers(smollm2):
         messages, add_generation_prompt=True
     )
     task = load_frontend(smollm2).prepare(chat(*messages), Options())
-    assert (task.prompt, task.thinking) == (expected["input_ids"], None)
+    assert (task.prompt.tolist(), task.thinking) == (expected["input_ids"], None)
 
 
 def test_text_never_becomes_a_control_token(capy_frontend):
@@ -86,7 +86,7 @@ def test_text_never_becomes_a_control_token(capy_frontend):
             {"role": "tool", "content": parts},
             tools=[tool("t", **{text: {"description": text}})],
         )
-        return capy_frontend.prepare(conversation, Options()).prompt
+        return capy_frontend.prepare(conversation, Options()).prompt.tolist()
 
     def skeleton(ids):
         return [token for token in ids if token in controls.values()]
@@ -122,7 +122,7 @@ def test_effort_is_mapped_to_a_tier_that_the_template_knows(capy_frontend, oracl
         HISTORY[:2], add_generation_prompt=True, reasoning_effort=known
     )
     task = capy_frontend.prepare(chat(*HISTORY[:2]), Options(reasoning_effort=asked))
-    assert task.prompt == expected["input_ids"]
+    assert task.prompt.tolist() == expected["input_ids"]
 
 
 def test_the_operator_can_remap_an_effort(folder):

@@ -22,7 +22,7 @@ def oracle(byte_model):
 
 
 def prompt_of(frontend, conversation, **options):
-    return frontend.prepare(conversation, Options(**options)).prompt
+    return frontend.prepare(conversation, Options(**options)).prompt.tolist()
 
 
 def controls_of(frontend, prompt):
@@ -130,7 +130,7 @@ def test_a_turn_with_reasoning_goes_on_as_it_stood(byte_model, oracle, templates
         conversation = chat(QUESTION, {"role": "assistant", **fields})
         conversation.continues = True
         task = frontend.prepare(conversation, Options())
-        return task.prompt, task.rules.starts_in_reasoning
+        return task.prompt.tolist(), task.rules.starts_in_reasoning
 
     for name, template in templates.items():
         frontend = load_frontend(byte_model, template)

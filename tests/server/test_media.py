@@ -80,7 +80,7 @@ def test_every_route_that_counts_includes_the_pads(seeing):
     ]
     assert [count.json()["input_tokens"] for count in counts] == [len(prompt)] * 2
     markup = seeing.post("/apply-template", messages=chat).json()["prompt"]
-    assert seeing.post("/tokenize", content=markup).json()["tokens"] == prompt
+    assert seeing.post("/tokenize", content=markup).json()["tokens"] == [*prompt]
 
 
 def test_a_stored_response_keeps_its_picture(seeing):

@@ -269,7 +269,7 @@ def test_the_token_routes_take_either_servers_fields(scripted, byte_frontend):
     counted = {"tokens": tokens, "count": 3, "max_model_len": scripted.core.max_context}
     assert scripted.post("/tokenize", prompt="aé").json() == counted
     whole = submitted(scripted, "/v1/chat/completions").prompt
-    assert scripted.post("/tokenize", messages=HI).json()["tokens"] == whole
+    assert scripted.post("/tokenize", messages=HI).json()["tokens"] == [*whole]
     assert scripted.post("/detokenize", model=MODEL, tokens=tokens).json()["prompt"] == "aé"
 
 

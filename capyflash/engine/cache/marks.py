@@ -1,5 +1,7 @@
 """Where in a prompt snapshots are taken, without any hint from the client."""
 
+import numpy as np
+
 from capyflash.engine.cache.snapshot import Kind
 
 MIN_SAVED_TOKENS = 16
@@ -16,21 +18,22 @@ def fork_mark(done: int, common: int, chunk: int) -> int | None:
 
 
 def choose_marks(
-    prompt: list[int], turn_token: int | None, restored: int, common: int, chunk: int
+    key: bytes, turn_token: int | None, restored: int, common: int, chunk: int
 ) -> dict[int, Kind]:
     """The lengths past `restored` at which to take snapshots.
 
     The first `common` tokens are known to start another prompt too. Marks that depend on what is
     cached lie on chunk boundaries, so the cache's contents never change how a prompt is cut.
     """
+    prompt = np.frombuffer(key, np.uint32)
     stride = -(-_HISTORY_STRIDE // chunk) * chunk
     marks = dict.fromkeys(range(stride, len(prompt), stride), Kind.HISTORY)
     if fork := fork_mark(restored, common, chunk):
         marks[fork] = Kind.HEAD
     # A full hit must still compute one token, for its logits.
     head, reply = 0, len(prompt) - 1
-    if turn_token is not None and turn_token in prompt[1:]:
-        head, reply = prompt.index(turn_token, 1), reply - prompt[::-1].index(turn_token)
+    if turn_token is not None and len(turns := np.flatnonzero(prompt[1:] == turn_token)):
+        head, reply = 1 + int(turns[0]), 1 + int(turns[-1])
     if reply - head >= MIN_SAVED_TOKENS or reply == head:
         marks[reply] = Kind.PROMPT
     if head < reply:

@@ -39,7 +39,7 @@ class PrefixCache:
     def longest_common_prefix(self, key: bytes) -> int:
         """The most leading tokens that `key` has in common with any snapshot."""
         best = 0
-        for snapshot in self.snapshots:
+        for snapshot in sorted(self.snapshots, key=lambda snapshot: -len(snapshot.key)):
             if snapshot.length > best and key.startswith(snapshot.key[: TOKEN_BYTES * (best + 1)]):
                 best = common_prefix(key, snapshot.key)
         return best
@@ -185,7 +185,10 @@ class PrefixCache:
                 ancestor.kind = Kind.HISTORY
 
     def _parent(self, snapshot: Snapshot) -> Snapshot | None:
-        return next((other for other in self.prefixes(snapshot.key) if other is not snapshot), None)
+        """It stops at the first match, since comparing long keys takes time."""
+        longest_first = sorted(self.snapshots, key=lambda other: -len(other.key))
+        others = (other for other in longest_first if other is not snapshot)
+        return next((other for other in others if snapshot.key.startswith(other.key)), None)
 
     def _worth(self, snapshot: Snapshot) -> float:
         saved: float = snapshot.length

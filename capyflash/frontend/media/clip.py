@@ -46,7 +46,7 @@ def expand_pads(markup: str, clips: Sequence[Clip]) -> str:
 
 
 def place_pictures(
-    prompt: list[int], clips: Sequence[Clip], controls: Mapping[str, int]
+    prompt: Sequence[int], clips: Sequence[Clip], controls: Mapping[str, int]
 ) -> tuple[Picture, ...]:
     pictures: list[Picture] = []
     for clip in clips:

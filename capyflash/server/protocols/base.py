@@ -47,7 +47,7 @@ class Writer(ABC):
         self._admitted_at: dict[int, float] = {}
         self._first_token_at: dict[int, float] = {}
 
-    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+    def set_prompts(self, prompts: Sequence[Sequence[int]], tokenizer: Tokenizer) -> None:
         self._prompt_lengths = [len(prompt) for prompt in prompts]
         self.replies = [Transcript() for _ in range(len(prompts) * self.choices)]
 

@@ -1,6 +1,7 @@
 """OpenAI's Completions: raw prompts, with no template and no parsing of the reply."""
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -85,7 +86,7 @@ class CompletionWriter(ChoicesWriter):
             if isinstance(first, str) and not others:
                 self._prompt_texts[index] = first
 
-    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+    def set_prompts(self, prompts: Sequence[Sequence[int]], tokenizer: Tokenizer) -> None:
         super().set_prompts(prompts, tokenizer)
         self._offsets = [0] * len(self.replies)
         for index, prompt in enumerate(prompts) if self._echoes else ():

@@ -1,6 +1,7 @@
 """llama-server's own routes for raw prompts: /completion and /infill."""
 # ruff: noqa: RUF012 (msgspec copies a mutable default for each instance)
 
+from collections.abc import Sequence
 from typing import Any
 
 from capyflash.engine.request import FinishReason
@@ -105,7 +106,7 @@ class LlamaServerWriter(Writer):
         self._tokens_sent: list[int] = []
         self._scores_sent: list[int] = []
 
-    def set_prompts(self, prompts: list[list[int]], tokenizer: Tokenizer) -> None:
+    def set_prompts(self, prompts: Sequence[Sequence[int]], tokenizer: Tokenizer) -> None:
         super().set_prompts(prompts, tokenizer)
         self._prompt_texts = [tokenizer.decode(prompt) for prompt in prompts]
         self._tokens_sent, self._scores_sent = [0] * len(self.replies), [0] * len(self.replies)
