@@ -155,7 +155,10 @@ class Scheduler:
             tokens = reader.tokens[reader.consumed : stop].tolist()
             pictures = reader.pictures_before(stop)
             sample = stop == reader.prompt_length and reader.limit > 0
-            pieces.append(m.Piece(reader.seq_id, reader.consumed, tokens, sample, cuts, pictures))
+            scored = reader.request.prompt_logits is not None
+            pieces.append(
+                m.Piece(reader.seq_id, reader.consumed, tokens, sample, cuts, pictures, scored)
+            )
         self._ranks.run(m.Prefill(pieces))
         drawing = [
             t.reader if piece.sample else None for t, piece in zip(turns, pieces, strict=True)

@@ -44,13 +44,17 @@ class Prefiller:
         self._graphs = short if device.has_graphs else None
 
     def __call__(self, pieces: list[m.Piece], replay: Replay) -> Tensor:
-        """Returns the hidden states of all the pieces' tokens."""
+        """Returns the hidden states of all the pieces' tokens, if a piece is sampled or scored."""
         spans = [Span(piece.seq_id, piece.start, len(piece.tokens)) for piece in pieces]
         cuts = [self._open_snapshots(piece) for piece in pieces]
         ids = [token for piece in pieces for token in piece.tokens]
         tokens = self._tokens(pieces[0], ids)
         if spans[0].count > EXPAND_ABOVE_TOKENS:
-            features = self._forward(self._lanes(spans[0], cuts[0], tokens))
+            drafter = self._assembly.drafter
+            needed = (
+                pieces[0].sample or pieces[0].scored or bool(drafter and not drafter.tap_layers)
+            )
+            features = self._forward(self._lanes(spans[0], cuts[0], tokens), needs_hidden=needed)
         elif self._graphs and not pieces[0].pictures:
             features = self._graphs(spans, delta_blocks(spans, cuts), ids, replay)
         else:

@@ -50,6 +50,7 @@ class Drafter(ABC):
     name: str
     head: Head
     tap_layers: list[int]
+    """The target's layers whose output it reads. With none, it reads the final hidden states."""
 
     @property
     def tree_caches(self) -> list[KvCache]:

@@ -34,7 +34,6 @@ from capyflash.ops.delta_net import (
 )
 from capyflash.ops.linear import (
     Projection,
-    linear,
     linear_before_factors,
     linear_parts,
     rounded_swiglu,
@@ -78,6 +77,11 @@ class Sublayer:
         return ()
 
     @property
+    def first_read(self) -> Tensor:
+        """The bytes of the weight that every token meets first."""
+        return self.input.memory
+
+    @property
     def read_bytes(self) -> int:
         """The weights that one token meets."""
         return self.input.nbytes + self.output.nbytes
@@ -104,9 +108,9 @@ class Sublayer:
         return self.prepare(0)(x, batch, group)
 
     def norm_for(self, prefill_tokens: int) -> Norm:
-        """Its norm, which in a long prefill also rounds the tokens for the input projection."""
+        """Its norm, with what that can do for the input projection."""
         if prefill_tokens <= EXPAND_ABOVE_TOKENS or not (rounding := self.input.rounding):
-            return self.norm
+            return Norm(self.norm.gain, self.norm.eps, next_weights=self.first_read)
         return Norm(self.norm.gain, self.norm.eps, rounding, self.reads_unrounded)
 
     def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:
@@ -180,7 +184,8 @@ class Attention(Sublayer):
 
     def remember(self, x: Activations, batch: Batch, input: Projection) -> None:
         """Only caches the keys and values of `x`."""
-        store_kv(linear(x, input), self.heads, self.rotary, batch, self.cache)
+        projected, factors = linear_before_factors(x, input)
+        store_kv(projected, self.heads, self.rotary, batch, self.cache, factors)
 
     def mix(self, x: Activations, batch: Batch, input: Projection) -> Activations:
         projected, factors = linear_before_factors(x, input)

@@ -21,7 +21,7 @@ from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, unrounded
-from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
@@ -111,9 +111,17 @@ class TextModel:
         return group.all_reduce(rows if tokens.pictures is None else rows + tokens.pictures)
 
     def __call__(
-        self, inputs: list[tuple[Tokens, Batch]], group: Group, tap_layers: list[int]
+        self,
+        inputs: list[tuple[Tokens, Batch]],
+        group: Group,
+        tap_layers: list[int],
+        needs_hidden: bool = True,
     ) -> Features:
-        """Two inputs are halves of a prefill chunk: one computes while the other's sums travel."""
+        """Two inputs are halves of a prefill chunk: one computes while the other's sums travel.
+
+        If nothing reads the last layer's result, that layer only caches its keys and values, and
+        the hidden states have no columns.
+        """
         lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
         prefill_tokens = sum(batch.prefill_tokens for _, batch in inputs)
         tap_points = [2 * layer + 2 for layer in tap_layers]
@@ -126,34 +134,46 @@ class TextModel:
                 lane.taps[index] = lane.residual.to(dtype)
             return x
 
-        prepared = self._prepare_in_turn(prefill_tokens, group)
-        for index, sublayer in enumerate(self.sublayers):
+        sublayers, last_mixer = self.sublayers, self.sublayers[-2]
+        is_read = needs_hidden or len(sublayers) in tap_points
+        remembering = last_mixer if isinstance(last_mixer, Attention) and not is_read else None
+        sublayers = sublayers[:-2] if remembering else sublayers
+        prepared = self._prepare_in_turn(sublayers, prefill_tokens, group)
+        for index, sublayer in enumerate(sublayers):
             norm, forward = sublayer.norm_for(prefill_tokens), next(prepared)
             for lane in lanes:
                 lane.pending = forward(finish_sum(lane, index, norm), lane.batch, group)
             del forward  # Its expanded weights must go before the next sublayer's come.
-        normed = [finish_sum(lane, len(self.sublayers), self.final_norm) for lane in lanes]
-        hidden = _join([unrounded(x) for x in normed])
+        norm = remembering.norm_for(prefill_tokens) if remembering else self.final_norm
+        normed = [finish_sum(lane, len(sublayers), norm) for lane in lanes]
+        if remembering:
+            input, device = expanded(remembering.input, prefill_tokens), self.head.ids.device
+            for lane, x in zip(lanes, normed, strict=True):
+                remembering.remember(x, lane.batch, input)
+            hidden = torch.empty(prefill_tokens, 0, dtype=activation_dtype(device), device=device)
+        else:
+            hidden = _join([unrounded(x) for x in normed])
         taps = {point: _join([lane.taps.pop(point) for lane in lanes]) for point in {*tap_points}}
         return Features(hidden, [taps[point] for point in tap_points])
 
-    def _prepare_in_turn(self, prefill_tokens: int, group: Group) -> Iterator[Forward]:
+    def _prepare_in_turn(
+        self, sublayers: list[Sublayer], prefill_tokens: int, group: Group
+    ) -> Iterator[Forward]:
         """A long prefill expands each sublayer's weights on the SMs that the one before it leaves
         idle. Two ranks gain nothing so, since they expand while their sums travel."""
         looks_ahead = prefill_tokens > EXPAND_ABOVE_TOKENS and group.ranks == 1
-        narrow = [looks_ahead and layer.has_narrow_copies for layer in self.sublayers] + [False]
+        narrow = [looks_ahead and layer.has_narrow_copies for layer in sublayers] + [False]
         main = torch.cuda.current_stream() if any(narrow) else None
         # A list, so that no name here keeps a copy alive once it has been yielded.
         ready: list[Forward] = []
-        for index, sublayer in enumerate(self.sublayers):
+        for index, sublayer in enumerate(sublayers):
             if main and ready:
                 self._side.join(main)
             else:
                 ready.append(sublayer.prepare(prefill_tokens))
             if main and narrow[index] and narrow[index + 1]:
                 # The copy is allocated for the main stream, which the fork has let finish with it.
-                following = self.sublayers[index + 1]
-                ready.append(following.prepare(prefill_tokens, self._side.fork(main)))
+                ready.append(sublayers[index + 1].prepare(prefill_tokens, self._side.fork(main)))
             yield ready.pop(0)
 
     @functools.cached_property

@@ -146,6 +146,8 @@ class Piece(msgspec.Struct, array_like=True, frozen=True):
     """Positions inside it that a prompt may resume from, each with its place in `Store.STATE`."""
     pictures: tuple[Picture, ...] = ()
     """Those that these tokens are part of. One that the last piece began has no pixels."""
+    scored: bool = False
+    """Whether `ScoreRows` will follow."""
 
 
 class Prefill(Message, frozen=True):

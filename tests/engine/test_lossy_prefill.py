@@ -110,6 +110,23 @@ def test_a_hybrid_with_experts_reads_a_prompt_in_eight_bits(experts_model, setup
     assert 0 < error(rounded, exact) < 0.05
 
 
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+@setups("cpu-tp1", "gpu-tp1", "gpu-peer")
+def test_an_early_chunk_leaves_out_only_what_nothing_reads(model, setup, precision, monkeypatch):
+    """Scoring the prompt needs every layer of every chunk, and so gives the reference."""
+    settings = {"prefill_chunk": 640, "prefill_precision": precision, "kv_dtype": "int8"}
+    calls, attend = [], layers.attend
+    monkeypatch.setattr(layers, "attend", lambda *args: calls.append(len(args[0])) or attend(*args))
+    with start(model, prefix_reuse=False, **settings, **setup) as core:
+        results = []
+        for listener in (None, lambda position, logits: None):
+            calls.clear()
+            reply = generate(core, PROMPT + PROMPT[:60], 3, top_logprobs=5, prompt_logits=listener)
+            results.append((reply.logprobs, sum(rows for rows in calls if rows > 128)))
+    (short, attended), (whole, all_attended) = results
+    assert short == whole and all_attended - attended == 640
+
+
 @gpu
 @emulated
 @pytest.mark.parametrize("precision", ["int8", "fp8", "nvfp4"])
