@@ -381,7 +381,6 @@ def exchange_add_norm(
     eps: float,
     total: Tensor,
     normed: Tensor,
-    next_weights: Tensor | None,
     stream: int,
 ) -> None: ...
 def gather_candidates(mailbox: Mailbox, candidates: Tensor, out: Tensor, stream: int) -> None: ...

@@ -22,8 +22,6 @@ from capyflash.ops.norm import Norm, add_norm, norm_outputs
 from capyflash.ops.sampling import CANDIDATES
 
 PATIENCE_SECONDS = 30.0
-_PREFETCH_BYTES = 4 << 20
-"""About what a card can read while a share crosses the link. More delays the product."""
 
 
 class MailboxGroup(Group):
@@ -40,8 +38,6 @@ class MailboxGroup(Group):
         pages = route.host.view(torch.int32).view(2, -1, 2)
         self._gave_up = pages[:, : 1 + BulkChannel.signals(), 1].numpy()
         self._bulk = BulkChannel(route, rank, self._peer)
-        l2_bytes = torch.cuda.get_device_properties(self._uses.device).L2_cache_size
-        self._prefetch_bytes = min(_PREFETCH_BYTES, l2_bytes // 2)
         self.set_patience(PATIENCE_SECONDS)
 
     def set_patience(self, seconds: float) -> None:
@@ -100,7 +96,7 @@ class MailboxGroup(Group):
         self._route.close()
 
     def _fused(self, parts: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        (total, normed), weights = norm_outputs(parts), norm.next_weights
+        total, normed = norm_outputs(parts)
         native.exchange_add_norm(
             mailbox=self._handle,
             parts=parts,
@@ -109,7 +105,6 @@ class MailboxGroup(Group):
             eps=norm.eps,
             total=total,
             normed=normed,
-            next_weights=None if weights is None else weights[: self._prefetch_bytes],
             stream=stream(),
         )
         return total, normed

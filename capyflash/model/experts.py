@@ -1,7 +1,5 @@
 """The feed-forward sublayer of a mixture of experts. A rank holds its share of every expert."""
 
-from torch import Tensor
-
 from capyflash.comm.group import Group, Reduction
 from capyflash.formats.gguf_layouts import STAGE_COLUMNS
 from capyflash.formats.packing import SLAB_COLUMNS
@@ -56,10 +54,6 @@ class Experts(Sublayer):
     @property
     def banks(self) -> tuple[Weight, ...]:
         return self.input, self.output
-
-    @property
-    def first_read(self) -> Tensor:
-        return self.router.memory
 
     @property
     def read_bytes(self) -> int:

@@ -77,11 +77,6 @@ class Sublayer:
         return ()
 
     @property
-    def first_read(self) -> Tensor:
-        """The bytes of the weight that every token meets first."""
-        return self.input.memory
-
-    @property
     def read_bytes(self) -> int:
         """The weights that one token meets."""
         return self.input.nbytes + self.output.nbytes
@@ -108,9 +103,9 @@ class Sublayer:
         return self.prepare(0)(x, batch, group)
 
     def norm_for(self, prefill_tokens: int) -> Norm:
-        """Its norm, with what that can do for the input projection."""
+        """Its norm, which in a long prefill also rounds the tokens for the input projection."""
         if prefill_tokens <= EXPAND_ABOVE_TOKENS or not (rounding := self.input.rounding):
-            return Norm(self.norm.gain, self.norm.eps, next_weights=self.first_read)
+            return self.norm
         return Norm(self.norm.gain, self.norm.eps, rounding, self.reads_unrounded)
 
     def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:

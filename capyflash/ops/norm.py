@@ -20,8 +20,6 @@ class Norm:
     rounding: Rounding | None = None
     """With this, a GPU's `add_norm` rounds its result for the product that follows."""
     keeps_unrounded: bool = False
-    next_weights: Tensor | None = None
-    """The bytes that are read next. A rank fetches them while it waits for the other."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.gain.shape, self.gain, self.eps)

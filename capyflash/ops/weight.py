@@ -88,7 +88,7 @@ class Weight:
 
     def place(self, memory: Tensor) -> None:
         """Takes `nbytes` of uint8, aligned to 16: on its device, or pinned."""
-        self.memory = memory
+        self._memory = memory
         if self._packed:
             self.factors = memory[self._factors_at :].view(torch.float32)
         else:
@@ -103,11 +103,11 @@ class Weight:
         tiles_before = (first_row - segment.rows.start) // TILE_ROWS
         start = segment.offset + tiles_before * tile_bytes(segment.format, self.inputs)
         tiles, factors = pack_blocks(matrix) if matrix.format.is_gguf else pack(matrix)
-        self.memory[start : start + len(tiles)] = tiles
+        self._memory[start : start + len(tiles)] = tiles
         self._put_rows(self.factors, first_row, factors)
         if matrix.format.is_gguf and not tiles_before:
             table = lookup_table(matrix.format.blocks, tiles.device)
-            self.memory[start - len(table) : start] = table
+            self._memory[start - len(table) : start] = table
 
     def _put_rows(self, into: Tensor, first_row: int, rows: Tensor) -> None:
         if self.interleaved:
@@ -122,7 +122,7 @@ class Weight:
         for segment in self.segments:
             tiles = ceil_div(len(segment.rows), TILE_ROWS)
             stop = segment.offset + tiles * tile_bytes(segment.format, self.inputs)
-            segments.append((segment.kind, tiles, self.memory[segment.offset : stop]))
+            segments.append((segment.kind, tiles, self._memory[segment.offset : stop]))
         return native.Weight(
             segments=segments,
             factors=self.factors,

@@ -25,15 +25,14 @@ inline void bind_mailbox(py::module_& m) {
   bind(
       m, "exchange_add_norm",
       [](const Mailbox& mailbox, Tensor parts, OptionalTensor residual, Tensor gain, float eps,
-         Tensor total, Tensor normed, OptionalTensor next_weights, Stream stream) {
+         Tensor total, Tensor normed, Stream stream) {
         const Parts terms = parts.parts(kAny, mailbox.width);
         const Shape shape = {terms.tokens, terms.width};
         exchange_add_norm(mailbox, terms, residual.ptr<const float>(shape),
                           gain.ptr<const float>({terms.width}), eps, total.ptr<float>(shape),
-                          normed.ptr<bf16>(shape), next_weights.ptr<const u8>({kAny}),
-                          next_weights ? next_weights.size(0) : 0, stream);
+                          normed.ptr<bf16>(shape), stream);
       },
-      "mailbox", "parts", "residual", "gain", "eps", "total", "normed", "next_weights", "stream");
+      "mailbox", "parts", "residual", "gain", "eps", "total", "normed", "stream");
 
   bind(
       m, "gather_candidates",

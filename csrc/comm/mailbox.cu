@@ -14,7 +14,6 @@ namespace {
 
 // Spinning blocks must all be resident at once, on a card with as few as 36 SMs.
 constexpr int kMostBlocks = 32;
-constexpr int kLineBytes = 128;
 constexpr int kPollsPerClockRead = 256;
 // Reads of one word of host memory are served in turn, which takes a kernel's warps a millisecond.
 // If a short wait made them, the other rank would have to wait as long, and so on for ever.
@@ -91,9 +90,7 @@ struct Sums : Channel<14> {
 };
 
 // A block sends its next row before it waits for this one, so both directions of a link are busy.
-// The card's memory is idle meanwhile, so blocks that have no row bring the next weights into L2.
-__global__ void __launch_bounds__(1024)
-    exchange_add_norm_kernel(Mailbox mailbox, AddNorm op, const u8* next_weights, int next_bytes) {
+__global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox, AddNorm op) {
   struct Sent {
     Words own;
     u32 use;
@@ -102,12 +99,6 @@ __global__ void __launch_bounds__(1024)
   await_previous_kernel();
   release_next_kernel();
   const int width = mailbox.width, tokens = op.parts.tokens;
-  if (const int spare = blockIdx.x - tokens; spare >= 0) {
-    const int step = (gridDim.x - tokens) * blockDim.x * kLineBytes;
-    for (int at = (spare * blockDim.x + threadIdx.x) * kLineBytes; at < next_bytes; at += step)
-      prefetch_line(next_weights + at);
-    return;
-  }
   u32* uses = mailbox.uses;
   const auto send = [&](int row) -> Sent {
     if (row >= tokens) return {};
@@ -159,13 +150,12 @@ size_t mailbox_bytes(int width) { return sizeof(Box) + 2 * kMailboxRows * width 
 
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
                        Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
-                       Ptr<const u8> next_weights, int next_bytes, Stream stream) {
+                       Stream stream) {
   require(parts.width == mailbox.width && parts.tokens <= kMailboxRows,
           "the sum does not fit the mailbox");
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  const int blocks = next_bytes ? kMostBlocks : std::min(parts.tokens, kMostBlocks);
-  launch(exchange_add_norm_kernel, blocks, op.threads(), 0, stream, mailbox, op, next_weights.data,
-         next_bytes);
+  launch(exchange_add_norm_kernel, std::min(parts.tokens, kMostBlocks), op.threads(), 0, stream,
+         mailbox, op);
 }
 
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,

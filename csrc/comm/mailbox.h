@@ -24,7 +24,7 @@ size_t mailbox_bytes(int width);
 
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
                        Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
-                       Ptr<const u8> next_weights, int next_bytes, Stream stream);
+                       Stream stream);
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
                        Stream stream);
 

@@ -176,11 +176,6 @@ __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {
   }
 }
 
-// The same for one line of 128 bytes, on any card.
-__device__ inline void prefetch_line(const void* p) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(p));
-}
-
 // The two E4M3 values in the low half of `bytes`, neither of which may be NaN.
 __device__ inline __half2 e4m3_pair(u32 bytes) {
   if constexpr (kTarget >= 89) return __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);

@@ -150,9 +150,7 @@ def emulated_gpu():
         "get_device_capability": lambda device=0: (9, 0),
         "get_device_name": lambda device=0: "emulator",
         "get_device_properties": lambda device: SimpleNamespace(
-            multi_processor_count=SMS,
-            shared_memory_per_multiprocessor=100 << 10,
-            L2_cache_size=1 << 20,
+            multi_processor_count=SMS, shared_memory_per_multiprocessor=100 << 10
         ),
         "mem_get_info": lambda device=0: (4 << 30, 4 << 30),
         "max_memory_reserved": lambda device=0: 0,

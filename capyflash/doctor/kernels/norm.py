@@ -48,11 +48,12 @@ def looped_back_mailbox(width: int) -> Iterator[Deviation]:
         memory = HostMemory(path, width, 2 * bulk_tokens * width)
     with closing(MailboxGroup(0, memory, looped_back=True)) as group:
         gain = normal(width)
-        ours = Norm(gain.cuda(), 1e-6, next_weights=gain.cuda().view(torch.uint8))
         for tokens in (1, 7, 7, bulk_tokens):
             share, residual = normal(1, tokens, width), torch.randn(tokens, width)
             want = add_norm(share, residual, Norm(gain, 1e-6), share[0])
-            got = group.all_reduce(activations(share, GPU))(residual.cuda(), ours)
+            got = group.all_reduce(activations(share, GPU))(
+                residual.cuda(), Norm(gain.cuda(), 1e-6)
+            )
             yield near(f"sum of {tokens} tokens", got[0], want[0], 1e-6)
             yield near(f"norm of {tokens} tokens", got[1], want[1], 4e-3)
         keys = torch.randint(-(2**62), 2**62, (5, CANDIDATES)) & ~(1 << 31)  # bit 31 is the flag

@@ -83,7 +83,6 @@ inline void await_word_copies() {}
 inline void prefetch_to_l2(const void *p, u32 bytes) {
   require_sixteens(uintptr_t(p) | bytes);
 }
-inline void prefetch_line(const void *p) { *static_cast<const volatile u8 *>(p); }
 inline uint4 load_streaming(const uint4 *p) { return *p; }
 
 template <class Element> float half_of(u32 pair, int which) {
