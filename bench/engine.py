@@ -80,7 +80,7 @@ def long_context(context: Context) -> Figures:
 
 
 def two_bit(context: Context) -> Figures:
-    figures = _run(context, random_weights="gguf-2bit", kv_dtype="rk8v4")
+    figures = _run(context, random_weights="gguf-2bit")
     yield "decode", figures["decode_tok_s"], "tok/s"
     yield "decode, of the read ceiling", 100 * figures["ceiling_share"], "%"
     yield "prefill, chunks of 1024", figures["prefill_tok_s"], "tok/s"
