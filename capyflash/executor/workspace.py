@@ -7,6 +7,7 @@ import torch
 from capyflash.device.extension import activation_dtype
 from capyflash.executor.features import most_kept_rows
 from capyflash.executor.short_prefill import short_shapes
+from capyflash.model.look_ahead import most_prefill_bytes
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower
 from capyflash.ops.delta_net import BLOCK_TOKENS
@@ -53,7 +54,7 @@ def estimate_workspace(
     hidden = model.config.hidden_size
     scale = _UNFUSED_FLOAT32 if activation_dtype(device) is torch.float32 else 1
     stream = (_STREAM_BYTES + 2 * taps) * hidden
-    in_a_layer = max(sublayer.prefill_bytes(chunk) for sublayer in model.sublayers)
+    in_a_layer = most_prefill_bytes(model.sublayers, chunk)
     # After the layers, a drafter joins the taps and expands the weight that projects them.
     after_layers = (
         taps * hidden * (2 * chunk + 2 * hidden * len(model.vocabulary) // model.config.vocab_size)

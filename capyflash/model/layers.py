@@ -68,7 +68,7 @@ class Sublayer:
 
     @property
     def has_narrow_copies(self) -> bool:
-        """Whether a GPU expands it to 8 bits or fewer, so that two such fit where one BF16 does."""
+        """Whether a GPU expands all its weights to 8 bits or fewer."""
         return bool(self.expandable) and all(weight.rounding for weight in self.expandable)
 
     @property
@@ -86,9 +86,11 @@ class Sublayer:
         """An upper estimate of its temporaries on a GPU."""
         return 6 * self.input.outputs
 
+    def copy_bytes(self, tokens: int) -> int:
+        return sum(w.expanded_bytes for w in self.expandable) * (tokens > EXPAND_ABOVE_TOKENS)
+
     def prefill_bytes(self, tokens: int) -> int:
-        copies = sum(w.expanded_bytes for w in self.expandable) * (tokens > EXPAND_ABOVE_TOKENS)
-        return copies + tokens * self.bytes_per_token
+        return self.copy_bytes(tokens) + tokens * self.bytes_per_token
 
     def round_bytes(self, tokens: int) -> int:
         return tokens * self.bytes_per_token

@@ -1,8 +1,6 @@
 """The language model: Qwen3.5, dense or with experts, or Llama."""
 
-import functools
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -10,18 +8,18 @@ from torch import Tensor
 
 from capyflash.comm.group import Group, Reduction
 from capyflash.device.extension import activation_dtype
-from capyflash.device.side_stream import SideStream
 from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.experts import feed_forward
 from capyflash.model.heads import Head
-from capyflash.model.layers import Attention, DeltaNet, Forward, Sublayer, load_norm
+from capyflash.model.layers import Attention, DeltaNet, Sublayer, load_norm
 from capyflash.model.loader import Loader, in_four_bits
+from capyflash.model.look_ahead import LookAhead
 from capyflash.model.pools import Pools
 from capyflash.ops.batch import Batch
 from capyflash.ops.linear import embed
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, unrounded
-from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
+from capyflash.ops.vendor import expanded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
 
@@ -89,6 +87,7 @@ class TextModel:
             mixer = DeltaNet if kind == "linear_attention" else Attention
             self.sublayers += [mixer(loader, block, config), feed_forward(loader, block, config)]
         self.final_norm = load_norm(loader, "text/final_norm", config)
+        self._look_ahead = LookAhead()
 
     @property
     def expandable(self) -> list[Weight]:
@@ -138,7 +137,7 @@ class TextModel:
         is_read = needs_hidden or len(sublayers) in tap_points
         remembering = last_mixer if isinstance(last_mixer, Attention) and not is_read else None
         sublayers = sublayers[:-2] if remembering else sublayers
-        prepared = self._prepare_in_turn(sublayers, prefill_tokens, group)
+        prepared = self._look_ahead.prepare(sublayers, prefill_tokens, group)
         for index, sublayer in enumerate(sublayers):
             norm, forward = sublayer.norm_for(prefill_tokens), next(prepared)
             for lane in lanes:
@@ -155,30 +154,6 @@ class TextModel:
             hidden = _join([unrounded(x) for x in normed])
         taps = {point: _join([lane.taps.pop(point) for lane in lanes]) for point in {*tap_points}}
         return Features(hidden, [taps[point] for point in tap_points])
-
-    def _prepare_in_turn(
-        self, sublayers: list[Sublayer], prefill_tokens: int, group: Group
-    ) -> Iterator[Forward]:
-        """A long prefill expands each sublayer's weights on the SMs that the one before it leaves
-        idle. Two ranks gain nothing so, since they expand while their sums travel."""
-        looks_ahead = prefill_tokens > EXPAND_ABOVE_TOKENS and group.ranks == 1
-        narrow = [looks_ahead and layer.has_narrow_copies for layer in sublayers] + [False]
-        main = torch.cuda.current_stream() if any(narrow) else None
-        # A list, so that no name here keeps a copy alive once it has been yielded.
-        ready: list[Forward] = []
-        for index, sublayer in enumerate(sublayers):
-            if main and ready:
-                self._side.join(main)
-            else:
-                ready.append(sublayer.prepare(prefill_tokens))
-            if main and narrow[index] and narrow[index + 1]:
-                # The copy is allocated for the main stream, which the fork has let finish with it.
-                ready.append(sublayers[index + 1].prepare(prefill_tokens, self._side.fork(main)))
-            yield ready.pop(0)
-
-    @functools.cached_property
-    def _side(self) -> SideStream:
-        return SideStream()
 
 
 def _join(pieces: list[Tensor]) -> Tensor:

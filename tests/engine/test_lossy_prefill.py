@@ -7,6 +7,7 @@ import torch
 
 from capyflash.device.devices import Device
 from capyflash.device.extension import kernels
+from capyflash.device.side_stream import SideStream
 from capyflash.doctor.kernels import rounding
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
@@ -125,6 +126,27 @@ def test_an_early_chunk_leaves_out_only_what_nothing_reads(model, setup, precisi
             results.append((reply.logprobs, sum(rows for rows in calls if rows > 128)))
     (short, attended), (whole, all_attended) = results
     assert short == whole and all_attended - attended == 640
+
+
+def test_a_copy_written_ahead_is_awaited_before_its_product(emulator, model, monkeypatch):
+    """Here the side stream does nothing until it is joined, so a copy read too soon is empty."""
+    settings = {"device": 0, "prefill_precision": "int8", "max_context": 192}
+    monkeypatch.setattr("capyflash.ranks.leader.warm_up_steps", lambda *_: [])
+    [want] = last_rows(model, (130,), **settings)
+    side, queued, delayed, expand = 7, [], [], kernels().expand_int8
+
+    def join(*_):
+        while queued:
+            delayed.append(expand(**queued.pop(0), stream=0))
+
+    def launch(stream, **args):
+        queued.append(args) if stream == side else expand(**args, stream=stream)
+
+    monkeypatch.setattr(SideStream, "fork", lambda *_: side)
+    monkeypatch.setattr(SideStream, "join", join)
+    monkeypatch.setattr(kernels(), "expand_int8", launch)
+    [got] = last_rows(model, (130,), **settings)
+    assert torch.equal(got, want) and delayed and not queued
 
 
 @gpu
