@@ -146,7 +146,7 @@ class Chats:
         return snapshots[0].length if snapshots else 0
 
     def _snapshots(self, chat: Chat) -> list[Snapshot]:
-        snapshots = self._cache.prefixes(chat.key)
+        snapshots = list(self._cache.prefixes(chat.key))
         return snapshots if snapshots and len(snapshots[0].key) >= len(chat.stem) else []
 
     def _file_thread(self) -> FileThread:

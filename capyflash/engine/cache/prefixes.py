@@ -1,7 +1,7 @@
 """The snapshots in memory, and which of them are evicted."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from capyflash.engine.cache.pages import Page, PagePool
 from capyflash.engine.cache.snapshot import TOKEN_BYTES, Kind, Snapshot, common_prefix, shared_pages
@@ -31,15 +31,14 @@ class PrefixCache:
         self._run = run
         self._clock = 0
 
-    def prefixes(self, key: bytes) -> list[Snapshot]:
-        """Those that `key` starts with, longest first."""
-        found = [snapshot for snapshot in self.snapshots if key.startswith(snapshot.key)]
-        return sorted(found, key=lambda snapshot: -snapshot.length)
+    def prefixes(self, key: bytes) -> Iterator[Snapshot]:
+        """Those that `key` starts with, longest first. It is lazy, as long keys compare slowly."""
+        return (snapshot for snapshot in self._longest_first() if key.startswith(snapshot.key))
 
     def longest_common_prefix(self, key: bytes) -> int:
         """The most leading tokens that `key` has in common with any snapshot."""
         best = 0
-        for snapshot in sorted(self.snapshots, key=lambda snapshot: -len(snapshot.key)):
+        for snapshot in self._longest_first():
             if snapshot.length > best and key.startswith(snapshot.key[: TOKEN_BYTES * (best + 1)]):
                 best = common_prefix(key, snapshot.key)
         return best
@@ -153,7 +152,7 @@ class PrefixCache:
         return existing
 
     def _place(self, key: bytes, kind: Kind, pages: list[Page]) -> Snapshot | None:
-        ancestors = self.prefixes(key)
+        ancestors = list(self.prefixes(key))
         if kind is Kind.PROMPT:
             self._supersede(ancestors, key)
         own = pages[: shared_pages(len(key) // TOKEN_BYTES) + 1]
@@ -185,10 +184,10 @@ class PrefixCache:
                 ancestor.kind = Kind.HISTORY
 
     def _parent(self, snapshot: Snapshot) -> Snapshot | None:
-        """It stops at the first match, since comparing long keys takes time."""
-        longest_first = sorted(self.snapshots, key=lambda other: -len(other.key))
-        others = (other for other in longest_first if other is not snapshot)
-        return next((other for other in others if snapshot.key.startswith(other.key)), None)
+        return next((other for other in self.prefixes(snapshot.key) if other is not snapshot), None)
+
+    def _longest_first(self) -> list[Snapshot]:
+        return sorted(self.snapshots, key=lambda snapshot: -len(snapshot.key))
 
     def _worth(self, snapshot: Snapshot) -> float:
         saved: float = snapshot.length
