@@ -1,6 +1,7 @@
 """The host's memory: how much is free, and pieces of it that a GPU or another rank can reach."""
 
 import ctypes
+import io
 import os
 import platform
 import weakref
@@ -86,14 +87,17 @@ def zero_bytes(rows: int, width: int, device: torch.device) -> Tensor:
     return torch.zeros(rows, width, dtype=torch.uint8, device=device)
 
 
-@contextmanager
-def shared_file() -> Iterator[str]:
-    """The path of an empty file in memory, which no kill can leave behind."""
+def memory_file() -> io.FileIO:
+    """An empty file in memory, which no kill can leave behind."""
     # Python has `os.memfd_create` only if it was built against a recent libc; conda's is not.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"capyflash-mailbox", _MFD_CLOEXEC)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"capyflash", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        yield f"/proc/{os.getpid()}/fd/{descriptor}"
-    finally:
-        os.close(descriptor)
+    return io.FileIO(descriptor, "r+")
+
+
+@contextmanager
+def shared_file() -> Iterator[str]:
+    """The path of such a file, for a process that is running already."""
+    with memory_file() as file:
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"

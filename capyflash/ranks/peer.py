@@ -10,8 +10,10 @@ import torch
 import zmq
 
 from capyflash import errors
+from capyflash.device.host_memory import memory_file
 from capyflash.ranks.follower import FAILURE_REPORT_MS, follow
 from capyflash.ranks.heartbeat import Heartbeat, Stall
+from capyflash.ranks.shortcut import Shortcut
 from capyflash.ranks.spawn import spawn
 from capyflash.runtime import messages as m
 from capyflash.runtime.paths import with_absolute_paths
@@ -37,9 +39,10 @@ class Peer:
         self._socket.connect(address)
         self._encoder = msgspec.msgpack.Encoder()
         self._heartbeat_socket, theirs = socket.socketpair()
-        with theirs:
+        with theirs, memory_file() as shared:
+            self._shortcut, self._sent = Shortcut(shared), 0
             encoded = msgspec.msgpack.encode(with_absolute_paths(settings))
-            setup = (encoded, list(map(str, devices)), address, theirs)
+            setup = (encoded, list(map(str, devices)), address, shared, theirs)
             self._process = spawn(follow, *setup, name=PROCESS_NAME)
         self.pid = self._process.pid
         self._leaving_seconds = _LEAVING_SECONDS if devices[1].type == "cuda" else 0
@@ -52,7 +55,9 @@ class Peer:
 
     def send(self, message: m.Step | m.Query | m.Leave) -> None:
         if not self.dead.is_set():  # After that, any process could bind its address.
-            self._socket.send(self._encoder.encode(message))
+            encoded, self._sent = self._encoder.encode(message), self._sent + 1
+            self._shortcut.post(self._sent, encoded)
+            self._socket.send(encoded)
 
     def receive(self) -> m.Reply:
         """Waits for the answer to a query, or raises what rank 1 died of."""
@@ -84,6 +89,7 @@ class Peer:
         self._process.join()
         self._process.close()
         self._heartbeat_socket.close()
+        self._shortcut.close()
         self._socket.close()
         self._context.term()
 

@@ -68,7 +68,7 @@ class Child:
 def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child") -> Child:
     """Starts `target(*args)`, which must be importable. Stop the child with `kill`.
 
-    Sockets and pipe connections among the arguments are shared with the child. It starts in `/`,
+    Sockets, pipe connections and raw files among the arguments are shared. The child starts in `/`,
     so paths must be absolute. It ignores the signals that a terminal or a supervisor sends to the
     whole group, so that its parent decides how things end. `ps` shows 15 characters of `name`.
     """
@@ -99,18 +99,20 @@ def spawn(target: Callable[..., None], *args: Any, name: str = "capyflash-child"
 
 
 class _SharingPickler(pickle.Pickler):
-    """Pickles a socket or a connection as its descriptor's number, which the child inherits."""
+    """Pickles what has a descriptor as that descriptor's number, which the child inherits."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.descriptors: list[int] = []
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, socket.socket | Connection):
+        if not isinstance(value, socket.socket | Connection | io.FileIO):
             return NotImplemented
         self.descriptors.append(descriptor := value.fileno())
         if isinstance(value, Connection):
             return Connection, (descriptor, value.readable, value.writable)
+        if isinstance(value, io.FileIO):
+            return io.FileIO, (descriptor, value.mode)
         return socket.socket, (value.family, value.type, value.proto, descriptor)
 
 
