@@ -6,10 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from capyflash.comm.group import Group
+from capyflash.comm.group import Group, Reduction
 from capyflash.device.side_stream import SideStream
 from capyflash.model.layers import Forward, Sublayer
-from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+from capyflash.ops.batch import Batch
+from capyflash.ops.rounded import Activations
+
+_BOUND_BY_HOST_TOKENS = 512
+"""Up to here the GPU waits for the host, to whose work a second stream only adds."""
 
 
 class LookAhead:
@@ -19,20 +23,27 @@ class LookAhead:
         self, sublayers: list[Sublayer], prefill_tokens: int, group: Group
     ) -> Iterator[Forward]:
         """Each sublayer in turn. Two ranks gain nothing, as they expand while their sums travel."""
-        looks_ahead = prefill_tokens > EXPAND_ABOVE_TOKENS and group.ranks == 1
-        narrow = [looks_ahead and layer.has_narrow_copies for layer in sublayers] + [False]
-        main = torch.cuda.current_stream() if any(narrow) else None
-        # A list, so that no name here keeps a copy alive once it has been yielded.
+        if prefill_tokens <= _BOUND_BY_HOST_TOKENS or group.ranks > 1:
+            return (sublayer.prepare(prefill_tokens) for sublayer in sublayers)
+        main = functools.cache(torch.cuda.current_stream)
+        # A list, so that no name here keeps a copy alive once it has been used.
         ready: list[Forward] = []
-        for index, sublayer in enumerate(sublayers):
-            if main and ready:
-                self._side.join(main)
+
+        # The streams meet only here, after the sublayer's norm, which hides that wait.
+        def forward(
+            own: Sublayer, following: Sublayer | None, x: Activations, batch: Batch, group: Group
+        ) -> Reduction:
+            if ready:
+                self._side.join(main())
             else:
-                ready.append(sublayer.prepare(prefill_tokens))
-            if main and narrow[index] and narrow[index + 1]:
+                ready.append(own.prepare(prefill_tokens))
+            if following and own.has_narrow_copies and following.has_narrow_copies:
                 # The copy is allocated for the main stream, which the fork has let finish with it.
-                ready.append(sublayers[index + 1].prepare(prefill_tokens, self._side.fork(main)))
-            yield ready.pop(0)
+                ready.append(following.prepare(prefill_tokens, self._side.fork(main())))
+            return ready.pop(0)(x, batch, group)
+
+        pairs = itertools.zip_longest(sublayers, sublayers[1:])
+        return (functools.partial(forward, *pair) for pair in pairs)
 
     @functools.cached_property
     def _side(self) -> SideStream:
