@@ -5,6 +5,7 @@ import heapq
 import itertools
 from collections.abc import Callable, Sequence
 
+from capyflash.runtime.messages import Children
 from capyflash.runtime.speculation import Effort
 
 _PRIOR_RATE, _PRIOR_RESCUE = 0.7, 0.4
@@ -38,7 +39,7 @@ class Acceptance:
         self._rescues = memory * self._rescues + rescues
         self._rescue_trials = memory * self._rescue_trials + rescues + lost
 
-    def observe_path(self, children: list[list[int]], path: list[int]) -> None:
+    def observe_path(self, children: Children, path: list[int]) -> None:
         """`children` are each column's, with the likeliest last."""
         hits = sum(child == children[parent][-1] for parent, child in itertools.pairwise(path))
         rescues, left = len(path) - 1 - hits, children[path[-1]]

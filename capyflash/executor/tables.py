@@ -77,8 +77,8 @@ class Tables:
         )
 
     def check_agreement(self) -> None:
-        first, *others = self._incoming_array
-        if any(((first ^ other) & _WITHOUT_SIGN).any() for other in others):
+        results = self._incoming_array
+        if len(results) > 1 and ((results[0] ^ results[1]) & _WITHOUT_SIGN).any():
             raise EngineError("the two ranks chose different tokens; run capyflash doctor")
 
     def fetched(self, sequences: int, width: int) -> list[list[list[int]]]:

@@ -1,5 +1,6 @@
 """All that rank 0 ever tells a rank, and the few things that rank 1 says back."""
 
+import functools
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -212,6 +213,9 @@ class Scores(NamedTuple):
     top: list[tuple[int, float]]
 
 
+Children = tuple[tuple[int, ...], ...]
+
+
 class Columns(NamedTuple):
     """One sequence's part of a step's result."""
 
@@ -230,12 +234,17 @@ class Columns(NamedTuple):
     def depths(self) -> list[int]:
         return [column - skipped.bit_count() for column, skipped in enumerate(self.skipped)]
 
-    def children(self) -> list[list[int]]:
+    def children(self) -> Children:
         """Of each column, the likeliest last."""
-        children: list[list[int]] = [[] for _ in self.tokens]
-        for column, skipped in enumerate(self.skipped[1:], 1):
-            children[(~skipped & (1 << column) - 1).bit_length() - 1].append(column)
-        return children
+        return _children(*self.skipped)
+
+
+@functools.lru_cache(maxsize=256)
+def _children(*skipped: int) -> Children:
+    children: list[list[int]] = [[] for _ in skipped]
+    for column, mask in enumerate(skipped[1:], 1):
+        children[(~mask & (1 << column) - 1).bit_length() - 1].append(column)
+    return tuple(map(tuple, children))
 
 
 class GatherLogits(Message, frozen=True):

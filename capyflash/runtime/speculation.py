@@ -1,5 +1,6 @@
 """Which drafter the settings mean for a model, and the shapes that its rounds may have."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -65,10 +66,10 @@ class Speculation:
         return self.widths[-1]
 
     def padded_width(self, columns: int) -> int:
-        return next(width for width in self.widths if width >= columns)
+        return self.widths[bisect_left(self.widths, columns)]
 
     def padded_batch(self, sequences: int) -> int:
-        return next(size for size in self.batch_sizes if size >= sequences)
+        return self.batch_sizes[bisect_left(self.batch_sizes, sequences)]
 
     def padded_outputs(self, tokens: int) -> int:
         """Room for what a round output: usually no more than the drafter's depth allows."""
