@@ -21,13 +21,18 @@ std::vector<const void*>& source_files() {
   return kernels;
 }
 
+int device_attribute(cudaDeviceAttr attribute) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, attribute, current_device()));
+  return value;
+}
+
 // Shared memory beyond what two overlapping kernels need serves better as L1, for activations.
+constexpr int kUsefulSharedBytes = 164 * 1024;
+
 int carveout_percent() {
-  constexpr int kUsefulBytes = 164 * 1024;
-  int most;
-  check(
-      cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerMultiprocessor, current_device()));
-  return std::min(100, 100 * kUsefulBytes / most);
+  const int most = device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor);
+  return std::min(100, 100 * kUsefulSharedBytes / most);
 }
 
 __global__ void read_all_kernel(const uint4* data, size_t count, int* sink) {
@@ -111,6 +116,14 @@ int prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
                                 std::to_string(kSharedBytesLimit));
   }
   return attributes.ptxVersion;
+}
+
+size_t spreading_bytes(int blocks, size_t static_bytes, size_t dynamic_bytes) {
+  if (device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) < kUsefulSharedBytes)
+    return dynamic_bytes;
+  const int share = ceil_div(blocks, device_attribute(cudaDevAttrMultiProcessorCount));
+  return std::max<size_t>(kUsefulSharedBytes / (share + 1), static_bytes + dynamic_bytes) -
+         static_bytes;
 }
 
 bool register_source_file(const void* kernel) {

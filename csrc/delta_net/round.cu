@@ -4,8 +4,8 @@
 // and b, loading the state, replaying the committed tokens and storing it again. The state then
 // stays in registers, 4 values x 16 keys to a thread.
 //
-// A column only reads its parent's state, and updates it only if the next column is its child.
-// Where a tree turns back to an earlier branch, the state is loaded again and that branch replayed.
+// The state takes in only the trunk of a tree: the path from the anchor that no later column
+// skips. A column on a side branch applies its other ancestors to a copy, a quarter at a time.
 #include <algorithm>
 
 #include "common/launch.cuh"
@@ -33,7 +33,7 @@ static_assert(sizeof(Record) == kRecordFloats * sizeof(float));
 // A column in shared memory.
 struct Column {
   Record record;
-  float4 query[kQuads], value[kQuads];  // The output replaces the value.
+  float4 query[kQuads], value[kQuads];  // S q replaces the value.
   uint4 z[kHeadLanes];
 };
 
@@ -44,6 +44,7 @@ struct Shared {
   float2 gate_sums[kMostTokens][kWarps];
   float2 gates[kMostTokens];  // decay and beta
   u32 skipped[kMostTokens];
+  float decay_rate, dt_bias;
 };
 
 struct Round {
@@ -63,8 +64,8 @@ __device__ inline int parent_of(int column, u32 skipped) {
   return skipped && column > 0 ? 31 - __clz(~skipped & (1 << column) - 1) : column - 1;
 }
 
-// Replay and the live recurrence both go through `update`, so they round alike. An FP16 state is
-// rounded after every token, or it would show where rounds were cut.
+// Replay, the trunk and side branches all go through `take_in`, so they round alike. An FP16 state
+// is rounded after every token, or it would show where rounds were cut.
 template <bool kHalf>
 class StateTile {
  public:
@@ -76,45 +77,80 @@ class StateTile {
 
   __device__ void load(const Stored& matrix) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) s_[i / 4][i % 4] = widen(place(matrix, i));
+    for (int i = 0; i < 16; ++i) s_[i % 4][i / 4] = widen(place(matrix, i));
   }
 
   __device__ void store(const Stored& matrix) const {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) place(matrix, i) = narrow(s_[i / 4][i % 4]);
+    for (int i = 0; i < 16; ++i) place(matrix, i) = narrow(s_[i % 4][i / 4]);
   }
 
   __device__ void update(const Update& u) {
     const float4 delta = u.delta[value_quad];
-    const float deltas[4] = {delta.x, delta.y, delta.z, delta.w}, decay = u.decay;
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      float4& s = s_[i % 4][i / 4];
-      const float4 k = u.key[i / 4 * 8 + key_lane];
+    for (int i = 0; i < 4; ++i) take_in(s_[i], u.key[8 * i + key_lane], delta, u.decay);
+  }
+
+  // Reads the state for a column of the trunk, and takes that column in.
+  __device__ void advance(Column& column, float2 gates) {
+    float4 keys[4];
+    Sums with_key = {}, with_query = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      add_products(with_key, s_[i], keys[i] = column.record.update.key[8 * i + key_lane]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) add_products(with_query, s_[i], column.query[8 * i + key_lane]);
+    write(column, gates, with_key, with_query);
+    const float4 delta = column.record.update.delta[value_quad];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) take_in(s_[i], keys[i], delta, gates.x);
+  }
+
+  // Reads it as it would be after the columns in `branch`, which has a bit for each.
+  __device__ void read(Column& column, float2 gates, const Column* columns, u32 branch) const {
+    Sums with_key = {}, with_query = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int quad = 8 * i + key_lane;
+      const float4 key = column.record.update.key[quad], query = column.query[quad];
+      Quarter s = {s_[i][0], s_[i][1], s_[i][2], s_[i][3]};
+#pragma unroll 1
+      for (u32 rest = branch; rest; rest &= rest - 1) {
+        const Update& u = columns[__ffs(rest) - 1].record.update;
+        take_in(s, u.key[quad], u.delta[value_quad], u.decay);
+      }
+      add_products(with_key, s, key), add_products(with_query, s, query);
+    }
+    write(column, gates, with_key, with_query);
+  }
+
+ private:
+  // Each has an element for each of the thread's values.
+  using Quarter = float4[4];
+  using Sums = float[4];
+
+  __device__ static void take_in(Quarter& s, float4 k, float4 delta, float decay) {
+    const float deltas[4] = {delta.x, delta.y, delta.z, delta.w};
+#pragma unroll
+    for (int v = 0; v < 4; ++v) {
       const auto entry = [&](float old, float key) {
-        return fmaf(deltas[i % 4], key, __fmul_rn(old, decay));
+        return fmaf(deltas[v], key, __fmul_rn(old, decay));
       };
-      s = widen(narrow({entry(s.x, k.x), entry(s.y, k.y), entry(s.z, k.z), entry(s.w, k.w)}));
+      s[v] = widen(
+          narrow({entry(s[v].x, k.x), entry(s[v].y, k.y), entry(s[v].z, k.z), entry(s[v].w, k.w)}));
     }
   }
 
-  // S k and S q, at value `4 * value_quad + key_lane % 4`, and then k q.
-  __device__ float3 read(const float4* key, const float4* query) const {
-    const auto add_product = [](float& sum, float4 a, float4 b) {
-      sum = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, sum))));
-    };
-    float sums[8] = {}, overlap = 0;
+  __device__ static void add_products(Sums& sums, const Quarter& s, float4 b) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 k = key[8 * i + key_lane], q = query[8 * i + key_lane];
+    for (int v = 0; v < 4; ++v)
+      sums[v] = fmaf(s[v].w, b.w, fmaf(s[v].z, b.z, fmaf(s[v].y, b.y, fmaf(s[v].x, b.x, sums[v]))));
+  }
+
+  // Each step halves the sums that a lane holds, until it has all of sum `key_lane % 4`.
+  __device__ float total(Sums& sums) const {
 #pragma unroll
-      for (int n = 0; n < 8; ++n) add_product(sums[n], s_[n % 4][i], n < 4 ? k : q);
-      add_product(overlap, k, q);
-    }
-    overlap = lane_sum(overlap, 8);
-    // Each step halves the sums that a lane holds, until lane i has all of sum i.
-#pragma unroll
-    for (int step = 4; step; step /= 2) {
+    for (int step = 2; step; step /= 2) {
 #pragma unroll
       for (int i = 0; i < step; ++i) {
         const bool upper = key_lane & step;
@@ -122,11 +158,18 @@ class StateTile {
         sums[i] = (upper ? sums[i + step] : sums[i]) + __shfl_xor_sync(kAllLanes, sent, step);
       }
     }
-    const float other = __shfl_xor_sync(kAllLanes, sums[0], 4);
-    return key_lane & 4 ? float3{other, sums[0], overlap} : float3{sums[0], other, overlap};
+    return sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 4);
   }
 
- private:
+  // Leaves the column's delta and S q.
+  __device__ void write(Column& column, float2 gates, Sums& with_key, Sums& with_query) const {
+    float& value = (&column.value[value_quad].x)[key_lane % 4];
+    const float given = value, delta = gates.y * fmaf(-gates.x, total(with_key), given);
+    const float answer = total(with_query);
+    if (key_lane < 4) (&column.record.update.delta[value_quad].x)[key_lane] = delta, value = answer;
+    __syncwarp();
+  }
+
   __device__ Quad& place(const Stored& matrix, int i) const {
     return reinterpret_cast<Quad*>(
         matrix.bytes)[(4 * value_quad + i / 4) * kQuads + i % 4 * 8 + key_lane];
@@ -141,7 +184,7 @@ class StateTile {
     return {low.x, low.y, high.x, high.y};
   }
 
-  float4 s_[4][4];
+  Quarter s_[4];
 };
 
 // Leaves each warp's share of each token's a and b.
@@ -180,7 +223,7 @@ __device__ __forceinline__ void sum_gates(const Round& op, int count, int head, 
     const bool on_diagonal = lane % 4 == lane / 8;
 #pragma unroll
     for (int t = 0; t < kAtOnce; ++t) {
-      const float(&c)[4] = sums[t];
+      const float (&c)[4] = sums[t];
       const float2 total = {lane_sum(on_diagonal ? odd ? c[1] : c[0] : 0),
                             lane_sum(on_diagonal ? odd ? c[3] : c[2] : 0)};
       if (lane == 0) shared.gate_sums[first + t][threadIdx.x / 32] = total;
@@ -189,13 +232,13 @@ __device__ __forceinline__ void sum_gates(const Round& op, int count, int head, 
 }
 
 // By the whole block. `from(n)` and `to(n)` give the places of the n-th of `count` structures.
-template <class From, class To>
-__device__ __forceinline__ void copy_each(int count, From from, To to) {
+template <class From, class To, class Copy>
+__device__ __forceinline__ void copy_each(int count, From from, To to, Copy copy) {
   constexpr int kChunks = sizeof *from(0) / sizeof(uint4);
 #pragma unroll 2
   for (int i = thread_index(); i < count * kChunks; i += kThreads) {
-    reinterpret_cast<uint4*>(to(i / kChunks))[i % kChunks] =
-        reinterpret_cast<const uint4*>(from(i / kChunks))[i % kChunks];
+    copy(reinterpret_cast<uint4*>(to(i / kChunks)) + i % kChunks,
+         reinterpret_cast<const uint4*>(from(i / kChunks)) + i % kChunks);
   }
 }
 
@@ -211,6 +254,18 @@ __device__ __forceinline__ Eight convolve(const Shared& shared, const Column* co
     sum = sum + Eight::unpack(inputs[kind][lane]) * Eight::load(shared.taps[tap][kind] + 8 * lane);
   }
   return activate(sum, kind < 2);
+}
+
+// What the state gives a column's query once it has taken that column in, by half a warp.
+__device__ __forceinline__ Eight output_of(const Column& column, int lane) {
+  const auto own = [&](const float4* vector) { return Eight::load(&vector[2 * lane].x); };
+  const Update& update = column.record.update;
+  const float overlap =
+      lane_sum(own(update.key).dot(own(column.query)), kHeadLanes, half_warp_mask());
+  const Eight delta = own(update.delta), earlier = own(column.value);
+  return Eight::of([&](int i) {
+    return fmaf(delta[i], overlap, __fmul_rn(update.decay, earlier[i])) * kQueryScale;
+  });
 }
 
 template <bool kHalf>
@@ -233,8 +288,12 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   const StoredMatrix<kHalf> matrix(op.state, span.seq_id, head);
 
   if (threadIdx.x < matrix.kBytes / 4096) prefetch_to_l2(matrix.bytes + 4096 * threadIdx.x, 4096);
-  if (threadIdx.x >= 32 && threadIdx.x - 32 < span.commit)
-    prefetch_to_l2(kept(threadIdx.x - 32), sizeof(Update));
+  const auto fetch_updates = [&](int first) {
+    copy_each(
+        min(op.pass_columns, span.commit - first), [&](int n) { return &kept(first + n)->update; },
+        [&](int n) { return &columns[n].record.update; }, start_chunk_copy);
+  };
+  fetch_updates(0);
   const int tap = team / 3, kind = team % 3;
   const float* constants =
       tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
@@ -247,33 +306,33 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   const bool recorded = back <= span.commit;
   uint4* past = reinterpret_cast<uint4*>(
       history_row(rule, op.state, span.seq_id, span.start - back) + channel(kind));
-  const uint4 past_input = recorded ? kept(span.commit - back)->inputs[kind][lane] : *past;
-  const float decay_rate = rule.decay_rate[head], dt_bias = rule.dt_bias[head];
-  const bool has_tree = op.skipped.data && threadIdx.x < op.width;
+  if (tap < kTaps - 1) {
+    start_chunk_copy(&shared.past[tap][kind][lane],
+                     recorded ? &kept(span.commit - back)->inputs[kind][lane] : past);
+  } else if (threadIdx.x == kThreads - 1) {
+    start_word_copy(&shared.decay_rate, rule.decay_rate + head);
+    start_word_copy(&shared.dt_bias, rule.dt_bias + head);
+  }
+  const bool has_tree = op.skipped.data && threadIdx.x < span.count;
   const u32 own_skipped = has_tree ? op.skipped[blockIdx.y][threadIdx.x] : 0;
   sum_gates(op, span.count, head, shared);
-  if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
-  await_word_copies();
-  if (tap < kTaps - 1) {
-    shared.past[tap][kind][lane] = past_input;
-    const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
-    if (recorded && (kind == 2 || owns_key_head)) *past = past_input;
-  }
-
   StateTile<kHalf> state;
   state.load(matrix);
+  if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
+  await_word_copies();
+  const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
+  if (tap < kTaps - 1 && recorded && (kind == 2 || owns_key_head))
+    *past = shared.past[tap][kind][lane];
   __syncthreads();
   if (threadIdx.x < span.count) {
     float2 sums = {};
     for (const float2 part : shared.gate_sums[threadIdx.x]) sums.x += part.x, sums.y += part.y;
-    shared.gates[threadIdx.x] = {__expf(log_decay(sums.x, decay_rate, dt_bias)), sigmoid(sums.y)};
+    const float decay = __expf(log_decay(sums.x, shared.decay_rate, shared.dt_bias));
+    shared.gates[threadIdx.x] = {decay, sigmoid(sums.y)};
   }
   for (int first = 0; first < span.commit; first += op.pass_columns) {
     const int count = min(op.pass_columns, span.commit - first);
-    copy_each(
-        count, [&](int n) { return &kept(first + n)->update; },
-        [&](int n) { return &columns[n].record.update; });
-    __syncthreads();
+    if (first) fetch_updates(first), await_word_copies(), __syncthreads();
 #pragma unroll 1
     for (int n = 0; n < count; ++n) state.update(columns[n].record.update);
     __syncthreads();
@@ -282,7 +341,6 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   await_previous_kernel();
   release_next_kernel();
 
-  int reached = -1;  // The column that the state has last taken in.
   for (int first = 0; first < op.width; first += op.pass_columns) {
     lane = thread_index() % kHeadLanes, team = thread_index() / kHeadLanes;
     const int count = min(op.pass_columns, span.count - first);
@@ -309,29 +367,18 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
     }
     __syncthreads();
 
+    // A bit for each column. Only a tree sets any, and it takes one pass.
+    u32 off_trunk = __reduce_or_sync(kAllLanes, shared.skipped[thread_index() % 32]);
 #pragma unroll 1
-    for (int column = first; column < first + count; ++column) {
-      const u32 skipped = shared.skipped[column];
-      if (parent_of(column, skipped) != reached) {  // Only in a tree, and so in the first pass.
-        state.load(matrix);
-#pragma unroll 1
-        for (u32 rest = ~skipped & (1 << column) - 1; rest; rest &= rest - 1)
-          state.update(columns[reached = __ffs(rest) - 1].record.update);
+    for (int n = 0; n < count; ++n) {
+      const float2 gates = shared.gates[first + n];
+      const u32 own = 1 << n, branch = off_trunk & ~shared.skipped[n] & own - 1;
+      if (branch) off_trunk |= own;
+      if (off_trunk & own || first + n + 1 == span.count) {
+        state.read(columns[n], gates, columns, branch);
+      } else {
+        state.advance(columns[n], gates);
       }
-      Column& own = columns[column - first];
-      Update& update = own.record.update;
-      const auto [decay, beta] = shared.gates[column];
-      const float3 known = state.read(update.key, own.query);
-      if (state.key_lane < 4) {
-        float& value = (&own.value[state.value_quad].x)[state.key_lane];
-        const float delta = beta * fmaf(-decay, known.x, value);
-        (&update.delta[state.value_quad].x)[state.key_lane] = delta;
-        value = fmaf(delta, known.z, __fmul_rn(decay, known.y));
-      }
-      __syncwarp();
-      const int next = column + 1;
-      if (next < span.count && parent_of(next, shared.skipped[next]) == column)
-        state.update(update), reached = column;
     }
     __syncthreads();
 
@@ -339,13 +386,13 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
     if (team < min(op.pass_columns, op.width - first)) {
       const size_t row = blockIdx.y * op.width + first + team;
       const uint4 z = team < count ? columns[team].z[lane] : uint4{};
-      const Eight mixed =
-          team < count ? Eight::load(&columns[team].value[2 * lane].x) * kQueryScale : Eight{};
+      const Eight mixed = team < count ? output_of(columns[team], lane) : Eight{};
       gated_norm(mixed, Eight::load(shared.gain + 8 * lane), Eight::unpack(z), rule.eps)
           .store(op.out + (row * rule.value_heads + head) * kDeltaDim + 8 * lane);
     }
     copy_each(
-        count, [&](int n) { return &columns[n].record; }, [&](int n) { return record(first + n); });
+        count, [&](int n) { return &columns[n].record; }, [&](int n) { return record(first + n); },
+        [](uint4* to, const uint4* from) { *to = *from; });
     if (first + op.pass_columns >= span.count) continue;
     if (team < 3 * (kTaps - 1)) {
       const Record& last = columns[count - (kTaps - 1) + team / 3].record;
@@ -365,8 +412,10 @@ void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule&
   require(rule.hidden % 8 == 0 && rule.hidden <= 8192,
           "delta_round: hidden must be a multiple of 8, up to 8192");
   const int pass_columns = std::min(width, kMostTreeColumns);
+  const size_t bytes =
+      spreading_bytes(rule.value_heads * sequences, sizeof(Shared), pass_columns * sizeof(Column));
   launch(state.is_half ? round_kernel<true> : round_kernel<false>,
-         dim3(rule.value_heads, sequences), kThreads, pass_columns * sizeof(Column), stream,
+         dim3(rule.value_heads, sequences), kThreads, bytes, stream,
          Round{x, projected, rule, state, spans, skipped, width, pass_columns, out});
 }
 

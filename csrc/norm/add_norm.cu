@@ -61,7 +61,10 @@ void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<
               float eps, Ptr<float> total, Ptr<bf16> normed, const Rounded* rounded,
               Stream stream) {
   const AddNorm op{parts, residual, gain, eps, total, normed};
-  if (!rounded) return launch(add_norm_kernel, parts.tokens, op.threads(), 0, stream, op, peer);
+  if (!rounded) {
+    const size_t bytes = parts.tokens > 1 ? spreading_bytes(parts.tokens, 0, 0) : 0;
+    return launch(add_norm_kernel, parts.tokens, op.threads(), bytes, stream, op, peer);
+  }
   with_rounding(rounded->rounding, [&]<Rounding kRounding>() {
     launch(add_norm_round_kernel<kRounding>, rounded->padded_rows(), op.threads(), 0, stream, op,
            peer, *rounded);

@@ -152,6 +152,10 @@ T __reduce_min_sync(unsigned mask, T value) {
   return reduce_lanes(mask, value, min<T, T>);
 }
 
+inline unsigned __reduce_or_sync(unsigned mask, unsigned value) {
+  return reduce_lanes(mask, value, [](unsigned a, unsigned b) { return a | b; });
+}
+
 template <class T>
 T __reduce_add_sync(unsigned mask, T value) {
   return reduce_lanes(mask, value, std::plus());
