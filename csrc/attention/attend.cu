@@ -222,9 +222,12 @@ void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out,
              dim3(kLanes, kPairs), 0, stream, op, gate, factors, out);
     } else {
       // Many pairs would need several waves of whole blocks, which mostly wait for memory.
-      const int ways = op.heads * op.batch.rows() < kManyPairs ? kWays : kTailWays;
-      launch(merge_round_kernel<kHeadDim, kPacked>, dim3(op.heads, op.batch.rows()),
-             dim3(kLanes, ways), 0, stream, op, gate, out);
+      const int rows = op.batch.rows();
+      const int ways = op.heads * rows < kManyPairs ? kWays
+                       : rows <= kMostTreeColumns   ? kSplitWays
+                                                    : kTailWays;
+      launch(merge_round_kernel<kHeadDim, kPacked>, dim3(op.heads, rows), dim3(kLanes, ways), 0,
+             stream, op, gate, out);
     }
   });
 }

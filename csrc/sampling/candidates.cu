@@ -29,6 +29,7 @@ struct Ranking {
 __device__ __forceinline__ void write_best(const Candidate (&own)[kPerThread], int count,
                                            Candidate* out) {
   constexpr int kWarps = kThreads / 32;
+  constexpr int kAtOnce = 8;
   __shared__ Candidate floors[kWarps], passed[kSliceLogits];
   __shared__ int passed_count;
   Candidate best = kNoCandidate, floor;
@@ -50,9 +51,13 @@ __device__ __forceinline__ void write_best(const Candidate (&own)[kPerThread], i
   __syncthreads();
   if (threadIdx.x >= passed_count && threadIdx.x < count) out[threadIdx.x] = kNoCandidate;
   for (int i = threadIdx.x; i < passed_count; i += kThreads) {
+    const Candidate c = passed[i];
     int rank = 0;
-    for (int j = 0; j < passed_count && rank < count; ++j) rank += passed[j] > passed[i];
-    if (rank < count) out[rank] = passed[i];
+    for (int j = 0; j < passed_count && rank < count; j += kAtOnce) {
+#pragma unroll
+      for (int k = j; k < j + kAtOnce; ++k) rank += (passed[k] > c) & (k < passed_count);
+    }
+    if (rank < count) out[rank] = c;
   }
 }
 
