@@ -48,6 +48,13 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
   const Gemm gemm{weight, x, tokens, out, epilogue};
   if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
   if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
+  // A few tokens beyond the wide kernel's full groups would cost it as much as another group.
+  if (const int rest = tokens % kWideGroupTokens; parts == 1 && rest && rest <= 16) {
+    const int first = tokens - rest, size = epilogue == Epilogue::kFloat ? 4 : 2;
+    const Rows<void> rest_out{static_cast<u8*>(out.data) + first * out.stride * size, out.stride};
+    capy::gemm(weight, x, first, out, epilogue, 1, sms, stream);
+    return capy::gemm(weight, {x[first], x.stride}, rest, rest_out, epilogue, 1, sms, stream);
+  }
   if (suits_wide_gemm(weight, tokens))
     return wide_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.

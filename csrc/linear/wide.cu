@@ -53,7 +53,7 @@ void wide_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> 
                Epilogue epilogue, int parts, int sms, Stream stream) {
   const wide::Gemm gemm{weight, false, x, tokens, out, epilogue, parts};
   if (!is_all_nvfp4(weight)) return wide::launch_gemm<AnyFormats>(gemm, sms, stream);
-  const int block_tokens = wide::block_tokens(tokens, 64);
+  const int block_tokens = wide::block_tokens(tokens, kWideGroupTokens);
   if (block_tokens <= 32) return wide::launch_gemm<OnlyNvfp4<5, 4>>(gemm, sms, stream);
   if (block_tokens <= 48) return wide::launch_gemm<OnlyNvfp4<4, 6>>(gemm, sms, stream);
   wide::launch_gemm<OnlyNvfp4<4, 8>>(gemm, sms, stream);

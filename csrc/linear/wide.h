@@ -5,6 +5,9 @@
 
 namespace capy {
 
+// The most tokens that a block of the plain formats takes.
+constexpr int kWideGroupTokens = 64;
+
 // Whether it is faster than the kernels of `gemm.cu`.
 bool suits_wide_gemm(const Weight& weight, int tokens);
 void wide_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out,

@@ -68,7 +68,10 @@ def test_every_format(kind):
 @pytest.mark.parametrize("format", [Format.NVFP4, Format.Q4], ids=lambda format: format.name)
 @pytest.mark.parametrize(
     ("tokens", "epilogue", "parts", "sms"),
-    [(17, "BF16", 1, 1), (33, "SWIGLU", 1, 2), (65, "FLOAT", 3, 4), (121, "FLOAT", 1, 1)],
+    [
+        *((17, "BF16", 1, 1), (33, "SWIGLU", 1, 2), (65, "FLOAT", 3, 4), (121, "FLOAT", 1, 1)),
+        *((65, "FLOAT", 1, 2), (80, "SWIGLU", 1, 2)),  # Their last tokens go to the narrow kernel.
+    ],
 )
 def test_passes_over_parts_and_groups_of_tokens(format, tokens, epilogue, parts, sms):
     matrix, values = matrix_of(format, 192, 384)
