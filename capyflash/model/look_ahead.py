@@ -13,7 +13,7 @@ from capyflash.ops.batch import Batch
 from capyflash.ops.rounded import Activations
 
 _BOUND_BY_HOST_TOKENS = 512
-"""Up to here the GPU waits for the host, to whose work a second stream only adds."""
+"""Up to here the host is about as busy as the GPU, and a second stream adds to its work."""
 
 
 class LookAhead:
@@ -22,7 +22,10 @@ class LookAhead:
     def prepare(
         self, sublayers: list[Sublayer], prefill_tokens: int, group: Group
     ) -> Iterator[Forward]:
-        """Each sublayer in turn. Two ranks gain nothing, as they expand while their sums travel."""
+        """Each sublayer in turn. At one rank, which has one lane, each must be called just once.
+
+        Two ranks gain nothing, as they expand while their sums travel.
+        """
         if prefill_tokens <= _BOUND_BY_HOST_TOKENS or group.ranks > 1:
             return (sublayer.prepare(prefill_tokens) for sublayer in sublayers)
         main = functools.cache(torch.cuda.current_stream)

@@ -100,7 +100,7 @@ def incoming(
         copy = shortcut.watch(number, _SPIN_SECONDS) if is_urgent else None
         yield (message := decoder.decode(copy or control.recv()))
         if copy:
-            control.recv()
+            control.recv()  # the same message again
 
 
 def _watch(heartbeat: Heartbeat) -> None:

@@ -40,7 +40,7 @@ class Peer:
         self._encoder = msgspec.msgpack.Encoder()
         self._heartbeat_socket, theirs = socket.socketpair()
         with theirs, memory_file() as shared:
-            self._shortcut, self._sent = Shortcut(shared), 0
+            self._shortcut = Shortcut(shared)
             encoded = msgspec.msgpack.encode(with_absolute_paths(settings))
             setup = (encoded, list(map(str, devices)), address, shared, theirs)
             self._process = spawn(follow, *setup, name=PROCESS_NAME)
@@ -55,8 +55,8 @@ class Peer:
 
     def send(self, message: m.Step | m.Query | m.Leave) -> None:
         if not self.dead.is_set():  # After that, any process could bind its address.
-            encoded, self._sent = self._encoder.encode(message), self._sent + 1
-            self._shortcut.post(self._sent, encoded)
+            encoded = self._encoder.encode(message)
+            self._shortcut.post(encoded)
             self._socket.send(encoded)
 
     def receive(self) -> m.Reply:

@@ -20,9 +20,11 @@ class Shortcut:
         """Both ranks hold the same file. Messages are numbered from 1."""
         file.truncate(_SIZE)
         self._memory = mmap.mmap(file.fileno(), _SIZE)
+        self._posted = 0
 
-    def post(self, number: int, message: bytes) -> None:
+    def post(self, message: bytes) -> None:
         """Of a message that does not fit, it tells only the number."""
+        self._posted = number = self._posted + 1
         copy = message if len(message) <= _SIZE - _HEADER.size else b""
         self._memory[_HEADER.size : _HEADER.size + len(copy)] = copy
         self._memory[: _HEADER.size] = _HEADER.pack(number, len(copy), _checksum(number, copy))

@@ -221,7 +221,8 @@ void merge(const Attend& op, Rows<const bf16> gate, Factors factors, bf16* out,
       launch(merge_prefill_kernel<kPacked>, ceil_div(op.batch.width * op.heads, kPairs),
              dim3(kLanes, kPairs), 0, stream, op, gate, factors, out);
     } else {
-      // Many pairs would need several waves of whole blocks, which mostly wait for memory.
+      // Blocks mostly wait for memory, so with more pairs they shrink, to fit in fewer waves. The
+      // least height still gives each of the tail's ways its own threads.
       const int rows = op.batch.rows();
       const int ways = op.heads * rows < kManyPairs ? kWays
                        : rows <= kMostTreeColumns   ? kSplitWays

@@ -119,7 +119,7 @@ int prepare_launch(const void* kernel, size_t dynamic_shared_bytes) {
 }
 
 size_t spreading_bytes(int blocks, size_t static_bytes, size_t dynamic_bytes) {
-  if (device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) < kUsefulSharedBytes)
+  if (device_attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor) <= kUsefulSharedBytes)
     return dynamic_bytes;
   const int share = ceil_div(blocks, device_attribute(cudaDevAttrMultiProcessorCount));
   return std::max<size_t>(kUsefulSharedBytes / (share + 1), static_bytes + dynamic_bytes) -

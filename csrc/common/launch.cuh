@@ -11,8 +11,7 @@ namespace capy {
 int prepare_launch(const void* kernel, size_t dynamic_shared_bytes);
 
 // Blocks that start early crowd onto the first SMs with room, and then hold each other up. With
-// this much dynamic shared memory, an SM takes only its share of them. A GeForce card has none to
-// spare.
+// this much dynamic shared memory, an SM takes at most its share. Only Hopper has any to spare.
 size_t spreading_bytes(int blocks, size_t static_bytes, size_t dynamic_bytes);
 
 // Each source file's kernels are loaded together. This empty one lets `load_kernels` find them.

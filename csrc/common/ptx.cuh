@@ -167,7 +167,7 @@ __device__ inline void await_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-__device__ inline void await_word_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Only a hint. It pays where a kernel can start early, which cards without bulk copies cannot.
 __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {

@@ -319,7 +319,7 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   StateTile<kHalf> state;
   state.load(matrix);
   if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
-  await_word_copies();
+  await_all_copies();
   const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
   if (tap < kTaps - 1 && recorded && (kind == 2 || owns_key_head))
     *past = shared.past[tap][kind][lane];
@@ -332,7 +332,7 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   }
   for (int first = 0; first < span.commit; first += op.pass_columns) {
     const int count = min(op.pass_columns, span.commit - first);
-    if (first) fetch_updates(first), await_word_copies(), __syncthreads();
+    if (first) fetch_updates(first), await_all_copies(), __syncthreads();
 #pragma unroll 1
     for (int n = 0; n < count; ++n) state.update(columns[n].record.update);
     __syncthreads();
@@ -373,7 +373,8 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
     for (int n = 0; n < count; ++n) {
       const float2 gates = shared.gates[first + n];
       const u32 own = 1 << n, branch = off_trunk & ~shared.skipped[n] & own - 1;
-      if (branch) off_trunk |= own;
+      if (branch) off_trunk |= own;  // Nothing below a side branch is on the trunk.
+      // The last column has no child, so the state need not take it in.
       if (off_trunk & own || first + n + 1 == span.count) {
         state.read(columns[n], gates, columns, branch);
       } else {

@@ -58,7 +58,7 @@ struct Decoder {
 
   // A team with no table must still meet the other.
   __device__ void await_tables() const {
-    if constexpr (Slab::kTableBytes > 0) await_word_copies();
+    if constexpr (Slab::kTableBytes > 0) await_all_copies();
     if (Slab::kTableBytes > 0 || blockDim.y > 1) meet_block();
   }
 

@@ -71,7 +71,7 @@ struct Block {
         partials(warp)[token * kPartialStride + row] = sums[half / 2][half % 2][i / 4][i % 4];
       }
     }
-    await_word_copies();
+    await_all_copies();
     __syncthreads();
     const int own = threadIdx.x % kRows, row = first_tile * kTileRows + own;
     for (int token = warp / kTiles; token < min(kTokens, gemm.tokens - first_token);

@@ -127,14 +127,14 @@ __device__ __forceinline__ void add_chains(const Gemm& gemm, const Place& place,
   };
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
-    const float(&c)[4] = sums[i % 2][half * kOctets + i / 2];
+    const float (&c)[4] = sums[i % 2][half * kOctets + i / 2];
     if (has_tile) operand(place.chain, place.tile, i % 2, i / 2) = {c[0], c[1], c[2], c[3]};
   }
   __syncthreads();
 #pragma unroll
   for (int m = 0; m < 2; ++m) {
     if (!has_tile || place.chain >= kOctets) continue;
-    float(&total)[4] = totals[m];
+    float (&total)[4] = totals[m];
 #pragma unroll
     for (int chain = 0; chain < kChains; ++chain) {
       // Two interleaved tiles of the output take half of their rows from each stored one.
@@ -160,7 +160,7 @@ __device__ __forceinline__ void multiply_pass(const Gemm& gemm, const Pass* pass
     const int first = pass.part * gemm.weight.tiles() + pass.first_tile + pass.tiles;
     next[place.lane] = plan_pass(gemm, first, place.lane);
   }
-  if (gemm.table_bytes) await_word_copies(), __syncthreads();
+  if (gemm.table_bytes) await_all_copies(), __syncthreads();
   if (place.tile >= pass.tiles) return help_chain<Formats>(gemm, place, pass, shared);
   const int table = table_offset<Formats>(gemm, gemm.interleaved ? pass.segment : 0);
   u8* buffer = shared + buffer_offset<Formats>(gemm, place.tile, place.chain);

@@ -62,6 +62,7 @@ void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<
               Stream stream) {
   const AddNorm op{parts, residual, gain, eps, total, normed};
   if (!rounded) {
+    // A lone block has no other to keep away from.
     const size_t bytes = parts.tokens > 1 ? spreading_bytes(parts.tokens, 0, 0) : 0;
     return launch(add_norm_kernel, parts.tokens, op.threads(), bytes, stream, op, peer);
   }

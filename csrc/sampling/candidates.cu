@@ -30,6 +30,7 @@ __device__ __forceinline__ void write_best(const Candidate (&own)[kPerThread], i
                                            Candidate* out) {
   constexpr int kWarps = kThreads / 32;
   constexpr int kAtOnce = 8;
+  static_assert(kSliceLogits % kAtOnce == 0, "the last reads must stay inside `passed`");
   __shared__ Candidate floors[kWarps], passed[kSliceLogits];
   __shared__ int passed_count;
   Candidate best = kNoCandidate, floor;

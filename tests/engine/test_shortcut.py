@@ -29,15 +29,15 @@ def sockets():
 def test_only_the_latest_message_is_there(file):
     sender, receiver = Shortcut(file), Shortcut(file)
     assert receiver.watch(1, 0.001) is None
-    sender.post(1, b"first"), sender.post(2, b"2nd")
+    sender.post(b"first"), sender.post(b"2nd")
     assert [receiver.watch(number, 0) for number in (1, 2, 3)] == [None, b"2nd", None]
-    sender.post(3, bytes(1 << 20))
+    sender.post(bytes(1 << 20))
     assert receiver.watch(3, 60) is None
 
 
 def test_a_copy_that_is_being_overwritten_is_refused(file):
     shortcut = Shortcut(file)
-    shortcut.post(1, b"the first")
+    shortcut.post(b"the first")
     file.seek(file.read().index(b"first"))
     file.write(b"secon")
     assert shortcut.watch(1, 0) is None
@@ -46,8 +46,9 @@ def test_a_copy_that_is_being_overwritten_is_refused(file):
 def test_the_step_after_a_draw_does_not_wait_for_the_socket(file, sockets):
     shortcut, step = Shortcut(file), m.MapPages(0, 0, [7])
     messages = incoming(sockets[1], shortcut, spins=True)
-    sockets[0].send(msgspec.msgpack.encode(m.Draw()))
-    shortcut.post(2, msgspec.msgpack.encode(step))
+    shortcut.post(draw := msgspec.msgpack.encode(m.Draw()))
+    sockets[0].send(draw)
+    shortcut.post(msgspec.msgpack.encode(step))
     assert [next(messages), next(messages)] == [m.Draw(), step]
 
 
@@ -58,7 +59,7 @@ def test_every_message_arrives_once_and_in_order(file, sockets, spins):
     for number in range(1, 400):
         pages = [number] * rng.choice((1, 20_000))
         sent.append(rng.choice((m.Draw(top_logprobs=number), m.MapPages(0, 0, pages))))
-        shortcut.post(number, encoded := msgspec.msgpack.encode(sent[-1]))
+        shortcut.post(encoded := msgspec.msgpack.encode(sent[-1]))
         sockets[0].send(encoded)
         while len(got) < len(sent) and rng.random() < 0.7:
             got.append(next(messages))

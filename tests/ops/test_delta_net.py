@@ -34,10 +34,16 @@ def test_prefill_then_rounds(shape, dtype):
     assert not failures(prefill_then_rounds(SHAPES[shape], dtype))
 
 
-@devices
+@pytest.mark.parametrize(
+    ("device", "shape"),
+    [
+        pytest.param(CPU, (1, 2, 64), id="cpu"),
+        pytest.param(GPU, (1, 1, 64), id="small", marks=[pytest.mark.gpu, pytest.mark.emulated]),
+        pytest.param(GPU, SHAPES["half"], id="half", marks=pytest.mark.gpu),
+    ],
+)
 @dtypes
-def test_replay_equals_plain_decoding_for_every_accepted_count(device, dtype):
-    shape = SHAPES["half"] if device == GPU else (1, 2, 64)
+def test_replay_equals_plain_decoding_for_every_accepted_count(device, shape, dtype):
     same = (
         torch.equal
         if device == GPU

@@ -79,7 +79,7 @@ inline __half2 e4m3_pair(u32 bytes) {
   return __nv_cvt_fp8x2_to_halfraw2(bytes, __NV_E4M3);
 }
 inline void start_word_copy(void *to, const void *from) { memcpy(to, from, 4); }
-inline void await_word_copies() {}
+inline void await_all_copies() {}
 inline void prefetch_to_l2(const void *p, u32 bytes) {
   require_sixteens(uintptr_t(p) | bytes);
 }
