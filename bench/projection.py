@@ -19,6 +19,7 @@ from capyflash.cli.bench import generate
 from capyflash.doctor.kernels.samples import GPU, batch_of
 from capyflash.engine.core import Core
 from capyflash.formats.kv_cache import PAGE_TOKENS
+from capyflash.model import look_ahead
 from capyflash.model.layers import Attention
 from capyflash.ops.attention import attend, store_kv
 from capyflash.ops.int8 import Int8Prefill
@@ -134,7 +135,11 @@ def _measure(core: Core, precision: str) -> Measured:
     core._between_steps(switch_precision)
     # Only the kernels around NVFP4's product are timed, so a card without it can stand in.
     results = functools.cache(lambda *shape: torch.randn(shape, device=GPU, dtype=torch.bfloat16))
-    with mock.patch.object(Nvfp4Product, "_multiply", lambda p, x: results(len(x), len(p._weight))):
+    with (
+        mock.patch.object(Nvfp4Product, "_multiply", lambda p, x: results(len(x), len(p._weight))),
+        # Two ranks expand on one stream. On two, kernels would be charged for each other's time.
+        mock.patch.object(look_ahead, "_BOUND_BY_HOST_TOKENS", CHUNK),
+    ):
         generate(core, CHUNK, 1, 1)
         kernels = kernel_times(lambda: generate(core, CHUNK, 1, 1))
     parts: Counter[str] = Counter()

@@ -1,5 +1,6 @@
 """Draft trees: what a round costs at the 27B's size, and what it yields on trained models."""
 
+import statistics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,13 +15,16 @@ from capyflash.runtime.settings import Settings
 from tests.capy_tiny import STOP_TOKENS, text_cases, unpack
 
 _STORIES = ("story_a", "story_b_think", "story_c_system", "story_d_long_system")
-_SEEDS = 4
+_SEEDS, _REPEATS = 4, 3
 
 
 def cost(context: Context) -> Figures:
+    """Each figure is the median of three replies, since the host moves one by 2%."""
+
     def round_ms(**settings: Any) -> float:
         with Core(context.settings(**settings)) as core:
-            return measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, None)["round_ms"]
+            runs = (measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, None) for _ in range(_REPEATS))
+            return statistics.median(run["round_ms"] for run in runs)
 
     plain = round_ms()
     dflash2 = {"drafter": context.drafter, "lm_head_draft": True}
@@ -31,8 +35,9 @@ def cost(context: Context) -> Figures:
     yield "as a tree", tree, "ms"
     yield "the tree against the chain", tree / chain, "x"
     yield "the tree in plain steps", tree / plain, "x"
-    yield "MTP, 16 columns as a tree", round_ms(spec="mtp", draft_tree=15, lm_head_draft=True), "ms"
     for name, drafter in (("MTP", {"lm_head_draft": True}), ("DFlash2", dflash2)):
+        usual = round_ms(spec=name.lower(), draft_tree=15, **drafter)
+        yield f"{name}, a tree of 16 columns at the default depth", usual / plain, "steps"
         auto = round_ms(spec="auto", ngram_draft_tokens=15, **drafter)
         yield f"auto with {name}, whose drafts all fail, of plain speed", 100 * plain / auto, "%"
 
