@@ -19,7 +19,7 @@ _SEEDS, _REPEATS = 4, 3
 
 
 def cost(context: Context) -> Figures:
-    """Each figure is the median of three replies, since the host moves one by 2%."""
+    """Each figure is the median of three replies, since single replies differ by about 2%."""
 
     def round_ms(**settings: Any) -> float:
         with Core(context.settings(**settings)) as core:
