@@ -28,6 +28,12 @@ def wait_for(condition: Callable[[], T]) -> T:
     return result
 
 
+def importing_from(folder: Path, env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """An environment whose Python also looks in `folder`, after those that it was given."""
+    paths = (env.get("PYTHONPATH"), str(folder))
+    return {**env, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def events(response: HTTPResponse) -> Iterator[dict[str, Any]]:
     return (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
 
@@ -91,13 +97,11 @@ def launched(
     command = [sys.executable, "-m", "capyflash", "serve", model, "--port", 0, *flags]
     if shell:
         command = ["bash", "-ec", f'{shell}; exec "$@"', "bash", *command]
-    env = env or os.environ
-    paths = (env.get("PYTHONPATH"), str(ROOT))
     with log.open("w") as stderr:
         process = subprocess.Popen(
             list(map(str, command)),
             stderr=stderr,
-            env={**env, "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            env=importing_from(ROOT, env or os.environ),
             start_new_session=True,
         )
     server = Server(process, log)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import textwrap
 
-from bench.server import ROOT
+from bench.server import ROOT, importing_from
 from capyflash.runtime.streams import BACKLOG_BYTES, BackgroundStream
 from tests.tiny_models import write_qwen
 
@@ -47,7 +47,7 @@ PROGRAM = """
 def test_an_engine_survives_a_forked_child_and_queues_any_number_of_threads(tmp_path):
     write_qwen(tmp_path / "model")
     (tmp_path / "program.py").write_text(textwrap.dedent(PROGRAM))
-    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    env = importing_from(ROOT)
     result = subprocess.run(
         [sys.executable, "program.py"], cwd=tmp_path, env=env, capture_output=True, text=True
     )

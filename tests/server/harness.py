@@ -1,7 +1,6 @@
 """Loopback servers for tests: the real command, and the HTTP layer on a scripted engine."""
 
 import json
-import os
 import re
 import socket
 import textwrap
@@ -14,7 +13,7 @@ import anthropic
 import httpx
 import openai
 
-from bench.server import launched
+from bench.server import importing_from, launched
 from bench.server import wait_for as wait_for
 from capyflash.engine.request import FinishReason, Outcome
 from capyflash.server.app import create_app
@@ -84,7 +83,7 @@ def real_server(model, folder, *flags, key=None, ready="Serving", **options):
 def running_first(code, folder):
     """An environment in which every Python process starts by running `code`."""
     (folder / "sitecustomize.py").write_text(textwrap.dedent(code))
-    return os.environ | {"PYTHONPATH": str(folder)}
+    return importing_from(folder)
 
 
 class ScriptedCore:

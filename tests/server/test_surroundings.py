@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import pytest
 
-from bench.server import ROOT
+from bench.server import ROOT, importing_from
 from capyflash.server.worker_pool import PROCESS_NAME
 from capyflash.server.workers import WORKERS
 from tests.server.harness import Clients, real_server, wait_for
@@ -40,7 +40,7 @@ def server(long_model, tmp_path_factory):
     flags += ["--prefill-chunk", 128, "--slot-save-path", "../slots"]
     flags += ["--disk-cache-dir", "../cache", "--disk-cache-gib", 1]
     shell = f"cd {start}; ulimit -n {DESCRIPTORS}; exec 2> >(exec cat >&2)"
-    model, env = os.path.relpath(long_model, start), os.environ | {"PYTHONPATH": str(site)}
+    model, env = os.path.relpath(long_model, start), importing_from(site)
     with real_server(model, folder, *flags, shell=shell, env=env) as server:
         yield server
 
