@@ -23,12 +23,13 @@ _SHARE_GPU = Path(__file__).parents[1] / "launch/share-gpu"
 _MEASURE = "import sys, bench.pair; bench.pair.measure_each(sys.argv[1])"
 _CHUNK = 2048  # This is what the profiles take for two 16 GB cards.
 _NEW_TOKENS = 96
+_OF_A_REPLY = ("round_ms", "prefill_tok_s")
 _SHORT_PROMPTS = (64, 256, 512)
 _ROUTES = {"through the host": False, "by peer access": True}
 
 
 def rounds(context: Context) -> Figures:
-    """Each figure at two ranks is followed by its ratio to one rank's."""
+    """Each is a median of three. A figure at two ranks is followed by its ratio to one rank's."""
     drafting = {"spec": "dflash2", "drafter": context.drafter, "lm_head_draft": True}
     prompts = {f"first token of {n}": (f"first_{n}_ms", "ms") for n in _SHORT_PROMPTS}
     plain = {"a plain step": ("round_ms", "ms"), "prefill": ("prefill_tok_s", "tok/s"), **prompts}
@@ -70,7 +71,8 @@ def _measure(settings: Settings) -> dict[str, Any]:
         routes = mailbox_transports(settings, choose_devices(settings))
         if routes and core.transport != routes[0]:
             raise RuntimeError(f"the ranks fell back from {routes[0]} to {core.transport}")
-        figures = measure(core, PROMPT_TOKENS, _NEW_TOKENS, 1, None)
+        replies = [measure(core, PROMPT_TOKENS, _NEW_TOKENS, 1, None) for _ in range(3)]
+        figures = {key: statistics.median(reply[key] for reply in replies) for key in _OF_A_REPLY}
         return figures | {f"first_{n}_ms": _first_token_ms(core, n) for n in _SHORT_PROMPTS}
 
 

@@ -15,31 +15,33 @@ from capyflash.runtime.settings import Settings
 from tests.capy_tiny import STOP_TOKENS, text_cases, unpack
 
 _STORIES = ("story_a", "story_b_think", "story_c_system", "story_d_long_system")
-_SEEDS, _REPEATS = 4, 3
+_SEEDS, _PAIRS = 4, 3
 
 
 def cost(context: Context) -> Figures:
-    """Each figure is the median of three replies, since single replies differ by about 2%."""
+    """The card's clock drifts by 2% as it warms. So each reply is divided by a plain one that
+    follows it, and each figure is the median of three such pairs."""
+    with Core(context.settings()) as plain:
 
-    def round_ms(**settings: Any) -> float:
-        with Core(context.settings(**settings)) as core:
-            runs = (measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, None) for _ in range(_REPEATS))
-            return statistics.median(run["round_ms"] for run in runs)
+        def in_steps(**settings: Any) -> float:
+            with Core(context.settings(lm_head_draft=True, **settings)) as core:
+                return statistics.median(_round_ms(core) / _round_ms(plain) for _ in range(_PAIRS))
 
-    plain = round_ms()
-    dflash2 = {"drafter": context.drafter, "lm_head_draft": True}
-    chain = round_ms(spec="dflash2", draft_tokens=15, **dflash2)
-    tree = round_ms(spec="dflash2", draft_tokens=15, draft_tree=15, **dflash2)
-    yield "plain step", plain, "ms"
-    yield "DFlash2, 16 columns as a chain", chain, "ms"
-    yield "as a tree", tree, "ms"
-    yield "the tree against the chain", tree / chain, "x"
-    yield "the tree in plain steps", tree / plain, "x"
-    for name, drafter in (("MTP", {"lm_head_draft": True}), ("DFlash2", dflash2)):
-        usual = round_ms(spec=name.lower(), draft_tree=15, **drafter)
-        yield f"{name}, a tree of 16 columns at the default depth", usual / plain, "steps"
-        auto = round_ms(spec="auto", ngram_draft_tokens=15, **drafter)
-        yield f"auto with {name}, whose drafts all fail, of plain speed", 100 * plain / auto, "%"
+        yield "plain step", _round_ms(plain), "ms"
+        deep = {"spec": "dflash2", "drafter": context.drafter, "draft_tokens": 15}
+        chain, tree = in_steps(**deep), in_steps(draft_tree=15, **deep)
+        yield "DFlash2, 16 columns as a chain", chain, "steps"
+        yield "as a tree", tree, "steps"
+        yield "the tree against the chain", tree / chain, "x"
+        for name, drafter in (("DFlash2", context.drafter), ("MTP", None)):
+            usual = in_steps(spec=name.lower(), drafter=drafter, draft_tree=15)
+            yield f"{name}, a tree of 16 columns at the default depth", usual, "steps"
+            auto = in_steps(spec="auto", drafter=drafter, ngram_draft_tokens=15)
+            yield f"auto with {name}, whose drafts all fail, of plain speed", 100 / auto, "%"
+
+
+def _round_ms(core: Core) -> float:
+    return measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, None)["round_ms"]
 
 
 def stories(context: Context | None = None, **placement: Any) -> Figures:
