@@ -19,7 +19,7 @@ _SEEDS, _PAIRS = 4, 3
 
 
 def cost(context: Context) -> Figures:
-    """The card's clock drifts by 2% as it warms. So each reply is divided by a plain one that
+    """A plain step drifts by about 2% within a run. So each reply is divided by a plain one that
     follows it, and each figure is the median of three such pairs."""
     with Core(context.settings()) as plain:
 

@@ -1,21 +1,19 @@
 """`capyflash.Engine`."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import capyflash
+from bench.server import ROOT, importing_from
 from capyflash.frontend.options import Options
 from tests.capy_tiny import text_cases
 from tests.tiny_models import write_qwen
 
-ROOT = Path(__file__).parents[1]
 SCRIPT = """\
 import pathlib, sys
 import capyflash, numpy
@@ -40,7 +38,7 @@ def engine(capy_tiny):
 def test_a_plain_script_with_no_guard_and_no_close(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", write_qwen(tmp_path / "qwen")]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    env = importing_from(ROOT)
     result = subprocess.run(command, capture_output=True, text=True, env=env)
     assert (result.returncode, result.stdout, result.stderr) == (0, "started False\nTrue 6\n", "")
 
