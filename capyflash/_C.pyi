@@ -353,6 +353,7 @@ class Mailbox:
         self,
         outbox: int,
         inbox: int,
+        inbox_on_host: bool,
         gave_up: int,
         uses: Tensor,
         rank: int,

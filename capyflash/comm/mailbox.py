@@ -37,6 +37,8 @@ class MailboxGroup(Group):
         # others for the copy engines. The second word of a pair ends the waits for it.
         pages = route.host.view(torch.int32).view(2, -1, 2)
         self._gave_up = pages[:, : 1 + BulkChannel.signals(), 1].numpy()
+        # These are read between two rounds, where even a call to NumPy would show.
+        self._kernels_gave_up = self._gave_up[:, 0].data
         self._bulk = BulkChannel(route, rank, self._peer)
         self.set_patience(PATIENCE_SECONDS)
 
@@ -45,6 +47,7 @@ class MailboxGroup(Group):
         self._handle = native.Mailbox(
             outbox=self._route.box(self._rank),
             inbox=self._route.box(self._peer),
+            inbox_on_host=self._route.inbox is None,
             gave_up=self._route.signals(self._rank) + 4,
             uses=self._uses,
             rank=self._rank,
@@ -80,7 +83,7 @@ class MailboxGroup(Group):
         return (first[: len(words)] >> 32).int().view(x.dtype).view(x.shape)
 
     def check(self) -> None:
-        if self._gave_up[:, 0].any():
+        if any(self._kernels_gave_up):
             flag = "--no-tp-mailbox" if self._route.inbox is None else "--no-tp-peer-access"
             raise EngineError(f"the other rank stopped answering in the mailbox; try {flag}")
 

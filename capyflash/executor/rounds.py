@@ -56,19 +56,18 @@ class Rounds:
             self._inputs[shape] = self._views(shape)
         inputs = self._inputs[shape][0]
         self._fill_tables(step)
-        self._tables.send()
-        if any(row.skipped for row in rows):
-            keep_paths(inputs.batch, self._caches)
         if step.depth:
             replay(
                 ("draft", shape._replace(width=0)), functools.partial(self._enqueue_draft, inputs)
             )
+        elif step.width > 1:  # Its verifying graph also serves rounds that the drafter has started.
+            self._enqueue_start(inputs)
 
     def verify(self, step: m.Round, replay: Replay) -> Sample:
         shape = self._shape
         inputs, draws, samples = self._inputs[shape]
         logits = self._logits[: shape.sequences * shape.width]
-        enqueue = functools.partial(self._enqueue_verify, draws, logits)
+        enqueue = functools.partial(self._enqueue_verify, inputs, draws, logits)
         replay(("verify", shape.sequences, shape.width), enqueue)
         if not step.depth:  # Only a drafter needs these sooner.
             count_outputs(self._sampler, inputs.batch, inputs.new_tokens)
@@ -128,12 +127,21 @@ class Rounds:
         )
         return inputs, draws, tables.samples[:size, :width]
 
+    def _enqueue_start(self, inputs: RoundInputs) -> None:
+        """The cards wait for this, so where it can, it is part of the round's first graph."""
+        self._tables.send()
+        if self._speculation.has_trees:
+            keep_paths(inputs.batch, self._caches)
+
     def _enqueue_draft(self, inputs: RoundInputs) -> None:
         assert self._drafter
+        self._enqueue_start(inputs)
         count_outputs(self._sampler, inputs.batch, inputs.new_tokens)
         self._drafter.draft(inputs, self._group)
 
-    def _enqueue_verify(self, draws: Draws, logits: Tensor) -> None:
+    def _enqueue_verify(self, inputs: RoundInputs, draws: Draws, logits: Tensor) -> None:
+        if draws.batch.width == 1:
+            self._enqueue_start(inputs)
         taps = self._drafter.tap_layers if self._drafter else []
         features = self._model([(Tokens(draws.tokens), draws.batch)], self._group, taps)
         linear_logits(features.hidden, self._model.head.weight, logits)

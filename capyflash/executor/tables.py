@@ -16,7 +16,6 @@ from capyflash.sizes import round_up
 UNKNOWN = -1
 # Results travel between the ranks as candidates do: in rows of 64 pairs, without their sign bits.
 _RESULT_UNIT = 2 * CANDIDATES
-_WITHOUT_SIGN = 2**31 - 1
 _RESULT_TABLES, _OTHER_TABLES = 3, 4
 
 _Array = TypeVar("_Array", Tensor, np.ndarray)
@@ -51,6 +50,8 @@ class Tables:
         self._outgoing, self._incoming = pinned[:size], pinned[size:].view(group.ranks, -1)
         self._staged = torch.zeros(size, dtype=torch.int32, device=device)
         self._outgoing_array, self._incoming_array = self._outgoing.numpy(), self._incoming.numpy()
+        self._result_bytes = [row.data for row in self._incoming_array]
+        self._without_signs = int.from_bytes(np.full(self._result_size, 2**31 - 1, np.int32).data)
         self._host, self.device = self._views(self._outgoing_array), self._views(self._staged)
         self._blank = np.zeros(size, np.int32)
         blank = self._views(self._blank)
@@ -77,8 +78,9 @@ class Tables:
         )
 
     def check_agreement(self) -> None:
-        results = self._incoming_array
-        if len(results) > 1 and ((results[0] ^ results[1]) & _WITHOUT_SIGN).any():
+        """The cards wait meanwhile, and at this size Python's integers are quicker than NumPy."""
+        first, *others = map(int.from_bytes, self._result_bytes)
+        if others and (first ^ others[0]) & self._without_signs:
             raise EngineError("the two ranks chose different tokens; run capyflash doctor")
 
     def fetched(self, sequences: int, width: int) -> list[list[list[int]]]:

@@ -15,12 +15,12 @@ inline void bind_mailbox(py::module_& m) {
 
   bind_class(
       m, "Mailbox",
-      [](uintptr_t outbox, uintptr_t inbox, uintptr_t gave_up, Tensor uses, int rank, int width,
-         u64 patience_ns) {
+      [](uintptr_t outbox, uintptr_t inbox, bool inbox_on_host, uintptr_t gave_up, Tensor uses,
+         int rank, int width, u64 patience_ns) {
         const Ptr<u32> counters = uses.ptr<u32>({kMailboxCounters});
-        return Mailbox{outbox, inbox, gave_up, counters, rank, width, patience_ns};
+        return Mailbox{outbox, inbox, inbox_on_host, gave_up, counters, rank, width, patience_ns};
       },
-      "outbox", "inbox", "gave_up", "uses", "rank", "width", "patience_ns");
+      "outbox", "inbox", "inbox_on_host", "gave_up", "uses", "rank", "width", "patience_ns");
 
   bind(
       m, "exchange_add_norm",

@@ -14,6 +14,8 @@ namespace {
 
 // Spinning blocks must all be resident at once, on a card with as few as 36 SMs.
 constexpr int kMostBlocks = 32;
+// Polling more rows of host memory than this fills the link, and holds up the awaited words.
+constexpr int kMostPolledRows = 2;
 constexpr int kPollsPerClockRead = 256;
 // Reads of one word of host memory are served in turn, which takes a kernel's warps a millisecond.
 // If a short wait made them, the other rank would have to wait as long, and so on for ever.
@@ -60,32 +62,45 @@ struct Channel {
     store_system(cell, {words.x & ~kFlag | flag(use), words.y & ~kFlag | flag(use)});
   }
 
+  __device__ static bool is_of(u32 use, Words words) {
+    return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
+  }
+
+  __device__ static Words without_flags(Words words) {
+    return {words.x & ~kFlag, words.y & ~kFlag};
+  }
+
   // A rank that gives up gets its `own` words, since later kernels may use them as indices before
   // the host learns of the failure.
   __device__ static Words receive(const Mailbox& mailbox, const Words* cell, u32 use, Words own) {
     Words words;
-    const bool arrived = wait_until(mailbox, [&] {
-      words = load_system(cell);
-      return (words.x & kFlag) == flag(use) && (words.y & kFlag) == flag(use);
-    });
-    return arrived ? Words{words.x & ~kFlag, words.y & ~kFlag} : own;
+    const bool arrived = wait_until(mailbox, [&] { return is_of(use, words = load_system(cell)); });
+    return arrived ? without_flags(words) : own;
+  }
+
+  // The same by a whole block, of which only one thread keeps looking while the words are missing.
+  __device__ static Words receive_quietly(const Mailbox& mailbox, const Words* cell, u32 use,
+                                          Words own) {
+    const Words words = load_system(cell);
+    if (!__syncthreads_or(!is_of(use, words))) return without_flags(words);
+    if (threadIdx.x == blockDim.x - 1) receive(mailbox, cell, use, own);
+    __syncthreads();
+    return receive(mailbox, cell, use, own);
   }
 };
 
 // BF16 values travel times 2^-64, which leaves the top exponent bit of anything under 2^65 free.
 struct Sums : Channel<14> {
   __device__ static Words encode(const Eight& values) {
-    const Words words = bits_as<Words>((values * 0x1p-64f).pack());
-    return {words.x & ~kFlag, words.y & ~kFlag};
+    return without_flags(bits_as<Words>((values * 0x1p-64f).pack()));
   }
 
   __device__ static Eight decode(Words words) {
     return Eight::unpack(bits_as<uint4>(words)) * 0x1p64f;
   }
 
-  __device__ static Words* cell(uintptr_t address, int width, int row, u32 use) {
-    return reinterpret_cast<Words*>(box(address) + 1) +
-           (use % 2 * kMailboxRows + row) * (width / 8) + threadIdx.x;
+  __device__ static Words* cell(uintptr_t address, const AddNorm& op, int row, u32 use) {
+    return reinterpret_cast<Words*>(box(address) + 1) + op.offset(use % 2 * kMailboxRows + row) / 8;
   }
 };
 
@@ -98,13 +113,14 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
   const Eight gains = op.load_gain();
   await_previous_kernel();
   release_next_kernel();
-  const int width = mailbox.width, tokens = op.parts.tokens;
+  const int tokens = op.parts.tokens;
+  const bool quiet = mailbox.inbox_on_host && tokens > kMostPolledRows;
   u32* uses = mailbox.uses;
   const auto send = [&](int row) -> Sent {
     if (row >= tokens) return {};
     const u32 use = uses[row];
     const Words own = Sums::encode(op.load_parts(row));
-    if (op.active()) Sums::send(Sums::cell(mailbox.outbox, width, row, use), use, own);
+    if (op.active()) Sums::send(Sums::cell(mailbox.outbox, op, row, use), use, own);
     return {own, use};
   };
   Sent next = send(blockIdx.x);
@@ -113,8 +129,9 @@ __global__ void __launch_bounds__(1024) exchange_add_norm_kernel(Mailbox mailbox
     const auto [own, use] = next;
     next = send(row + gridDim.x);
     const Eight residual = op.load_residual(row);
-    const Words* cell = Sums::cell(mailbox.inbox, width, row, use);
-    const Words peer = op.active() ? Sums::receive(mailbox, cell, use, own) : own;
+    const Words* cell = Sums::cell(mailbox.inbox, op, row, use);
+    const Words peer = quiet ? Sums::receive_quietly(mailbox, cell, use, own)
+                             : Sums::receive(mailbox, cell, use, own);
     op.finish(row, residual + add_shares(Sums::decode(own), Sums::decode(peer)), gains);
     if (threadIdx.x == 0) uses[row] = use + 1;
   }

@@ -13,6 +13,7 @@ constexpr int kMailboxCounters = kMailboxRows + kGatherRows + 1;
 struct Mailbox {
   // One rank's outbox is the other's inbox. Each starts as `mailbox_bytes(width)` zeros.
   uintptr_t outbox, inbox;
+  bool inbox_on_host;
   // This word of host memory turns nonzero when the rank gives up. The host sets it to end a wait.
   uintptr_t gave_up;
   Ptr<u32> uses;  // These are in device memory, so that a graph's replays count on.

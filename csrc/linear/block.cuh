@@ -18,6 +18,8 @@ struct Gemm {
   Rows<void> out;
   Epilogue epilogue;
   int ring_bytes;  // of one warp
+  // So many blocks start during a norm or an exchange, which leaves the card's memory idle.
+  int waiting_blocks;
 };
 
 // Each token takes kSpacing columns of the MMA.
@@ -51,7 +53,7 @@ struct Block {
     const bool releases_late = kOctets == 1 && gridDim.y > 1 && gemm.tokens > 1;
     Product::template stream<kWarps>(decoder, weights, stages, first, stop, gemm.x.data,
                                      gemm.weight.inputs, row_of, lane, ring, copies, sums,
-                                     !releases_late);
+                                     !releases_late, blockIdx.z < gemm.waiting_blocks);
     if (releases_late) release_next_kernel();
   }
 
@@ -73,24 +75,33 @@ struct Block {
     }
     await_all_copies();
     __syncthreads();
+    // The next kernel waits for this, so a thread takes all of its tokens at once.
+    constexpr int kStep = kWarps / kTiles, kEach = ceil_div(kTokens, kStep);
     const int own = threadIdx.x % kRows, row = first_tile * kTileRows + own;
-    for (int token = warp / kTiles; token < min(kTokens, gemm.tokens - first_token);
-         token += kWarps / kTiles) {
-      float sum = 0;
+    const int token = warp / kTiles, left = gemm.tokens - first_token - token;
+    if (left <= 0) return;
+    float totals[kEach] = {};
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) sum += partials(w)[token * kPartialStride + own + elsewhere];
-      sum *= factors[own];
-      const float up = __shfl_down_sync(kAllLanes, sum, 16);
-      if (row >= gemm.weight.outputs) continue;
-      const i64 start = (blockIdx.y * gemm.tokens + first_token + token) * gemm.out.stride;
-      if (gemm.epilogue == Epilogue::kFloat) {
-        static_cast<float*>(gemm.out.data)[start + row] = sum;
-      } else if (gemm.epilogue == Epilogue::kBf16) {
-        static_cast<bf16*>(gemm.out.data)[start + row] = sum;
-      } else if (lane < 16) {
-        static_cast<bf16*>(gemm.out.data)[start + row / kTileRows * 16 + lane] = silu(sum) * up;
-      }
+    for (int i = 0; i < kEach; ++i) {
+#pragma unroll
+      for (int w = 0; w < kWarps; ++w)
+        totals[i] += partials(w)[(token + i * kStep) * kPartialStride + own + elsewhere];
+      totals[i] *= factors[own];
     }
+    const auto write = [&](auto* out, int column, bool has_column) {
+      out += (blockIdx.y * gemm.tokens + first_token + token) * gemm.out.stride + column;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i, out += kStep * gemm.out.stride) {
+        if (has_column && row < gemm.weight.outputs && i * kStep < left) *out = totals[i];
+      }
+    };
+    if (gemm.epilogue == Epilogue::kFloat)
+      return write(static_cast<float*>(gemm.out.data), row, true);
+    if (gemm.epilogue == Epilogue::kBf16)
+      return write(static_cast<bf16*>(gemm.out.data), row, true);
+#pragma unroll
+    for (float& total : totals) total = silu(total) * __shfl_down_sync(kAllLanes, total, 16);
+    write(static_cast<bf16*>(gemm.out.data), row / kTileRows * 16 + lane, lane < 16);
   }
 };
 

@@ -32,9 +32,11 @@ __global__ void __launch_bounds__(kWarps * 32,
 }
 
 template <int kTiles, int kOctets, int kSlabsAhead, int kBlocksPerSm>
-void launch_gemm(Gemm gemm, int parts, Stream stream) {
+void launch_gemm(Gemm gemm, int parts, int sms, Stream stream) {
   using Shape = Block<kTiles, kOctets, kSlabsAhead>;
   gemm.ring_bytes = std::max(Shape::kPartialBytes, Shape::Product::ring_bytes(gemm.weight));
+  // With more tokens memory is not the limit, and the prefetch only holds up their loads.
+  gemm.waiting_blocks = parts == 1 && kOctets == 1 ? kBlocksPerSm * sms : 0;
   const dim3 grid(ceil_div(gemm.tokens, Shape::kTokens), parts, gemm.weight.tiles() / kTiles);
   launch(gemm_kernel<Shape, kBlocksPerSm>, grid, kWarps * 32, kWarps * gemm.ring_bytes, stream,
          gemm);
@@ -46,8 +48,8 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
           int parts, int sms, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, epilogue};
-  if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, stream);
-  if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, stream);
+  if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, sms, stream);
+  if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, sms, stream);
   // A few tokens beyond the wide kernel's full groups would cost it as much as another group.
   if (const int rest = tokens % kWideGroupTokens; parts == 1 && rest && rest <= 16) {
     const int first = tokens - rest, size = epilogue == Epilogue::kFloat ? 4 : 2;
@@ -59,9 +61,9 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
     return wide_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.
   if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sms) {
-    return launch_gemm<1, 4, 1, 4>(gemm, parts, stream);
+    return launch_gemm<1, 4, 1, 4>(gemm, parts, sms, stream);
   }
-  launch_gemm<2, 4, 1, 3>(gemm, parts, stream);
+  launch_gemm<2, 4, 1, 3>(gemm, parts, sms, stream);
 }
 
 }  // namespace capy

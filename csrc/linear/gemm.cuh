@@ -52,13 +52,13 @@ struct WarpProduct {
 
   // Takes stages first, first + kStep, ... below stop, of tiles that have `stages` each.
   // `row_of(octet)` is where this lane's token starts in `x`. Unless it `releases` the next kernel,
-  // the caller does.
+  // the caller does. A warp that `waits` long for the kernel before brings one more stage to L2.
   template <int kStep, class Decoder, class RowOf>
   __device__ __forceinline__ static void stream(Decoder decoder, const u8* weights, int stages,
                                                 int first, int stop, const bf16* const& x,
                                                 const int& columns, RowOf row_of, int lane,
                                                 u8* ring, CopyRing<kDepth>& copies, Sums& sums,
-                                                bool releases = true) {
+                                                bool releases = true, bool waits = false) {
     using Slab = decltype(decoder.slab(ring, 0, lane));
     constexpr int kSlabs = Decoder::kSlabs, kBytes = Decoder::kStageBytes;
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
@@ -104,6 +104,8 @@ struct WarpProduct {
     };
     copies.init(lane);
     for (int buffer = 0; buffer < kDepth; ++buffer) fetch(buffer, buffer);
+    if (waits && lane < kTiles && left > kDepth * kStride)
+      prefetch_to_l2(next_weights + lane * stages * kBytes, kBytes);
     __syncwarp();
     await_previous_kernel();
     if (releases) release_next_kernel();

@@ -131,6 +131,17 @@ def test_a_kernel_that_gives_up_says_so_and_returns_no_strange_index():
             group.check()
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_sum_that_nobody_answers_ends_and_says_so(tokens):
+    with alone(looped_back=False) as group:
+        group.set_patience(0.01)
+        share = torch.ones(1, tokens, WIDTH, device="cuda")
+        total, _ = group.all_reduce(share)(None, Norm(torch.ones(WIDTH, device="cuda"), 1e-6))
+        assert torch.equal(total, 2 * share[0])
+        with pytest.raises(EngineError, match="stopped answering"):
+            group.check()
+
+
 def test_shares_that_would_overwrite_each_other_are_refused():
     with alone(looped_back=True) as group:
         share = torch.randn(257, WIDTH, device="cuda").bfloat16()

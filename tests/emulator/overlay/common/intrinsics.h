@@ -95,6 +95,14 @@ inline __half2 __hfma2(__half2 a, __half2 b, __half2 c) {
 
 inline void __syncthreads() { emulator::block_barrier(); }
 
+inline bool __syncthreads_or(bool vote) {
+  static thread_local bool any;  // Blocks run one at a time.
+  __syncthreads(), any = false;
+  __syncthreads(), any |= vote;
+  __syncthreads();
+  return any;
+}
+
 inline void __syncwarp(unsigned mask = ~0u) {
   emulator::meet(mask, mask, [](auto, unsigned) {});
 }
