@@ -10,17 +10,18 @@
 
 #include "common/launch.cuh"
 #include "common/tree.cuh"
-#include "delta_net/rule.cuh"
+#include "delta_net/gates.cuh"
 
 namespace capy {
 namespace {
 
-constexpr int kThreads = 256, kWarps = kThreads / 32, kTeams = kThreads / kHeadLanes;
+constexpr int kThreads = 32 * kGateParts, kGateThreads = 128, kTeams = kThreads / kHeadLanes;
 constexpr int kMostTokens = 64, kQuads = kDeltaDim / 4;
 
 struct Update {
   float4 key[kQuads], delta[kQuads];
-  float decay, padding[3];
+  float decay, padding;
+  float2 next_gates;  // the next round's for this column, if `gates_kernel` makes them
 };
 
 // What a round leaves of each column, for the next to commit.
@@ -41,7 +42,7 @@ struct Shared {
   float taps[kTaps][3][kDeltaDim];
   float gain[kDeltaDim];
   uint4 past[kTaps - 1][3][kHeadLanes];  // The inputs before the pass's first column.
-  float2 gate_sums[kMostTokens][kWarps];
+  float2 gate_parts[kMostTokens][kGateParts];
   float2 gates[kMostTokens];  // decay and beta
   u32 skipped[kMostTokens];
   float decay_rate, dt_bias;
@@ -56,7 +57,12 @@ struct Round {
   Rows<const u32> skipped;
   int width;
   int pass_columns;  // So many fit in shared memory: any whole tree.
+  bool gates_apart;
   bf16* out;
+
+  __device__ Record* record(const Span& span, int column, int head) const {
+    return reinterpret_cast<Record*>(state.records[span.seq_id]) + column * rule.value_heads + head;
+  }
 };
 
 // The column before on the path that `skipped` describes. The anchor's is -1, and so on back.
@@ -187,50 +193,6 @@ class StateTile {
   Quarter s_[4];
 };
 
-// Leaves each warp's share of each token's a and b.
-__device__ __forceinline__ void sum_gates(const Round& op, int count, int head, Shared& shared) {
-  constexpr int kMostLoads = 4, kAtOnce = 4;
-  const DeltaRule& rule = op.rule;
-  const auto load = [&](const bf16* rows, int row, int i) {
-    const int column = 8 * (i * kThreads + threadIdx.x);
-    return column < rule.hidden
-               ? *reinterpret_cast<const uint4*>(rows + size_t(row) * rule.hidden + column)
-               : uint4{};
-  };
-  uint4 a[kMostLoads], b[kMostLoads];
-#pragma unroll
-  for (int i = 0; i < kMostLoads; ++i)
-    a[i] = load(rule.gates, head, i), b[i] = load(rule.gates, rule.value_heads + head, i);
-#pragma unroll 1
-  for (int first = 0; first < count; first += kAtOnce) {
-    uint4 x[kMostLoads][kAtOnce];  // all in flight before the first is used
-#pragma unroll
-    for (int n = 0; n < kMostLoads * kAtOnce; ++n) {
-      const int t = first + n % kAtOnce;
-      x[n / kAtOnce][n % kAtOnce] =
-          t < count ? load(op.x, blockIdx.y * op.width + t, n / kAtOnce) : uint4{};
-    }
-    // As a product whose columns are the lanes' own pairs: the diagonal holds their sums.
-    float sums[kAtOnce][4] = {};
-#pragma unroll
-    for (int n = 0; n < kMostLoads * kAtOnce; ++n) {
-      const int i = n / kAtOnce;
-      const uint4 own = x[i][n % kAtOnce];
-      mma(sums[n % kAtOnce], {a[i].x, b[i].x, a[i].y, b[i].y}, own.x, own.y);
-      mma(sums[n % kAtOnce], {a[i].z, b[i].z, a[i].w, b[i].w}, own.z, own.w);
-    }
-    const int lane = threadIdx.x % 32, odd = lane / 4 % 2;
-    const bool on_diagonal = lane % 4 == lane / 8;
-#pragma unroll
-    for (int t = 0; t < kAtOnce; ++t) {
-      const float (&c)[4] = sums[t];
-      const float2 total = {lane_sum(on_diagonal ? odd ? c[1] : c[0] : 0),
-                            lane_sum(on_diagonal ? odd ? c[3] : c[2] : 0)};
-      if (lane == 0) shared.gate_sums[first + t][threadIdx.x / 32] = total;
-    }
-  }
-}
-
 // By the whole block. `from(n)` and `to(n)` give the places of the n-th of `count` structures.
 template <class From, class To, class Copy>
 __device__ __forceinline__ void copy_each(int count, From from, To to, Copy copy) {
@@ -268,6 +230,29 @@ __device__ __forceinline__ Eight output_of(const Column& column, int lane) {
   });
 }
 
+// Its blocks are small enough to run beside the projection's, which those of the round are not.
+// Grid: value heads, groups of tokens, sequences.
+template <bool kHalf>
+__global__ void __launch_bounds__(kGateThreads, 4) gates_kernel(const __grid_constant__ Round op) {
+  __shared__ float2 parts[kGateTokens][kGateParts];
+  release_next_kernel();
+  const int head = blockIdx.x, first = kGateTokens * blockIdx.y;
+  const Span span = op.spans[blockIdx.z];
+  if (first == 0) StoredMatrix<kHalf>(op.state, span.seq_id, head).prefetch();
+#pragma unroll 1
+  for (int part = threadIdx.x / 32; part < kGateParts; part += kGateThreads / 32) {
+    GateRows(op.rule, head, part)
+        .multiply(op.x, blockIdx.z * op.width + first, span.count - first, parts);
+  }
+  __syncthreads();
+  if (int(threadIdx.x) < min(kGateTokens, span.count - first)) {
+    op.record(span, first + threadIdx.x, head)->update.next_gates =
+        gates_of(parts[threadIdx.x], op.rule.decay_rate[head], op.rule.dt_bias[head]);
+  }
+  // The last block keeps the chain whole. The others make room.
+  if (head + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) await_previous_kernel();
+}
+
 template <bool kHalf>
 __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2), __maxnreg__(152))
     round_kernel(const __grid_constant__ Round op) {
@@ -281,13 +266,11 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   const auto channel = [&](int kind) {
     return convolved_head(rule, head, kind) * kDeltaDim + 8 * lane;
   };
-  const auto record = [&](int t) {
-    return reinterpret_cast<Record*>(op.state.records[span.seq_id]) + t * rule.value_heads + head;
-  };
+  const auto record = [&](int column) { return op.record(span, column, head); };
   const auto kept = [&](int depth) { return record(column_at(depth, span.skipped)); };
   const StoredMatrix<kHalf> matrix(op.state, span.seq_id, head);
 
-  if (threadIdx.x < matrix.kBytes / 4096) prefetch_to_l2(matrix.bytes + 4096 * threadIdx.x, 4096);
+  if (!op.gates_apart) matrix.prefetch();
   const auto fetch_updates = [&](int first) {
     copy_each(
         min(op.pass_columns, span.commit - first), [&](int n) { return &kept(first + n)->update; },
@@ -315,7 +298,12 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   }
   const bool has_tree = op.skipped.data && threadIdx.x < span.count;
   const u32 own_skipped = has_tree ? op.skipped[blockIdx.y][threadIdx.x] : 0;
-  sum_gates(op, span.count, head, shared);
+  if (!op.gates_apart) {
+    const GateRows rows(rule, head, threadIdx.x / 32);
+#pragma unroll 1
+    for (int t = 0; t < span.count; t += kGateTokens)
+      rows.multiply(op.x, blockIdx.y * op.width + t, span.count - t, shared.gate_parts + t);
+  }
   StateTile<kHalf> state;
   state.load(matrix);
   if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
@@ -324,11 +312,9 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   if (tap < kTaps - 1 && recorded && (kind == 2 || owns_key_head))
     *past = shared.past[tap][kind][lane];
   __syncthreads();
-  if (threadIdx.x < span.count) {
-    float2 sums = {};
-    for (const float2 part : shared.gate_sums[threadIdx.x]) sums.x += part.x, sums.y += part.y;
-    const float decay = __expf(log_decay(sums.x, shared.decay_rate, shared.dt_bias));
-    shared.gates[threadIdx.x] = {decay, sigmoid(sums.y)};
+  if (!op.gates_apart && threadIdx.x < span.count) {
+    shared.gates[threadIdx.x] =
+        gates_of(shared.gate_parts[threadIdx.x], shared.decay_rate, shared.dt_bias);
   }
   for (int first = 0; first < span.commit; first += op.pass_columns) {
     const int count = min(op.pass_columns, span.commit - first);
@@ -350,10 +336,13 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 #pragma unroll
       for (int i = 0; i < 3; ++i)
         inputs[i] = *reinterpret_cast<const uint4*>(projected + channel(i));
+      const bool fetches_gates = op.gates_apart && lane == 0;
+      const float2 gates = fetches_gates ? record(first + team)->update.next_gates : float2{};
       columns[team].z[lane] =
           reinterpret_cast<const uint4*>(projected + rule.channels() + head * kDeltaDim)[lane];
 #pragma unroll
       for (int i = 0; i < 3; ++i) columns[team].record.inputs[i][lane] = inputs[i];
+      if (fetches_gates) shared.gates[first + team] = gates;
     }
     __syncthreads();
     if (int(threadIdx.x) < count)
@@ -415,9 +404,15 @@ void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule&
   const int pass_columns = std::min(width, kMostTreeColumns);
   const size_t bytes =
       spreading_bytes(rule.value_heads * sequences, sizeof(Shared), pass_columns * sizeof(Column));
+  const bool gates_apart = sequences == 1 && width > kGateTokens;
+  const Round op{x, projected, rule, state, spans, skipped, width, pass_columns, gates_apart, out};
+  if (gates_apart) {
+    launch(state.is_half ? gates_kernel<true> : gates_kernel<false>,
+           dim3(rule.value_heads, ceil_div(width, kGateTokens), sequences), kGateThreads, 0, stream,
+           op);
+  }
   launch(state.is_half ? round_kernel<true> : round_kernel<false>,
-         dim3(rule.value_heads, sequences), kThreads, bytes, stream,
-         Round{x, projected, rule, state, spans, skipped, width, pass_columns, out});
+         dim3(rule.value_heads, sequences), kThreads, bytes, stream, op);
 }
 
 }  // namespace capy

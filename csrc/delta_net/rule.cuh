@@ -38,6 +38,11 @@ class StoredMatrix {
   __device__ StoredMatrix(const DeltaState& state, int seq_id, int head)
       : bytes(state.matrix[seq_id] + head * kBytes) {}
 
+  // By a whole block.
+  __device__ void prefetch() const {
+    if (threadIdx.x < kBytes / 4096) prefetch_to_l2(bytes + 4096 * threadIdx.x, 4096);
+  }
+
   __device__ static float2 widen(Pair pair) {
     if constexpr (kHalf)
       return __half22float2(pair);
