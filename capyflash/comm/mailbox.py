@@ -18,8 +18,9 @@ from capyflash.comm.routes import Route
 from capyflash.device.extension import native, stream
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
-from capyflash.ops.norm import Norm, add_norm, norm_outputs
+from capyflash.ops.norm import Norm, add_norm
 from capyflash.ops.sampling import CANDIDATES
+from capyflash.ops.tiles import new_activations
 
 PATIENCE_SECONDS = 30.0
 
@@ -99,7 +100,9 @@ class MailboxGroup(Group):
         self._route.close()
 
     def _fused(self, parts: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        total, normed = norm_outputs(parts)
+        _, tokens, width = parts.shape
+        total = parts.new_empty((tokens, width), dtype=torch.float32)
+        normed = new_activations(parts, tokens, width, norm.tiled)
         native.exchange_add_norm(
             mailbox=self._handle,
             parts=parts,

@@ -9,7 +9,7 @@ from capyflash.model.merged_rows import merge_runs
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.linear import linear_logits, linear_parts
-from capyflash.ops.norm import sum_parts
+from capyflash.ops.norm import Norm, sum_parts
 from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
@@ -50,6 +50,11 @@ class Experts(Sublayer):
     def expandable(self) -> tuple[Weight, ...]:
         """None are: each expert sees few tokens, and scores rounded to BF16 would tie."""
         return ()
+
+    @property
+    def round_norm(self) -> Norm:
+        """Experts gather their tokens from plain rows."""
+        return self.norm
 
     @property
     def banks(self) -> tuple[Weight, ...]:

@@ -1,5 +1,6 @@
 """The sublayers. Each holds one rank's heads or channels, and ends in a sum over the ranks."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -103,6 +104,11 @@ class Sublayer:
 
     def __call__(self, x: Tensor, batch: Batch, group: Group) -> Reduction:
         return self.prepare(0)(x, batch, group)
+
+    @functools.cached_property
+    def round_norm(self) -> Norm:
+        """Its norm in a round, which tiles the tokens if both projections can take them so."""
+        return replace(self.norm, tiled=self.input.takes_tiles and self.output.takes_tiles)
 
     def norm_for(self, prefill_tokens: int) -> Norm:
         """Its norm, which in a long prefill also rounds the tokens for the input projection."""

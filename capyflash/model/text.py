@@ -123,6 +123,7 @@ class TextModel:
         """
         lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
         prefill_tokens = sum(batch.prefill_tokens for _, batch in inputs)
+        is_round = not lanes[0].batch.is_prefill
         tap_points = [2 * layer + 2 for layer in tap_layers]
 
         def finish_sum(lane: Lane, index: int, norm: Norm) -> Activations:
@@ -139,7 +140,8 @@ class TextModel:
         sublayers = sublayers[:-2] if remembering else sublayers
         prepared = self._look_ahead.prepare(sublayers, prefill_tokens, group)
         for index, sublayer in enumerate(sublayers):
-            norm, forward = sublayer.norm_for(prefill_tokens), next(prepared)
+            norm = sublayer.round_norm if is_round else sublayer.norm_for(prefill_tokens)
+            forward = next(prepared)
             for lane in lanes:
                 lane.pending = forward(finish_sum(lane, index, norm), lane.batch, group)
             del forward  # Its expanded weights must go before the next sublayer's come.

@@ -21,9 +21,10 @@ MAX_DECODE_SPLITS = 96
 BYTE_PAGES_AT_ONCE = 384
 """This bounds the copy of the cache that a prefill in 8 bits works on."""
 
-_ROUND_BLOCKS_PER_SM = 3
+# A third would gain a plain step little, and every split costs a wide round a partial result.
+_ROUND_BLOCKS_PER_SM = 2
 _ROUND_SCRATCH_BYTES = 16 << 10
-_WIDE_ROUND_ROWS, _WIDE_ROUND_BLOCKS_PER_SM, _WIDE_ROUND_SCRATCH_BYTES = 48, 2, 30 << 10
+_WIDE_ROUND_ROWS, _WIDE_ROUND_SCRATCH_BYTES = 48, 30 << 10
 _PREFILL_BLOCK_ROWS = 128
 _PREFILL_BLOCK_OVERHEAD_TILES = 6
 _TWO_WAVE_SPLITS = 5
@@ -325,7 +326,7 @@ def _round_blocks(splits: int, rows: int, cache: KvCache, device: torch.device) 
     if cache.head_dim < 256 or rows <= _WIDE_ROUND_ROWS // 2:
         return splits
     fitting = shared_bytes_per_sm(device) // (2 * cache.tile_bytes + _WIDE_ROUND_SCRATCH_BYTES)
-    resident = max(1, min(fitting, _WIDE_ROUND_BLOCKS_PER_SM)) * sm_count(device)
+    resident = max(1, min(fitting, _ROUND_BLOCKS_PER_SM)) * sm_count(device)
 
     def duration(blocks: int) -> int:
         waves = ceil_div(blocks * cache.heads * ceil_div(rows, _WIDE_ROUND_ROWS), resident)

@@ -14,6 +14,7 @@ from capyflash.device.extension import activation_dtype, native, stream
 from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, Factors, Rounding, handle_of, room_to_round
+from capyflash.ops.tiles import is_tiled, new_activations
 
 HEAD_DIM = 128
 TAPS = 4
@@ -134,11 +135,11 @@ def delta_net(
 
     Padding gives zeros. In a round on the GPU, replayed state has the same bits as the state
     that the recording round had reached, so results depend neither on where rounds were cut
-    nor on a tree's other branches.
+    nor on a tree's other branches. There `x` may be tiled, and then the result is too.
     """
     shape = (len(x), rule.value_heads * HEAD_DIM)
     if x.is_cuda:
-        out = x.new_empty(shape)
+        out = new_activations(x, *shape, is_tiled(x))
         if not batch.is_prefill:
             native.delta_round(
                 x=x,

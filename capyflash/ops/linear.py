@@ -10,6 +10,7 @@ from torch import Tensor
 from capyflash.device.extension import activation_dtype, native, sm_count, stream
 from capyflash.formats.packing import COLUMN_UNIT
 from capyflash.ops.rounded import Activations, Factors, RoundedProduct, Rounding, unrounded
+from capyflash.ops.tiles import is_tiled, new_activations
 from capyflash.ops.vendor import vendor_gemm
 from capyflash.ops.weight import Product, Weight
 from capyflash.sizes import ceil_div
@@ -54,7 +55,8 @@ def linear_parts(x: Activations, weight: Projection) -> Tensor:
     x = unrounded(x)
     parts = count_parts(weight.tiles, weight.inputs, sm_count(x.device))
     out = x.new_empty((parts, len(x), weight.outputs), dtype=torch.float32)
-    return _gemm(x, weight, out, native.Epilogue.FLOAT, parts)
+    _gemm(x, weight, out.flatten(0, 1), native.Epilogue.FLOAT, parts)
+    return out
 
 
 def count_parts(tiles: int, inputs: int, sms: int) -> int:
@@ -72,11 +74,12 @@ def linear_logits(x: Tensor, weight: Weight, out: Tensor | None = None) -> Tenso
 
 
 def linear_swiglu(x: Activations, weight: Projection) -> Tensor:
-    """`silu(gate) * up` of a weight whose gate and up rows are interleaved."""
+    """`silu(gate) * up` of a weight whose gate and up rows are interleaved; tiled if `x` is."""
     if not isinstance(weight, Weight) or weight.dense is not None:
         return swiglu(linear(x, weight))
     x = unrounded(x)
-    return _gemm(x, weight, x.new_empty(len(x), weight.outputs // 2), native.Epilogue.SWIGLU)
+    out = new_activations(x, len(x), weight.outputs // 2, is_tiled(x))
+    return _gemm(x, weight, out, native.Epilogue.SWIGLU)
 
 
 def rounded_swiglu(x: Activations, weight: Projection, rounding: Rounding | None) -> Activations:
@@ -113,7 +116,7 @@ def _gemm(
     native.gemm(
         weight=weight.handle,
         x=x,
-        out=out.flatten(0, -2),
+        out=out,
         epilogue=epilogue,
         parts=parts,
         sms=sm_count(x.device),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from capyflash.device.extension import native, stream
 from capyflash.ops.rounded import Rounded, Rounding
+from capyflash.ops.tiles import new_activations
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Norm:
     rounding: Rounding | None = None
     """With this, a GPU's `add_norm` rounds its result for the product that follows."""
     keeps_unrounded: bool = False
+    tiled: bool = False
+    """Whether all that read its result on a GPU take it tiled."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.gain.shape, self.gain, self.eps)
@@ -44,7 +47,7 @@ def add_norm(
     total = parts.new_empty((tokens, width), dtype=torch.float32)
     normed = rounded = None
     if not norm.rounding or norm.keeps_unrounded:
-        normed = parts.new_empty((tokens, width), dtype=torch.bfloat16)
+        normed = new_activations(parts, tokens, width, norm.tiled)
     if norm.rounding:
         rounded = Rounded(norm.rounding, tokens, width, parts)
         rounded.unrounded = normed
@@ -69,8 +72,3 @@ def sum_parts(parts: Tensor) -> Tensor:
     out = parts.new_empty((1, *parts.shape[1:]), dtype=torch.bfloat16)
     native.sum_parts(parts=parts, out=out, stream=stream())
     return out
-
-
-def norm_outputs(parts: Tensor) -> tuple[Tensor, Tensor]:
-    shape = parts.shape[1:]
-    return parts.new_empty(shape, dtype=torch.float32), parts.new_empty(shape, dtype=torch.bfloat16)

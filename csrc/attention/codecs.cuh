@@ -131,18 +131,32 @@ __device__ inline void encode_row(const Plane plane, const HeadLanes& lanes, con
   }
 }
 
-// Pair i of the codes 8 * chunk .. 8 * chunk + 7 of a packed row, without their scale.
+// A chunk is eight consecutive values of a row. Its codes are one integer, and so take one load.
 template <Codec kCodec>
-__device__ __forceinline__ __half2 code_pair(const u8* codes, int chunk, int i) {
+using ChunkCodes = std::conditional_t<Plane{kCodec}.bits() == 8, u64, u32>;
+
+// The codes of kCount chunks, from a multiple of that many on. Rows start in the same bank of
+// shared memory, so narrower loads would each meet the same conflicts.
+template <Codec kCodec, int kCount>
+struct alignas(kCount * sizeof(ChunkCodes<kCodec>)) CodeRun {
+  ChunkCodes<kCodec> codes[kCount];
+
+  __device__ static CodeRun at(const u8* tile, int chunk) {
+    return *reinterpret_cast<const CodeRun*>(tile + chunk * sizeof(ChunkCodes<kCodec>));
+  }
+};
+
+// Pair i of a chunk's codes, without their scale.
+template <Codec kCodec>
+__device__ __forceinline__ __half2 code_pair(ChunkCodes<kCodec> codes, int i) {
   constexpr u32 kBoth = 0x00010001, k1024 = 0x6400 * kBoth;  // FP16 counts by ones from 1024.
   const auto minus = [](u32 a, u32 b) { return __hsub2(bits_as<__half2>(a), bits_as<__half2>(b)); };
   if constexpr (Plane{kCodec}.bits() == 8) {
-    const uint2 both = reinterpret_cast<const uint2*>(codes)[chunk];
-    const u32 word = i < 2 ? both.x : both.y;
+    const u32 word = codes >> i / 2 * 32;
     if constexpr (kCodec == Codec::kFp8) return e4m3_pair(word >> 16 * (i % 2));
     return minus(__byte_perm(word, k1024, i % 2 ? 0x5352 : 0x5150), k1024 + 128 * kBoth);
   } else {
-    const u32 word = reinterpret_cast<const u32*>(codes)[chunk];
+    const u32 word = codes;
     const u32 nibbles = word >> 4 * i, shifted_signs = word << (12 - 4 * i);
     if constexpr (kCodec == Codec::kInt4) {
       return minus(mask_or(nibbles, 0xf * kBoth, k1024), k1024 + 8 * kBoth);
@@ -206,19 +220,33 @@ struct RowScales {
   }
 };
 
-// Values 8 * chunk .. 8 * chunk + 7 of a plane's row: in FP16 if it is packed, else in BF16.
+// kCount chunks of a plane's row, from a multiple of that many on: in FP16 if the plane is packed,
+// else in BF16.
+template <Codec kCodec, int kHeadDim, int kCount>
+__device__ __forceinline__ void decode_chunks(const u8* tile, int row, int first, uint4* chunks) {
+  if constexpr (kCodec == Codec::kBf16) {
+#pragma unroll
+    for (int c = 0; c < kCount; ++c)
+      chunks[c] = *reinterpret_cast<const uint4*>(tile + swizzled(row, first + c, 2 * kHeadDim));
+  } else {
+    const auto run = CodeRun<kCodec, kCount>::at(tile, row * (kHeadDim / 8) + first);
+    static_assert(8 * kCount <= Plane{kCodec, kHeadDim}.group(), "the chunks share a scale");
+    const __half2 scale = __half2half2(RowScales<kCodec, kHeadDim>::of(tile, row).of_chunk(first));
+#pragma unroll
+    for (int c = 0; c < kCount; ++c) {
+      const auto pair = [&](int i) {
+        return bits_as<u32>(__hmul2(code_pair<kCodec>(run.codes[c], i), scale));
+      };
+      chunks[c] = {pair(0), pair(1), pair(2), pair(3)};
+    }
+  }
+}
+
 template <Codec kCodec, int kHeadDim>
 __device__ __forceinline__ uint4 decode_chunk(const u8* tile, int row, int chunk) {
-  if constexpr (kCodec == Codec::kBf16) {
-    return *reinterpret_cast<const uint4*>(tile + swizzled(row, chunk, 2 * kHeadDim));
-  } else {
-    const u8* codes = tile + row * (kHeadDim * Plane{kCodec}.bits() / 8);
-    const __half2 scale = __half2half2(RowScales<kCodec, kHeadDim>::of(tile, row).of_chunk(chunk));
-    const auto pair = [&](int i) {
-      return bits_as<u32>(__hmul2(code_pair<kCodec>(codes, chunk, i), scale));
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
-  }
+  uint4 values;
+  decode_chunks<kCodec, kHeadDim, 1>(tile, row, chunk, &values);
+  return values;
 }
 
 // Calls `body` with the codec as a compile-time constant.

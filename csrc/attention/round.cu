@@ -61,10 +61,8 @@ struct Round {
     uint4 keys[4][2];
     with_codec<kPacked>(op.cache.key, [&]<Codec kCodec>() {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        keys[i / 2][i % 2] =
-            decode_chunk<kCodec, kHeadDim>(plane, 4 * g + i / 2, 8 * warp + 2 * t + i % 2);
-      }
+      for (int i = 0; i < 4; ++i)
+        decode_chunks<kCodec, kHeadDim, 2>(plane, 4 * g + i, 8 * warp + 2 * t, keys[i]);
     });
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {

@@ -23,22 +23,19 @@ struct Piece {
     with_codec<true>(codec, [&]<Codec kCodec>() {
       constexpr Plane kStored{kCodec, kHeadDim};
       constexpr float kStretch = 127.f / kStored.top_code();
-      using Codes = std::conditional_t<kStored.bits() == 8, uint4, uint2>;
 #pragma unroll
       for (int token = 0; token < 2; ++token) {
         const u32 stored_row = (2 * row + token) % kTileTokens;
-        const Codes codes =
-            reinterpret_cast<const Codes*>(plane)[stored_row * Page::kPieces + index];
+        const auto run = CodeRun<kCodec, 2>::at(plane, 2 * (stored_row * Page::kPieces + index));
         const auto& stored = RowScales<kCodec, kHeadDim>::of(plane, stored_row);
         const float widest = float(stored.widest()) + 1e-12f;
         const float own = stored.of_chunk(2 * index);
         const __half2 factor = __float2half2_rn(__fdividef(own * kStretch, widest));
         if (token == 0 || index % 2) scale = widest * (1 / kStretch);
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const u8* bytes = reinterpret_cast<const u8*>(&codes);
-          pairs[token][i / 4][i % 4] = round_pair(code_pair<kCodec>(bytes, i / 4, i % 4), factor);
-        }
+        for (int i = 0; i < 8; ++i)
+          pairs[token][i / 4][i % 4] =
+              round_pair(code_pair<kCodec>(run.codes[i / 4], i % 4), factor);
       }
     });
   }

@@ -46,10 +46,10 @@ inline void bind_delta_net(py::module_& m) {
          OptionalTensor skipped, int width, Tensor out, Stream stream) {
         const i64 sequences = spans.size(0), tokens = sequences * width,
                   values = rule.value_heads * kDeltaDim;
-        delta_round(x.ptr<const bf16>({tokens, rule.hidden}),
+        delta_round(x.activations<const bf16>(tokens, rule.hidden),
                     projected.rows<const bf16>({tokens, rule.channels() + values}), rule, state,
                     spans_of(spans), skipped.rows<const u32>({sequences, width}), sequences, width,
-                    out.ptr<bf16>({tokens, values}), stream);
+                    out.activations<bf16>(tokens, values), stream);
       },
       "x", "projected", "rule", "state", "spans", "skipped", "width", "out", "stream");
 

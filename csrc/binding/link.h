@@ -30,7 +30,7 @@ inline void bind_mailbox(py::module_& m) {
         const Shape shape = {terms.tokens, terms.width};
         exchange_add_norm(mailbox, terms, residual.ptr<const float>(shape),
                           gain.ptr<const float>({terms.width}), eps, total.ptr<float>(shape),
-                          normed.ptr<bf16>(shape), stream);
+                          normed.activations<bf16>(terms.tokens, terms.width), stream);
       },
       "mailbox", "parts", "residual", "gain", "eps", "total", "normed", "stream");
 

@@ -18,7 +18,8 @@ inline void bind_norms(py::module_& m) {
         const Shape shape = {terms.tokens, terms.width};
         add_norm(terms, peer.flat<const bf16>(i64(terms.tokens) * terms.width),
                  residual.ptr<const float>(shape), gain.ptr<const float>({terms.width}), eps,
-                 total.ptr<float>(shape), normed.ptr<bf16>(shape), rounded, stream);
+                 total.ptr<float>(shape), normed.activations<bf16>(terms.tokens, terms.width),
+                 rounded, stream);
       },
       "parts", "peer", "residual", "gain", "eps", "total", "normed", "rounded", "stream");
 

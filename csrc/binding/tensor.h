@@ -89,6 +89,18 @@ class Tensor {
     return {data<T>(1), item(strides_, 0)};
   }
 
+  template <class T>
+  Activations<T> activations(i64 tokens, i64 columns) const {
+    if (!*this) return {};
+    if (axes() != 3) return {rows<T>({tokens, columns}).data, item(strides_, 0)};
+    require_shape({tokens, columns / kRunColumns, kRunColumns});
+    const int run_stride = 8 * ceil_div(size(0), 8) * kRunColumns;
+    check(columns % kRunColumns == 0 && size(0) <= 16 && item(strides_, 0) == kRunColumns &&
+              item(strides_, 1) == run_stride,
+          "must be in plain rows, or tiled");
+    return {data<T>(2), kRunColumns, run_stride};
+  }
+
   Parts parts(i64 tokens = kAny, i64 width = kAny) const {
     const bool is_float = holds<float>();
     const void* data =

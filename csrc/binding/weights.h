@@ -62,15 +62,16 @@ inline void bind_products(py::module_& m) {
       m, "gemm",
       [](const AnyWeight& weight, Tensor x, Tensor out, Epilogue epilogue, int parts, int sms,
          Stream stream) {
-        const auto in = x.rows<const bf16>({kAny, weight.rows.inputs});
-        const i64 tokens = x.size(0),
+        const i64 tokens = x.size(0), inputs = weight.rows.inputs,
                   width = weight.rows.outputs / (epilogue == Epilogue::kSwiglu ? 2 : 1);
         out.check(epilogue == Epilogue::kFloat ? out.holds<float>() : out.holds<bf16>(),
                   "must have the dtype that the epilogue writes");
-        const auto rows = out.rows<void>({parts * tokens, width});
-        if (has_gguf(weight))
-          return gguf::gemm(weight, in, tokens, rows, epilogue, parts, sms, stream);
-        gemm(weight.rows, in, tokens, rows, epilogue, parts, sms, stream);
+        if (has_gguf(weight)) {
+          return gguf::gemm(weight, x.rows<const bf16>({kAny, inputs}), tokens,
+                            out.rows<void>({parts * tokens, width}), epilogue, parts, sms, stream);
+        }
+        gemm(weight.rows, x.activations<const bf16>(kAny, inputs), tokens,
+             out.activations<void>(parts * tokens, width), epilogue, parts, sms, stream);
       },
       "weight", "x", "out", "epilogue", "parts", "sms", "stream");
 

@@ -166,7 +166,7 @@ __global__ void gather_candidates_kernel(Mailbox mailbox, const Words* candidate
 size_t mailbox_bytes(int width) { return sizeof(Box) + 2 * kMailboxRows * width * sizeof(bf16); }
 
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
-                       Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
+                       Ptr<const float> gain, float eps, Ptr<float> total, Activations<bf16> normed,
                        Stream stream) {
   require(parts.width == mailbox.width && parts.tokens <= kMailboxRows,
           "the sum does not fit the mailbox");

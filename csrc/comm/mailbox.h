@@ -24,7 +24,7 @@ struct Mailbox {
 size_t mailbox_bytes(int width);
 
 void exchange_add_norm(const Mailbox& mailbox, Parts parts, Ptr<const float> residual,
-                       Ptr<const float> gain, float eps, Ptr<float> total, Ptr<bf16> normed,
+                       Ptr<const float> gain, float eps, Ptr<float> total, Activations<bf16> normed,
                        Stream stream);
 void gather_candidates(const Mailbox& mailbox, Ptr<const i64> candidates, int rows, Ptr<i64> out,
                        Stream stream);

@@ -41,6 +41,22 @@ struct Rows {
   __host__ __device__ T* operator[](i64 row) const { return data + row * stride; }
 };
 
+constexpr int kRunColumns = 32;
+
+// Tokens' values in runs of kRunColumns, which in plain rows follow each other; see `ops/tiles.py`.
+template <class T>
+struct Activations {
+  T* data;
+  i64 stride;  // from token to token
+  int run_stride = kRunColumns;
+
+  bool tiled() const { return run_stride != kRunColumns; }
+  __host__ __device__ i64 offset(int token, u32 column) const {
+    return token * stride + (column / kRunColumns * run_stride + column % kRunColumns);
+  }
+  __host__ __device__ T* at(int token, int column) const { return data + offset(token, column); }
+};
+
 // [count, tokens, width] in float32 or BF16, to be added over the first axis.
 struct Parts {
   static constexpr int kFew = 8;

@@ -29,9 +29,9 @@ struct DeltaState {
   int round_width;
 };
 
-void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
                  const DeltaState& state, Ptr<const Span> spans, Rows<const u32> skipped,
-                 int sequences, int width, Ptr<bf16> out, Stream stream);
+                 int sequences, int width, Activations<bf16> out, Stream stream);
 
 // Up to 32 tokens of one span, and the row of the states that gets a snapshot after them, if any.
 struct DeltaBlock {

@@ -14,13 +14,14 @@ class GateRows {
  public:
   __device__ __forceinline__ GateRows(const DeltaRule& rule, int head, int part)
       : hidden_(rule.hidden), first_column_(8 * (32 * part + threadIdx.x % 32)), part_(part) {
+    const Activations<const bf16> rows{rule.gates, rule.hidden};
 #pragma unroll
     for (int i = 0; i < kMostLoads; ++i)
-      a_[i] = load(rule.gates, head, i), b_[i] = load(rule.gates, rule.value_heads + head, i);
+      a_[i] = load(rows, head, i), b_[i] = load(rows, rule.value_heads + head, i);
   }
 
   // Leaves its part of a and b for kGateTokens rows of `x`, of which `count` exist.
-  __device__ __forceinline__ void multiply(const bf16* x, int first_row, int count,
+  __device__ __forceinline__ void multiply(Activations<const bf16> x, int first_row, int count,
                                            float2 (*parts)[kGateParts]) const {
     uint4 inputs[kMostLoads][kGateTokens];  // all in flight before the first is used
 #pragma unroll
@@ -51,10 +52,10 @@ class GateRows {
  private:
   static constexpr int kMostLoads = 4;
 
-  __device__ __forceinline__ uint4 load(const bf16* rows, int row, int i) const {
-    const int column = first_column_ + 8 * 32 * kGateParts * i;
-    return column < hidden_ ? *reinterpret_cast<const uint4*>(rows + size_t(row) * hidden_ + column)
-                            : uint4{};
+  __device__ __forceinline__ uint4 load(Activations<const bf16> rows, int row, int i) const {
+    const int step = 8 * 32 * kGateParts * i;
+    const bf16* source = rows.at(row, first_column_) + rows.offset(0, step);
+    return first_column_ + step < hidden_ ? *reinterpret_cast<const uint4*>(source) : uint4{};
   }
 
   const int hidden_, first_column_, part_;

@@ -49,7 +49,7 @@ struct Shared {
 };
 
 struct Round {
-  const bf16* x;
+  Activations<const bf16> x;
   Rows<const bf16> projected;
   DeltaRule rule;
   DeltaState state;
@@ -58,7 +58,7 @@ struct Round {
   int width;
   int pass_columns;  // So many fit in shared memory: any whole tree.
   bool gates_apart;
-  bf16* out;
+  Activations<bf16> out;
 
   __device__ Record* record(const Span& span, int column, int head) const {
     return reinterpret_cast<Record*>(state.records[span.seq_id]) + column * rule.value_heads + head;
@@ -374,11 +374,11 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 
     lane = thread_index() % kHeadLanes, team = thread_index() / kHeadLanes;
     if (team < min(op.pass_columns, op.width - first)) {
-      const size_t row = blockIdx.y * op.width + first + team;
+      const int row = blockIdx.y * op.width + first + team;
       const uint4 z = team < count ? columns[team].z[lane] : uint4{};
       const Eight mixed = team < count ? output_of(columns[team], lane) : Eight{};
       gated_norm(mixed, Eight::load(shared.gain + 8 * lane), Eight::unpack(z), rule.eps)
-          .store(op.out + (row * rule.value_heads + head) * kDeltaDim + 8 * lane);
+          .store(op.out.at(row, head * kDeltaDim + 8 * lane));
     }
     copy_each(
         count, [&](int n) { return &columns[n].record; }, [&](int n) { return record(first + n); },
@@ -394,9 +394,9 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 
 }  // namespace
 
-void delta_round(Ptr<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
+void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
                  const DeltaState& state, Ptr<const Span> spans, Rows<const u32> skipped,
-                 int sequences, int width, Ptr<bf16> out, Stream stream) {
+                 int sequences, int width, Activations<bf16> out, Stream stream) {
   static_assert(kMostTreeColumns <= kTeams, "a team takes each column of a pass");
   require(width <= kMostTokens && width <= state.round_width, "delta_round: the round is too wide");
   require(rule.hidden % 8 == 0 && rule.hidden <= 8192,

@@ -146,13 +146,14 @@ void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, 
           "gemm: gguf blocks need multiples of 32 columns, and rows of x multiples of 8");
   const int bytes_a_row = epilogue == Epilogue::kFloat ? 4 : epilogue == Epilogue::kBf16 ? 2 : 1;
   for_each_part(weight, [&](const Weight& part, int first_row, bool plain) {
-    const Rows<void> columns{static_cast<u8*>(out.data) + first_row * bytes_a_row, out.stride};
-    if (plain) return capy::gemm(part.rows, x, tokens, columns, epilogue, parts, sms, stream);
+    void* columns = static_cast<u8*>(out.data) + first_row * bytes_a_row;
+    const Gemm gemm{part.rows, {x.data, x.stride}, tokens, {columns, out.stride}, epilogue};
+    if (plain) return capy::gemm(part.rows, gemm.x, tokens, gemm.out, epilogue, parts, sms, stream);
     if (tokens > 16) {
-      return wide_gemm(part.rows, part.interleaved, x, tokens, columns, epilogue, parts, sms,
-                       stream);
+      return wide_gemm(part.rows, part.interleaved, x, tokens, {columns, out.stride}, epilogue,
+                       parts, sms, stream);
     }
-    launch_gemm({part.rows, x, tokens, columns, epilogue}, part.interleaved ? 2 : 1, parts, stream);
+    launch_gemm(gemm, part.interleaved ? 2 : 1, parts, stream);
   });
 }
 

@@ -13,22 +13,22 @@ constexpr int kDepth = 2;
 
 struct Gemm {
   Weight weight;
-  Rows<const bf16> x;
+  Activations<const bf16> x;
   int tokens;
-  Rows<void> out;
+  Activations<void> out;
   Epilogue epilogue;
   int ring_bytes;  // of one warp
   // So many blocks start during a norm or an exchange, which leaves the card's memory idle.
   int waiting_blocks;
 };
 
-// Each token takes kSpacing columns of the MMA.
-template <int kTiles, int kOctets, int kSlabsAhead, int kSpacing = 1>
+// Each token takes kSpacing columns of the MMA. kTiled is whether `x` is.
+template <int kTiles, int kOctets, int kSlabsAhead, int kSpacing = 1, bool kTiled = false>
 struct Block {
   static constexpr int kRows = kTiles * kTileRows, kTokens = 8 * kOctets / kSpacing;
   static constexpr int kPartialStride = kRows + 4;
   static constexpr int kPartialBytes = kTokens * kPartialStride * sizeof(float);
-  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth, kSpacing>;
+  using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth, kSpacing, kTiled>;
 
   const Gemm& gemm;
   const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
@@ -47,6 +47,8 @@ struct Block {
     // Absent tokens repeat the last, and are never stored.
     const auto row_of = [&](int octet) {
       const int own = (kOctets < 4 ? lane : thread_index() % 32) / 4;  // spares four registers
+      // Tiles have room for absent tokens, and then both octets share an address.
+      if constexpr (kTiled && kOctets == 2) return (8 * octet + own) * kRunColumns;
       return min(first_token + (8 * octet + own) / kSpacing, gemm.tokens - 1) * int(gemm.x.stride);
     };
     // The norm of several tokens' parts does better to find the GPU empty: 2% of an MTP round.
@@ -89,7 +91,7 @@ struct Block {
       totals[i] *= factors[own];
     }
     const auto write = [&](auto* out, int column, bool has_column) {
-      out += (blockIdx.y * gemm.tokens + first_token + token) * gemm.out.stride + column;
+      out += gemm.out.offset(blockIdx.y * gemm.tokens + first_token + token, column);
 #pragma unroll
       for (int i = 0; i < kEach; ++i, out += kStep * gemm.out.stride) {
         if (has_column && row < gemm.weight.outputs && i * kStep < left) *out = totals[i];

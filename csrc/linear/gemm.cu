@@ -31,9 +31,9 @@ __global__ void __launch_bounds__(kWarps * 32,
   block.finish(rings, factors);
 }
 
-template <int kTiles, int kOctets, int kSlabsAhead, int kBlocksPerSm>
+template <int kTiles, int kOctets, int kSlabsAhead, int kBlocksPerSm, bool kTiled = false>
 void launch_gemm(Gemm gemm, int parts, int sms, Stream stream) {
-  using Shape = Block<kTiles, kOctets, kSlabsAhead>;
+  using Shape = Block<kTiles, kOctets, kSlabsAhead, 1, kTiled>;
   gemm.ring_bytes = std::max(Shape::kPartialBytes, Shape::Product::ring_bytes(gemm.weight));
   // With more tokens memory is not the limit, and the prefetch only holds up their loads.
   gemm.waiting_blocks = parts == 1 && kOctets == 1 ? kBlocksPerSm * sms : 0;
@@ -44,21 +44,25 @@ void launch_gemm(Gemm gemm, int parts, int sms, Stream stream) {
 
 }  // namespace
 
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
-          int parts, int sms, Stream stream) {
+void gemm(const Weight& weight, Activations<const bf16> x, int tokens, Activations<void> out,
+          Epilogue epilogue, int parts, int sms, Stream stream) {
   require(weight.inputs % 8 == 0 && x.stride % 8 == 0, "gemm: rows of x must be multiples of 8");
   const Gemm gemm{weight, x, tokens, out, epilogue};
+  if (x.tiled() && tokens <= 8) return launch_gemm<1, 1, 4, 5, true>(gemm, parts, sms, stream);
+  if (x.tiled()) return launch_gemm<1, 2, 2, 5, true>(gemm, parts, sms, stream);
   if (tokens <= 8) return launch_gemm<1, 1, 4, 5>(gemm, parts, sms, stream);
   if (tokens <= 16) return launch_gemm<1, 2, 2, 5>(gemm, parts, sms, stream);
   // A few tokens beyond the wide kernel's full groups would cost it as much as another group.
   if (const int rest = tokens % kWideGroupTokens; parts == 1 && rest && rest <= 16) {
     const int first = tokens - rest, size = epilogue == Epilogue::kFloat ? 4 : 2;
-    const Rows<void> rest_out{static_cast<u8*>(out.data) + first * out.stride * size, out.stride};
+    void* rest_out = static_cast<u8*>(out.data) + out.offset(first, 0) * size;
     capy::gemm(weight, x, first, out, epilogue, 1, sms, stream);
-    return capy::gemm(weight, {x[first], x.stride}, rest, rest_out, epilogue, 1, sms, stream);
+    return capy::gemm(weight, {x.at(first, 0), x.stride}, rest, {rest_out, out.stride}, epilogue, 1,
+                      sms, stream);
   }
   if (suits_wide_gemm(weight, tokens))
-    return wide_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
+    return wide_gemm(weight, {x.data, x.stride}, tokens, {out.data, out.stride}, epilogue, parts,
+                     sms, stream);
   // Two tiles share each load of activations, but one spreads a single wave more evenly.
   if (!tiles_pair_up(weight) || weight.tiles() * parts <= 4 * sms) {
     return launch_gemm<1, 4, 1, 4>(gemm, parts, sms, stream);

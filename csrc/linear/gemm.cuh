@@ -36,7 +36,8 @@ struct PlainDecoder {
 // kTiles tiles of rows times kOctets groups of 8 columns, through a ring of kDepth stages.
 // Activations come from L2, which is slow while weights stream, so they load up to kSlabsAhead
 // early. With a kSpacing of 2 only the even columns get sums, which halves the work of scaling.
-template <int kTiles, int kOctets, int kSlabsAhead, int kDepth, int kSpacing = 1>
+template <int kTiles, int kOctets, int kSlabsAhead, int kDepth, int kSpacing = 1,
+          bool kTiled = false>
 struct WarpProduct {
   using Inputs = uint4[2][kOctets];
   // [tile][rows 16m..][octet], each laid out as the C operand of `mma`.
@@ -64,6 +65,8 @@ struct WarpProduct {
     constexpr int kAhead = std::min(kSlabsAhead, kDepth * kSlabs),
                   kTurns = ceil_div(kAhead, kSlabs);
     constexpr int kStageColumns = kSlabs * kSlabColumns, kStride = kStep * kStageColumns;
+    // Tiled activations have so many tokens between one run of columns and the next.
+    constexpr int kSpread = kTiled ? 8 * kOctets : 1;
     // So many of a stage's loads are needed too soon to wait for the stage's refill.
     constexpr int kEager = kTurns > 1 ? 0 : kSlabs - 1;
     // With a whole stage in registers, its buffer can be refilled before its second slab is used.
@@ -89,16 +92,17 @@ struct WarpProduct {
     Inputs inputs[kAhead] = {};
     // The warp's slab number `later`, counted from the start of the present stage.
     const auto load = [&](int later, Inputs& b) {
-      const int own_left = left - Decoder::kLaneColumns * (lane % 4);
+      const int within = Decoder::kLaneColumns * (lane % 4), own_left = left - within;
       const int offset = later / kSlabs * kStride + later % kSlabs * kSlabColumns;
 #pragma unroll
       for (int o = 0; o < kOctets; ++o) {
-        const bf16* source = x + (row_of(o) + end - own_left);
+        // Whole runs are spread out, and a lane's place within one is not.
+        const bf16* source = x + (row_of(o) + kSpread * (end - own_left) - (kSpread - 1) * within);
         // Absent columns keep earlier inputs, and meet zero weights.
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int at = offset + 32 * half;
-          if (own_left > at) b[half][o] = eight<Decoder::kLaneColumns>(source + at);
+          if (own_left > at) b[half][o] = eight<Decoder::kLaneColumns>(source + kSpread * at);
         }
       }
     };

@@ -34,8 +34,8 @@ struct Weight {
 size_t tile_bytes(Format format, int slabs);
 
 // `out` has `parts * tokens` rows, of the type that the epilogue writes.
-void gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out, Epilogue epilogue,
-          int parts, int sms, Stream stream);
+void gemm(const Weight& weight, Activations<const bf16> x, int tokens, Activations<void> out,
+          Epilogue epilogue, int parts, int sms, Stream stream);
 void expand(const Weight& weight, Ptr<bf16> out, Stream stream);
 // To E4M3: row r of the weight divided by `scales[r]`.
 void expand_fp8(const Weight& weight, Ptr<const float> scales, Ptr<u8> out, Stream stream);

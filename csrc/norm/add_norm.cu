@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(1024)
   Eight sum = op.load_parts(token);
   if (peer) sum = add_shares(sum, Eight::load(peer + op.offset(token)));
   const Eight values = op.normalise(token, residual + sum, op.load_gain());
-  if (op.normed && op.active()) values.store(op.normed + op.offset(token));
+  if (op.normed.data && op.active()) values.store(op.normed.at(token, op.column()));
   Eight pieces[] = {op.active() ? as_stored(values) : Eight{}};
   round_token<kRounding>(pieces, token, out);
 }
@@ -58,7 +58,7 @@ __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* ba
 }  // namespace
 
 void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<const float> gain,
-              float eps, Ptr<float> total, Ptr<bf16> normed, const Rounded* rounded,
+              float eps, Ptr<float> total, Activations<bf16> normed, const Rounded* rounded,
               Stream stream) {
   const AddNorm op{parts, residual, gain, eps, total, normed};
   if (!rounded) {

@@ -10,7 +10,7 @@ struct AddNorm {
   const float *residual, *gain;
   float eps;
   float* total;
-  bf16* normed;
+  Activations<bf16> normed;
 
   int threads() const {
     require(parts.width % 8 == 0 && parts.width <= 8192,
@@ -32,7 +32,7 @@ struct AddNorm {
   // Holds one block-wide barrier; a second call must be fenced from the first by another.
   __device__ void finish(int token, const Eight& sum, const Eight& gains) const {
     const Eight values = normalise(token, sum, gains);
-    if (active()) values.store(normed + offset(token));
+    if (active()) values.store(normed.at(token, column()));
   }
 
   // All of `finish` but the store of the result.

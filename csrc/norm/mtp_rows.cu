@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(1024)
   release_next_kernel();
   const size_t token = blockIdx.y * gridDim.x + blockIdx.x;
   const Eight own = Eight::load(hidden[row] + op.offset(column));
-  Eight::load(left + op.offset(token)).store(op.normed + op.offset(2 * token));
-  op.total += token * width, op.normed += (2 * token + 1) * width;
+  Eight::load(left + op.offset(token)).store(op.normed.at(2 * token, op.column()));
+  op.total += token * width, op.normed.data = op.normed.at(2 * token + 1, 0);
   op.finish(0, own, gains);
 }
 
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(1024)
 void join_normed(Ptr<const bf16> left, Rows<const bf16> hidden, Ptr<const Span> spans,
                  int sequences, int width, int size, Ptr<const float> gain, float eps,
                  Ptr<float> scratch, Ptr<bf16> out, Stream stream) {
-  const AddNorm op{{.width = size}, nullptr, gain, eps, scratch, out};
+  const AddNorm op{{.width = size}, nullptr, gain, eps, scratch, {out, size}};
   launch(join_kernel, dim3(width, sequences), op.threads(), 0, stream, op, left, hidden, spans);
 }
 

@@ -7,7 +7,8 @@ namespace capy {
 
 // With `rounded`, `normed` may be null.
 void add_norm(Parts parts, Ptr<const bf16> peer, Ptr<const float> residual, Ptr<const float> gain,
-              float eps, Ptr<float> total, Ptr<bf16> normed, const Rounded* rounded, Stream stream);
+              float eps, Ptr<float> total, Activations<bf16> normed, const Rounded* rounded,
+              Stream stream);
 
 void sum_parts(Parts parts, Ptr<bf16> out, Stream stream);
 void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, int side, int width,

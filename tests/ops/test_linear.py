@@ -33,8 +33,9 @@ def test_products(format, shapes):
 
 @gpu
 @formats
-def test_ragged_swiglu_and_embedding(format):
-    assert not failures(swiglu_and_embedding(format, 352, 608))
+@pytest.mark.parametrize("rows", [352, 384])
+def test_ragged_swiglu_and_embedding(format, rows):
+    assert not failures(swiglu_and_embedding(format, rows, 608))
 
 
 @gpu

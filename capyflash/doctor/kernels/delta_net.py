@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near, same
-from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal
+from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal, tiled
 from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.delta_net import DeltaRule, DeltaState, delta_blocks, delta_net, record_floats
 from capyflash.ops.norm import Norm
@@ -62,7 +62,8 @@ class Layer:
 
     def _run(self, inputs: Tensor, batch: Batch) -> Tensor:
         x, projected = activations(inputs, self.device).tensor_split((self.hidden,), dim=1)
-        return unrounded(delta_net(x.contiguous(), projected, self.rule, batch, self.state))
+        x = tiled(x.contiguous()) if x.is_cuda and not batch.is_prefill else x.contiguous()
+        return unrounded(delta_net(x, projected, self.rule, batch, self.state)).flatten(1)
 
 
 def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]:
@@ -90,6 +91,7 @@ def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]
         ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, tree),
         ([(1, 307, WIDTH, 3), (0, 5, 2, 4, tree[-1])], WIDTH, ()),
         ([(1, 325, 3, 18), (0, 7, 0, 2)], 4, ()),
+        ([(1, 327, 7, 2)], 8, tree),
     ]
     for spans, width, skipped in rounds:
         inputs = layers[0].inputs(len(spans) * width)

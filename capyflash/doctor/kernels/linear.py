@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.doctor.kernels.deviation import Deviation, near, same
-from capyflash.doctor.kernels.samples import GPU, random_matrix, weight_of
+from capyflash.doctor.kernels.samples import GPU, random_matrix, tiled, weight_of
 from capyflash.formats.matrix import Format
 from capyflash.ops.linear import (
     GATE_INTERLEAVE,
@@ -17,6 +17,7 @@ from capyflash.ops.linear import (
     linear_parts,
     linear_swiglu,
 )
+from capyflash.ops.tiles import RUN_COLUMNS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
 _PREFILL_TOKENS = EXPAND_ABOVE_TOKENS + 9
@@ -38,6 +39,8 @@ def products(
         yield near(f"{tokens} tokens in BF16", linear(x[:tokens], weight), want[:tokens], 4e-3)
         yield same(f"the first of {tokens} tokens' logits", logits[:1], alone[0])
         yield same(f"the first of {tokens} tokens' parts", parts[:, :1], alone[1])
+        if weight.takes_tiles:
+            yield same(f"{tokens} tiled tokens", linear_parts(tiled(x[:tokens]), weight), parts)
     yield same("the last token alone", linear_logits(x[-1:], weight), logits[-1:])
     misses = (weight.expand().float() - values).abs() / values.abs().clamp(min=1e-30)
     yield Deviation("the worst expanded value", float(misses.max()), 2**-8 + 1e-6)
@@ -46,11 +49,14 @@ def products(
 def swiglu_and_embedding(format: Format, rows: int, columns: int) -> Iterator[Deviation]:
     matrix = random_matrix(format, rows, columns, GPU)
     weight, values = weight_of([matrix], GPU), matrix.decode()
-    for tokens in (3, 20, _PREFILL_TOKENS):
+    for tokens in (3, 11, 20, _PREFILL_TOKENS):
         x = _inputs(tokens, columns) / 16
         gate, up = (x.float() @ values.T).view(tokens, -1, 2, GATE_INTERLEAVE).unbind(2)
         got = linear_swiglu(x, expanded(weight, tokens))
         yield near(f"SwiGLU of {tokens} tokens", got, (F.silu(gate) * up).flatten(1), 1e-2)
+        if weight.takes_tiles and rows // 2 % RUN_COLUMNS == 0 and tokens < _PREFILL_TOKENS:
+            tiles = linear_swiglu(tiled(x), weight)
+            yield same(f"SwiGLU of {tokens} tiled tokens", tiles.flatten(1), got)
 
     ids = torch.arange(-1, rows + 127, dtype=torch.int32, device=GPU).view(4, -1)[:, :-3]
     want = F.pad(weight.expand(), (0, 0, 101, 100))[ids.flatten() + 1]

@@ -27,11 +27,11 @@ def norms(width: int) -> Iterator[Deviation]:
         got = add_norm(
             parts.cuda(),
             None if before is None else before.cuda(),
-            Norm(gain.cuda(), 1e-6),
+            Norm(gain.cuda(), 1e-6, tiled=len(parts) == 3),
             None if other is None else activations(other, GPU),
         )
         yield near(f"sum of {case}", got[0], want[0], 1e-6)
-        yield near(f"norm of {case}", got[1], want[1], 4e-3)
+        yield near(f"norm of {case}", got[1].flatten(1), want[1], 4e-3)
 
 
 def convolution(hidden: int) -> Iterator[Deviation]:
@@ -48,14 +48,14 @@ def looped_back_mailbox(width: int) -> Iterator[Deviation]:
         memory = HostMemory(path, width, 2 * bulk_tokens * width)
     with closing(MailboxGroup(0, memory, looped_back=True)) as group:
         gain = normal(width)
-        for tokens in (1, 7, 7, bulk_tokens):
+        for tokens, tiled in ((1, False), (7, False), (7, True), (13, True), (bulk_tokens, False)):
             share, residual = normal(1, tokens, width), torch.randn(tokens, width)
             want = add_norm(share, residual, Norm(gain, 1e-6), share[0])
             got = group.all_reduce(activations(share, GPU))(
-                residual.cuda(), Norm(gain.cuda(), 1e-6)
+                residual.cuda(), Norm(gain.cuda(), 1e-6, tiled=tiled)
             )
             yield near(f"sum of {tokens} tokens", got[0], want[0], 1e-6)
-            yield near(f"norm of {tokens} tokens", got[1], want[1], 4e-3)
+            yield near(f"norm of {tokens} tokens", got[1].flatten(1), want[1], 4e-3)
         keys = torch.randint(-(2**62), 2**62, (5, CANDIDATES)) & ~(1 << 31)  # bit 31 is the flag
         yield same("candidates", group.gather(keys.cuda()), keys.expand(2, -1, -1))
         group.check()
