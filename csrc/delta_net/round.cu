@@ -115,17 +115,31 @@ class StateTile {
   // Reads it as it would be after the columns in `branch`, which has a bit for each.
   __device__ void read(Column& column, float2 gates, const Column* columns, u32 branch) const {
     Sums with_key = {}, with_query = {};
+    const auto add = [&](const Quarter& s, int quad) {
+      add_products(with_key, s, column.record.update.key[quad]);
+      add_products(with_query, s, column.query[quad]);
+    };
+    const auto earliest = [&](u32 bits) -> const Update& {
+      return columns[__ffs(bits) - 1].record.update;
+    };
+    // Most branches are short. Their first column stands outside the loop, and makes the copy.
+    if (branch) {
+      const Update& first = earliest(branch);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int quad = 8 * i + key_lane;
-      const float4 key = column.record.update.key[quad], query = column.query[quad];
-      Quarter s = {s_[i][0], s_[i][1], s_[i][2], s_[i][3]};
+      for (int i = 0; i < 4; ++i) {
+        const int quad = 8 * i + key_lane;
+        Quarter s = {s_[i][0], s_[i][1], s_[i][2], s_[i][3]};
+        take_in(s, first.key[quad], first.delta[value_quad], first.decay);
 #pragma unroll 1
-      for (u32 rest = branch; rest; rest &= rest - 1) {
-        const Update& u = columns[__ffs(rest) - 1].record.update;
-        take_in(s, u.key[quad], u.delta[value_quad], u.decay);
+        for (u32 rest = branch & branch - 1; rest; rest &= rest - 1) {
+          const Update& u = earliest(rest);
+          take_in(s, u.key[quad], u.delta[value_quad], u.decay);
+        }
+        add(s, quad);
       }
-      add_products(with_key, s, key), add_products(with_query, s, query);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) add(s_[i], 8 * i + key_lane);
     }
     write(column, gates, with_key, with_query);
   }
