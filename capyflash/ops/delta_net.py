@@ -24,8 +24,8 @@ _UPDATE_FLOATS = 2 * HEAD_DIM + 4
 
 
 def record_floats(device: torch.device) -> int:
-    """One token's record of one head: its key, delta and decay, padding, and q, k and v as the
-    convolution got them."""
+    """One token's record of one head: its key, delta and decay, three floats of the kernels' own,
+    and q, k and v as the convolution got them."""
     return _UPDATE_FLOATS + 3 * HEAD_DIM * activation_dtype(device).itemsize // 4
 
 

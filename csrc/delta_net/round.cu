@@ -1,7 +1,7 @@
-// A round of Gated DeltaNet in one kernel, a block to each value head of each sequence.
+// A round of Gated DeltaNet, with a block to each value head of each sequence.
 //
-// All that does not need this round's projection happens while that GEMM still runs: the gates a
-// and b, loading the state, replaying the committed tokens and storing it again. The state then
+// All that does not need this round's projection starts as soon as that GEMM leaves room: the gates
+// a and b, loading the state, replaying the committed tokens and storing it again. The state then
 // stays in registers, 4 values x 16 keys to a thread.
 //
 // The state takes in only the trunk of a tree: the path from the anchor that no later column
@@ -418,6 +418,7 @@ void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const De
   const int pass_columns = std::min(width, kMostTreeColumns);
   const size_t bytes =
       spreading_bytes(rule.value_heads * sequences, sizeof(Shared), pass_columns * sizeof(Column));
+  // Several sequences have blocks enough to hide each other's waits for the gates' inputs.
   const bool gates_apart = sequences == 1 && width > kGateTokens;
   const Round op{x, projected, rule, state, spans, skipped, width, pass_columns, gates_apart, out};
   if (gates_apart) {

@@ -58,6 +58,7 @@ def test_a_bad_argument_is_named():
         ({"x": x.float()}, "gemm: x must be torch.bfloat16, not torch.float32"),
         ({"out": out.float()}, "gemm: out must have the dtype that the epilogue writes"),
         ({"x": x.T.contiguous().T}, "gemm: x must be contiguous"),
+        ({"x": x.view(3, 4, 32)}, "gemm: x must be in plain rows, or tiled"),
         ({"x": x.cpu()}, "gemm: x is in memory that the GPU cannot reach"),
         ({"x": [1.0]}, "gemm: x must be a tensor"),
     ):
