@@ -26,6 +26,6 @@ target_include_directories(_C PRIVATE .)
 target_include_directories(_C SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 # Left to itself, ptxas hoists loads in these files until a decode kernel spills.
-set_source_files_properties(attention/attend.cu comm/mailbox.cu gguf/wide.cu PROPERTIES
+set_source_files_properties(attention/attend.cu gguf/wide.cu PROPERTIES
   COMPILE_OPTIONS -Xptxas=--register-usage-level=0)
 install(TARGETS _C DESTINATION capyflash)

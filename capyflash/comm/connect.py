@@ -43,6 +43,9 @@ def open_mailbox(
     except (EngineError, RuntimeError) as error:  # A driver may lack what the copy engines need.
         group.close()
         raise EngineError(str(error).partition(";")[0]) from error
+    except BaseException:
+        group.close()
+        raise
     finally:
         deadline.cancel()
     group.set_patience(patience)

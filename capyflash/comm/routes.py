@@ -18,6 +18,10 @@ from capyflash.sizes import round_up
 _CARD_PAGE_BYTES = 2 << 20
 _MEETING_SECONDS = 10.0
 
+_pinned: dict[int, Tensor] = {}
+"""Memory is held here until it is unpinned. If it were freed first, whatever took its address would
+seem pinned, and copies to the card would read the old pages instead."""
+
 
 class Route:
     """A box holds the kernels' cells, and then `bulk_bytes` for the copy engines.
@@ -37,12 +41,15 @@ class Route:
         with open(path, "r+b") as file:
             file.truncate(size)
             self.host = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        address = self.host.data_ptr()
+        _pinned[address] = self.host
         try:
-            self._device_address = native.pin(host=self.host.data_ptr(), size=size)
+            self._device_address = native.pin(host=address, size=size)
         except RuntimeError as error:
+            del _pinned[address]
             raise EngineError(f"cannot pin {size >> 20} MiB of host memory: {error}") from error
         self._held = ExitStack()
-        self._held.callback(native.unpin, host=self.host.data_ptr())
+        self._held.callback(_unpin, address)
 
     def signals(self, rank: int) -> int:
         """The card's address of a rank's page."""
@@ -93,6 +100,9 @@ class PeerMemory(Route):
         except (OSError, RuntimeError) as error:
             self.close()
             raise EngineError(f"the cards cannot share memory: {error}") from error
+        except BaseException:
+            self.close()
+            raise
         self.inbox = inbox[self.cell_bytes :]
 
     @staticmethod
@@ -106,6 +116,11 @@ class PeerMemory(Route):
         address = native.map_shareable(descriptor=descriptor, size=size)
         self._held.callback(native.unmap_shareable, address=address, size=size)
         return address
+
+
+def _unpin(address: int) -> None:
+    native.unpin(host=address)
+    del _pinned[address]
 
 
 def _cell_bytes(width: int) -> int:

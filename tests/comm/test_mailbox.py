@@ -1,9 +1,12 @@
 """The mailbox between two real processes, on each of its routes."""
 
+import gc
 import multiprocessing
 import threading
 import time
 from contextlib import closing, contextmanager
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +15,7 @@ from capyflash.comm.connect import open_mailbox
 from capyflash.comm.mailbox import MailboxGroup
 from capyflash.comm.routes import HostMemory
 from capyflash.device.devices import Device
+from capyflash.device.extension import kernels
 from capyflash.device.host_memory import shared_file
 from capyflash.errors import EngineError
 from capyflash.ops.norm import Norm, add_norm
@@ -140,6 +144,37 @@ def test_a_sum_that_nobody_answers_ends_and_says_so(tokens):
         assert torch.equal(total, 2 * share[0])
         with pytest.raises(EngineError, match="stopped answering"):
             group.check()
+
+
+def mapped_mailboxes():
+    gc.collect()
+    return Path("/proc/self/maps").read_text().count("memfd:capyflash")
+
+
+@pytest.mark.parametrize(
+    ("transport", "place"),
+    [("mailbox", "connect.probe"), ("peer-access", "routes._trade")],
+)
+def test_an_interrupted_start_unpins_its_memory(transport, place, tmp_path):
+    before = mapped_mailboxes()
+    with (
+        mock.patch(f"capyflash.comm.{place}", side_effect=KeyboardInterrupt),
+        mock.patch("capyflash.comm.routes.native", wraps=kernels()) as native,
+        shared_file() as path,
+        pytest.raises(KeyboardInterrupt),
+    ):
+        open_mailbox(transport, path, tmp_path, 0, WIDTH, CHUNK)
+    native.unpin.assert_called_once_with(host=native.pin.call_args.kwargs["host"])
+    assert mapped_mailboxes() == before
+
+
+def test_memory_that_was_never_unpinned_is_not_freed_for_weights_to_land_in():
+    before = mapped_mailboxes()
+    with shared_file() as path:
+        HostMemory(path, WIDTH, 4096)
+    assert mapped_mailboxes() == before + 1
+    weights = torch.arange(1 << 20)
+    assert torch.equal(weights.cuda().cpu(), weights)
 
 
 def test_shares_that_would_overwrite_each_other_are_refused():
