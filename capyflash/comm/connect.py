@@ -1,12 +1,13 @@
 """Joins this rank to the other by one transport, and proves that it carries data."""
 
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal
 
 from capyflash.comm.mailbox import PATIENCE_SECONDS, MailboxGroup
 from capyflash.comm.probe import probe
-from capyflash.comm.routes import HostMemory, PeerMemory
+from capyflash.comm.routes import HostMemory, PeerMemory, Route
 from capyflash.errors import EngineError
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 
@@ -31,25 +32,33 @@ def open_mailbox(
     Raises `EngineError` within seconds, and holds on to nothing, unless real sums come out right.
     """
     bulk_bytes = _bulk_bytes(width, chunk)
+    route: Route
     if transport == "mailbox":
-        group = MailboxGroup(rank, HostMemory(path, width, bulk_bytes))
+        route = HostMemory(path, width, bulk_bytes)
     else:
-        group = MailboxGroup(rank, PeerMemory(path, width, bulk_bytes, rank, folder))
+        route = PeerMemory(path, width, bulk_bytes, rank, folder)
+    with ExitStack() as unless_proven:
+        unless_proven.callback(route.close)
+        try:
+            group = MailboxGroup(rank, route)
+            unless_proven.callback(group.close)
+            _probe_briefly(group, rank, width, chunk)
+        except (EngineError, RuntimeError) as error:  # A driver may lack what copy engines need.
+            raise EngineError(str(error).partition(";")[0]) from error
+        unless_proven.pop_all()
+    group.set_patience(patience)
+    return group
+
+
+def _probe_briefly(group: MailboxGroup, rank: int, width: int, chunk: int) -> None:
     group.set_patience(_PROBE_SECONDS)
     deadline = threading.Timer(3 * _PROBE_SECONDS, group.abort)
     deadline.start()
     try:
         probe(group, rank, width, (1, MAX_ROUND_TOKENS, MAX_ROUND_TOKENS + 1, chunk))
-    except (EngineError, RuntimeError) as error:  # A driver may lack what the copy engines need.
-        group.close()
-        raise EngineError(str(error).partition(";")[0]) from error
-    except BaseException:
-        group.close()
-        raise
     finally:
         deadline.cancel()
-    group.set_patience(patience)
-    return group
+        deadline.join()
 
 
 def peer_access_bytes(width: int, chunk: int) -> int:

@@ -1,6 +1,7 @@
 """What every rank does with rank 0's messages."""
 
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import assert_never
 
@@ -75,12 +76,12 @@ class Worker:
         self.device.synchronize()
 
     def close(self) -> None:
-        try:
-            self.stop()
-        finally:
-            if hasattr(self, "runner"):
-                self.runner.close()
-            self.group.close()
+        with closing(self.group):
+            try:
+                self.stop()
+            finally:
+                if hasattr(self, "runner"):
+                    self.runner.close()
 
     def _survey(self, token_count: int) -> m.Budget:
         place = (self._rank, self.device.torch)

@@ -153,7 +153,11 @@ def mapped_mailboxes():
 
 @pytest.mark.parametrize(
     ("transport", "place"),
-    [("mailbox", "connect.probe"), ("peer-access", "routes._trade")],
+    [
+        ("mailbox", "connect.probe"),
+        ("mailbox", "mailbox.BulkChannel.__init__"),
+        ("peer-access", "routes._trade"),
+    ],
 )
 def test_an_interrupted_start_unpins_its_memory(transport, place, tmp_path):
     before = mapped_mailboxes()
