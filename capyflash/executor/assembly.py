@@ -12,7 +12,7 @@ from capyflash.formats.packing import TILE_ROWS
 from capyflash.model.config import TextConfig, text_config
 from capyflash.model.dflash import Dflash
 from capyflash.model.drafter import Drafter
-from capyflash.model.heads import proposal_head
+from capyflash.model.heads import Head, proposal_head
 from capyflash.model.layers import Attention, DeltaNet
 from capyflash.model.loader import Loader
 from capyflash.model.mtp import Mtp
@@ -30,7 +30,7 @@ from capyflash.runtime.speculation import choose_speculation
 from capyflash.sizes import ceil_div
 from capyflash.weights.checkpoint import Checkpoint
 from capyflash.weights.open import open_checkpoint
-from capyflash.weights.proposal import TOKEN_IDS, ShortlistedCheckpoint
+from capyflash.weights.proposal import TOKEN_IDS, ShortlistedCheckpoint, derived_ids
 
 
 def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
@@ -44,6 +44,13 @@ def open_model(settings: Settings) -> tuple[Checkpoint, TextConfig]:
         search_scales=not settings.stores_files,
     )
     return checkpoint, text_config(checkpoint.configs["text"], settings.rope_yarn_factor)
+
+
+def _was_derived(checkpoint: Checkpoint, head: Head, token_count: int) -> bool:
+    """Now, or by `convert`. Only of such a head is it known which rows are the rarest."""
+    ids = checkpoint.tensor(TOKEN_IDS, (checkpoint.proposal_rows or 0,))
+    first, *others = head.weight.segments
+    return torch.equal(ids, derived_ids(token_count)) and not (others or first.format.is_gguf)
 
 
 class Assembly:
@@ -77,8 +84,8 @@ class Assembly:
             self.drafter = (
                 Mtp(loader, model, head) if name == "mtp" else Dflash(loader, model, head, name)
             )
-            if derived:
-                listed = checkpoint.tensor(TOKEN_IDS, (checkpoint.proposal_rows or 0,)).numpy()
+            if shortlist and _was_derived(checkpoint, head, token_count):
+                listed = derived_ids(token_count).numpy()
                 mine = shard.cut(len(listed), TILE_ROWS)
                 self.shortlist = Shortlist(head, model.head, model.vocabulary, listed, mine)
         self._positions = settings.max_context or config.max_position_embeddings

@@ -13,29 +13,35 @@ _ROW_UNIT = 128
 _LAST_TOKENS = 64
 
 
-class ShortlistedCheckpoint(Checkpoint):
-    """BPE numbers its frequent tokens first and Qwen its control tokens last, so take both ends.
+def derived_ids(token_count: int) -> Tensor:
+    """The token of each row of such a head."""
+    runs = _token_runs(token_count)
+    return torch.cat([torch.arange(run.start, run.stop, device=CPU) for run in runs]).int()
 
-    The head is given unquantised, whatever the output head is, for a recipe to quantise.
-    """
+
+def _token_runs(token_count: int) -> tuple[range, range]:
+    """BPE numbers its frequent tokens first and Qwen its control tokens last, so take both ends."""
+    rows = min(MAX_ROWS, token_count * 3 // 4 // _ROW_UNIT * _ROW_UNIT) or token_count
+    last = min(_LAST_TOKENS, rows)
+    return range(rows - last), range(token_count - last, token_count)
+
+
+class ShortlistedCheckpoint(Checkpoint):
+    """Its head is given unquantised, whatever the output head is, for a recipe to quantise."""
 
     def __init__(self, source: Checkpoint, token_count: int):
         self._source = source
         self.name = source.name
         self.configs = source.configs
-        rows = min(MAX_ROWS, token_count * 3 // 4 // _ROW_UNIT * _ROW_UNIT) or token_count
-        last = min(_LAST_TOKENS, rows)
-        self._tokens = (range(rows - last), range(token_count - last, token_count))
-        self.proposal_rows = rows
+        self._token_count, self._tokens = token_count, _token_runs(token_count)
+        self.proposal_rows = sum(map(len, self._tokens))
 
     def resource(self, name: str) -> bytes | None:
         return self._source.resource(name)
 
     def tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name == TOKEN_IDS:
-            return torch.cat(
-                [torch.arange(run.start, run.stop, device=CPU) for run in self._tokens]
-            ).int()
+            return derived_ids(self._token_count)
         if name == HEAD:
             return self._head_rows(shape[1], range(shape[0]), range(shape[1]), CPU)
         return self._source.tensor(name, shape)

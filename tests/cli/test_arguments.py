@@ -64,6 +64,7 @@ def settings(line):
             "--thinking-budget conflicts",
         ),
         ("qwen --prompt a --draft-tokens 3", "--draft-tokens needs --spec"),
+        ("qwen --prompt a --spec mtp --draft-tree 16", "--draft-tree must be 0 to 15"),
         ("qwen --prompt a --image nowhere.png", "--image nowhere.png"),
         ("qwen --prompt a --image a.png --no-vision", "--image conflicts with --no-vision"),
         ("qwen --prompt-ids 1 --system a", "--system conflicts with --prompt-ids"),

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ from capyflash.ranks.leader import Ranks
 from capyflash.runtime import messages as m
 from capyflash.runtime.sampling import Sampling
 from capyflash.runtime.settings import Settings
+from capyflash.weights.ninfer.convert import Conversion
+from capyflash.weights.open import open_checkpoint
+from capyflash.weights.recipes import RECIPES
 from tests import tiny_models
 from tests.capy_tiny import text_cases
 from tests.driver import as_row, generate, on_gpu, record_branches, setups, start, submit
@@ -170,28 +174,38 @@ def test_trees_of_every_size_give_the_text_of_plain_decoding(capy_tiny, spec, se
         assert [outcome.token_ids for outcome in drafted] == plain and drafted[1].accepted
 
 
-@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
-def test_the_shortlist_takes_in_the_prompts_tokens(capy_tiny, setup, monkeypatch):
-    # The model is asked to repeat words that the shortlist, of the first 1,344 tokens, lacks.
+def acceptance_of_rare_words(model, **settings):
+    """The model is asked to repeat words that the shortlist, of the first 1,344 tokens, lacks."""
     case, rare = text_cases()["repeat_noise"], random.Random(0).sample(range(1400, 1860), 40)
     prompt, noise = case["prompt_ids"], case["greedy_ids"][1:-1]
     at = next(at for at in range(len(prompt)) if prompt[at : at + len(noise)] == noise)
-    prompt = [*prompt[:at], *rare, *prompt[at + len(noise) :]]
+    with start(model, **settings) as core:
+        outcome = generate(core, [*prompt[:at], *rare, *prompt[at + len(noise) :]], 40).outcome
+    assert len({*outcome.token_ids} & {*rare}) > 30
+    return outcome.accepted / outcome.drafted
+
+
+@setups("cpu-tp1", "cpu-tp2", "gpu-tp1", "gpu-mailbox")
+def test_the_shortlist_takes_in_the_prompts_tokens(capy_tiny, setup, monkeypatch):
     if "tp" in setup:  # Rank 1's share of the shortlist then starts with rank 0's tokens.
         setup = setup | {"tp_split": (0.7, 0.3)}
-
-    def acceptance(**settings):
-        with start(capy_tiny / "model", spec="mtp", **settings, **setup) as core:
-            outcome = generate(core, prompt, 40).outcome
-        assert len({*outcome.token_ids} & {*rare}) > 30
-        return outcome.accepted / outcome.drafted
-
+    acceptance = partial(acceptance_of_rare_words, capy_tiny / "model", spec="mtp", **setup)
     full, shortlisted = acceptance(), acceptance(lm_head_draft=True)
     print(f"accepted: {full:.3f} with the full head, {shortlisted:.3f} with the shortlist")
     assert shortlisted >= 0.9 * full
     if "tp" not in setup:
         monkeypatch.setattr(Shortlist, "refill", lambda self: None)
         assert acceptance(lm_head_draft=True) < 0.3 * full
+
+
+@pytest.mark.parametrize(("spec", "recipe"), [("mtp", "groupwise-int"), ("dflash2", "bf16")])
+def test_so_does_the_shortlist_of_a_converted_file(capy_tiny, spec, recipe, tmp_path):
+    source = open_checkpoint(str(capy_tiny / "model"), drafter=str(capy_tiny / "dflash2"))
+    Conversion(source, RECIPES[recipe]).write(path := tmp_path / "tiny.ninfer")
+    acceptance = partial(acceptance_of_rare_words, path, spec=spec, device="cpu")
+    full, shortlisted = acceptance(), acceptance(lm_head_draft=True)
+    print(f"accepted: {full:.3f} with the full head, {shortlisted:.3f} with the shortlist")
+    assert shortlisted >= 0.9 * full > 0
 
 
 def test_the_plan_counts_every_graph_that_serving_captures(capy_tiny, monkeypatch):

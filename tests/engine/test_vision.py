@@ -133,10 +133,12 @@ def test_drafters(folder, scene, spec):
         assert scene.check(core).drafted
 
 
-@pytest.mark.parametrize("spec", ["mtp", "dflash2"])
-def test_a_tree_after_pictures(folder, scene, spec):
+@pytest.mark.parametrize(("spec", "tp"), [("mtp", 1), ("dflash", 2), ("dflash2", 1)])
+def test_a_tree_after_pictures(folder, scene, spec, tp):
     drafter = {} if spec == "mtp" else {"drafter": str(folder.parent / spec)}
-    with start(folder, device="cpu", vision=True, spec=spec, draft_tree=15, **drafter) as core:
+    with start(
+        folder, device="cpu", tp=tp, vision=True, spec=spec, draft_tree=15, **drafter
+    ) as core:
         branches = record_branches(core)
         scene.check(core, length=20, sampling=Sampling(temperature=1.0))
     assert any(branches)
