@@ -10,8 +10,8 @@ from torch import Tensor
 
 from capyflash.sizes import round_up
 
-RUN_COLUMNS = 32
-MAX_TILED_TOKENS = 16
+_RUN_COLUMNS = 32
+_MOST_TOKENS = 16
 
 
 def is_tiled(x: Tensor) -> bool:
@@ -19,8 +19,8 @@ def is_tiled(x: Tensor) -> bool:
 
 
 def new_activations(beside: Tensor, tokens: int, columns: int, tiled: bool) -> Tensor:
-    """Room for BF16 values on a GPU. One token, or too many, come in plain rows all the same."""
-    if not tiled or not 1 < tokens <= MAX_TILED_TOKENS:
+    """Room for BF16 values on a GPU. A shape that tiles do not suit comes in plain rows."""
+    if not tiled or not 1 < tokens <= _MOST_TOKENS or columns % _RUN_COLUMNS:
         return beside.new_empty((tokens, columns), dtype=torch.bfloat16)
-    shape = (columns // RUN_COLUMNS, round_up(tokens, 8), RUN_COLUMNS)
+    shape = (columns // _RUN_COLUMNS, round_up(tokens, 8), _RUN_COLUMNS)
     return beside.new_empty(shape, dtype=torch.bfloat16)[:, :tokens].transpose(0, 1)

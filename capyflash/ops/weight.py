@@ -14,7 +14,6 @@ from capyflash.formats.gguf_packing import lookup_table, pack_blocks
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.formats.packing import TILE_ROWS, pack, tile_bytes
 from capyflash.ops.rounded import RoundedProduct, Rounding
-from capyflash.ops.tiles import RUN_COLUMNS
 from capyflash.sizes import ceil_div
 
 MAX_SEGMENTS = 4
@@ -140,8 +139,7 @@ class Weight:
     @property
     def takes_tiles(self) -> bool:
         """Whether its products read and write tiled activations."""
-        is_plain = not any(segment.format.is_gguf for segment in self.segments)
-        return self._packed and is_plain and self.inputs % RUN_COLUMNS == 0
+        return self._packed and not any(segment.format.is_gguf for segment in self.segments)
 
     @property
     def expanded_bytes(self) -> int:

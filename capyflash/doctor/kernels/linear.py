@@ -17,7 +17,6 @@ from capyflash.ops.linear import (
     linear_parts,
     linear_swiglu,
 )
-from capyflash.ops.tiles import RUN_COLUMNS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 
 _PREFILL_TOKENS = EXPAND_ABOVE_TOKENS + 9
@@ -54,7 +53,7 @@ def swiglu_and_embedding(format: Format, rows: int, columns: int) -> Iterator[De
         gate, up = (x.float() @ values.T).view(tokens, -1, 2, GATE_INTERLEAVE).unbind(2)
         got = linear_swiglu(x, expanded(weight, tokens))
         yield near(f"SwiGLU of {tokens} tokens", got, (F.silu(gate) * up).flatten(1), 1e-2)
-        if weight.takes_tiles and rows // 2 % RUN_COLUMNS == 0 and tokens < _PREFILL_TOKENS:
+        if weight.takes_tiles and tokens < _PREFILL_TOKENS:
             tiles = linear_swiglu(tiled(x), weight)
             yield same(f"SwiGLU of {tokens} tiled tokens", tiles.flatten(1), got)
 

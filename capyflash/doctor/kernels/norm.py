@@ -13,7 +13,6 @@ from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.block_draft import block_convolution
 from capyflash.ops.norm import Norm, add_norm
 from capyflash.ops.sampling import CANDIDATES
-from capyflash.ops.tiles import RUN_COLUMNS
 
 
 def norms(width: int) -> Iterator[Deviation]:
@@ -28,7 +27,7 @@ def norms(width: int) -> Iterator[Deviation]:
         got = add_norm(
             parts.cuda(),
             None if before is None else before.cuda(),
-            Norm(gain.cuda(), 1e-6, tiled=len(parts) == 3 and width % RUN_COLUMNS == 0),
+            Norm(gain.cuda(), 1e-6, tiled=len(parts) == 3),
             None if other is None else activations(other, GPU),
         )
         yield near(f"sum of {case}", got[0], want[0], 1e-6)

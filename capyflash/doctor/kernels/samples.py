@@ -8,7 +8,7 @@ from torch import Tensor
 from capyflash.device.extension import activation_dtype
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.ops.batch import Batch, Kind, Span
-from capyflash.ops.tiles import RUN_COLUMNS, new_activations
+from capyflash.ops.tiles import new_activations
 from capyflash.ops.weight import Weight
 from capyflash.sizes import ceil_div
 
@@ -25,7 +25,7 @@ def normal(*shape: int, scale: float = 1.0) -> Tensor:
 
 def tiled(x: Tensor) -> Tensor:
     """A GPU's activations as a round has them."""
-    out = new_activations(x, len(x), x.shape[1], tiled=x.shape[1] % RUN_COLUMNS == 0)
+    out = new_activations(x, len(x), x.shape[1], tiled=True)
     return out.copy_(x.view(out.shape))
 
 
