@@ -72,7 +72,8 @@ def test_a_real_model_answers_and_its_engine_is_shown(tab, capy, tmp_path):
     user.wait_for_text("#notices", "this server was started without --vision")
     user.send("What is 17*23?")
     user.wait_for_reply("17*23 = 391.")
-    assert user.read(".reasoning .markdown").startswith("I need 17")
+    # The reasoning is rendered at its own pace, and may end after a quick answer.
+    user.wait(lambda: user.read(".reasoning .markdown").startswith("I need 17"))
 
     after = engine()
     gain = {name: after[name] - before[name] for name in ("output_tokens", "drafted", "accepted")}
