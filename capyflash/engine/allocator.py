@@ -160,11 +160,9 @@ class Allocator:
             if sequence.consumed <= sequence.prompt_length:
                 self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
             elif self._settings.endpoint_reuse:
-                self._run(
-                    m.Commit(
-                        sequence.seq_id, sequence.consumed, sequence.new_tokens, sequence.skipped
-                    )
-                )
+                if sequence.commit:
+                    kept = (sequence.new_tokens, sequence.skipped)
+                    self._run(m.Commit(sequence.seq_id, sequence.consumed, *kept))
                 self._keep(sequence, Kind.REPLY)
         if (chat := sequence.chat) and sequence.kept and not sequence.prefilling:
             self.chats.remember(chat, sequence.key_of(sequence.kept))

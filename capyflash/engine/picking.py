@@ -18,6 +18,8 @@ _ANYTHING = Verdict(None, [])
 class Executor(Protocol):
     """The part of `Ranks` that scheduling needs."""
 
+    is_asynchronous: bool
+
     def run(self, step: m.Step) -> None: ...
     def finish(self) -> list[m.Columns]: ...
     def logits(self, step: m.GatherLogits | m.ScoreRows) -> Any: ...
@@ -44,7 +46,7 @@ class Picking:
             if sequence and sequence.guide:
                 sequence.guide.explore(tree)
 
-    def draw(self, patience: float) -> None:
+    def draw(self, patience: float, may_run_ahead: bool = False) -> m.Draw:
         """Masks that take longer than `patience` are left out, and so are their columns."""
         started, tops = time.monotonic(), []
         masks: dict[int, bytes] = {}
@@ -58,7 +60,10 @@ class Picking:
             if (top := sequence.request.top_logprobs) is not None:
                 tops.append(top if top <= SCORED_CANDIDATES else 0)
         self.waited = time.monotonic() - started
-        self._ranks.run(m.Draw(masks, max(tops, default=None), self._watched))
+        # Running ahead commits the round, which is right only if it gives a token.
+        runs_ahead = may_run_ahead and all(self._verdicts.values())
+        self._ranks.run(step := m.Draw(masks, max(tops, default=None), self._watched, runs_ahead))
+        return step
 
     def take(self, index: int, columns: m.Columns) -> list[int]:
         """Has the sequence output what it can; returns the columns that it went through."""

@@ -11,6 +11,7 @@ from capyflash.engine.prompt_turns import PromptTurns, Turn
 from capyflash.engine.request import FinishReason
 from capyflash.engine.sequence import Sequence
 from capyflash.errors import CapyflashError, RequestError
+from capyflash.ops.sampling import SCORED_CANDIDATES
 from capyflash.runtime import messages as m
 from capyflash.runtime.settings import Settings
 from capyflash.runtime.speculation import Speculation
@@ -40,7 +41,9 @@ class Scheduler:
         self.allocator = allocator
         self._ranks, self._settings, self._token_count = ranks, settings, token_count
         self._drafting = Drafting(speculation)
-        self._has_drafts = speculation.round_width > 1
+        self._has_drafts = not speculation.is_plain
+        self._ahead: m.Row | None = None
+        """The round that the ranks have started by themselves, until another pass replaces it."""
         self._turns = PromptTurns(settings.prefill_chunk, plan.device_states)
         self._ended: list[Sequence] = []
         self._decode_owed: float | None = None
@@ -160,6 +163,7 @@ class Scheduler:
                 m.Piece(reader.seq_id, reader.consumed, tokens, sample, cuts, pictures, scored)
             )
         self._ranks.run(m.Prefill(pieces))
+        self._ahead = None
         drawing = [
             t.reader if piece.sample else None for t, piece in zip(turns, pieces, strict=True)
         ]
@@ -205,7 +209,8 @@ class Scheduler:
         rows = [row for _, row in batch]
         shows_drafts = any(s.needs_drafts_shown and row.count > 1 for s, row in batch)
         width = self._drafting.width(effort, rows)
-        step = m.Round(rows, width, effort.depth, effort.branches, shows_drafts)
+        is_under_way, self._ahead = rows == [self._ahead], None
+        step = m.Round(rows, width, effort.depth, effort.branches, shows_drafts, is_under_way)
         self._ranks.run(step)
         picking = Picking(
             self._ranks, [sequence for sequence, _ in batch], width, self._token_count
@@ -214,7 +219,7 @@ class Scheduler:
             guide.ask()
         if shows_drafts:
             picking.show_drafts([row.count for row in rows])
-        picking.draw(self._patience)
+        draw = picking.draw(self._patience, self._may_run_ahead())
         self._deliver()
         results = self._ranks.finish()
         seconds = time.perf_counter() - started
@@ -228,6 +233,21 @@ class Scheduler:
         for index, (sequence, row) in enumerate(batch):
             columns, forced = results[index].first(row.count), bool(sequence.forced)
             self._settle(sequence, row, columns, picking.take(index, columns), forced)
+            if draw.runs_ahead:
+                sequence.commit = 0  # The ranks have committed it, whatever comes next.
+                self._ahead = m.Row(row.seq_id, row.start + 1, columns.samples[0], columns.samples)
+
+    def _may_run_ahead(self) -> bool:
+        """Whether the ranks may start the next round while the host reads this one's sample.
+
+        A wrong guess costs a whole pass, so only a lone reply without drafts does this.
+        """
+        if self._has_drafts or len(self.running) > 1 or not self._ranks.is_asynchronous:
+            return False
+        (sequence,) = self.running
+        needs_logits = (sequence.request.top_logprobs or 0) > SCORED_CANDIDATES
+        goes_on = sequence.remaining > 1 and not (sequence.forced or needs_logits)
+        return goes_on and self.allocator.grow(sequence, sequence.consumed + 2)
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         while not sequence.swapped_pages:

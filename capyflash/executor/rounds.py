@@ -67,8 +67,9 @@ class Rounds:
         shape = self._shape
         inputs, draws, samples = self._inputs[shape]
         logits = self._logits[: shape.sequences * shape.width]
-        enqueue = functools.partial(self._enqueue_verify, inputs, draws, logits)
-        replay(("verify", shape.sequences, shape.width), enqueue)
+        if not step.is_under_way:
+            enqueue = functools.partial(self._enqueue_verify, inputs, draws, logits)
+            replay(("verify", shape.sequences, shape.width), enqueue)
         if not step.depth:  # Only a drafter needs these sooner.
             count_outputs(self._sampler, inputs.batch, inputs.new_tokens)
         return Sample(logits, draws, [row.seq_id for row in step.rows], samples)
@@ -79,6 +80,16 @@ class Rounds:
             inputs, draws, _ = self._inputs[self._shape]
             features = self._kept.first(draws.tokens.numel())
             self._drafter.observe_round(inputs, draws.batch, features, self._group)
+
+    def run_ahead(self, replay: Replay) -> None:
+        """Starts the plain round that follows this one, before the host has seen its sample."""
+        draws = self._inputs[self._shape][1]
+
+        def enqueue() -> None:
+            self._tables.advance()
+            self._enqueue_pass(draws, self._logits[:1])
+
+        replay(("ahead",), enqueue)
 
     def _fill_tables(self, step: m.Round) -> None:
         host = self._tables.blank()
@@ -142,6 +153,9 @@ class Rounds:
     def _enqueue_verify(self, inputs: RoundInputs, draws: Draws, logits: Tensor) -> None:
         if draws.batch.width == 1:
             self._enqueue_start(inputs)
+        self._enqueue_pass(draws, logits)
+
+    def _enqueue_pass(self, draws: Draws, logits: Tensor) -> None:
         taps = self._drafter.tap_layers if self._drafter else []
         features = self._model([(Tokens(draws.tokens), draws.batch)], self._group, taps)
         linear_logits(features.hidden, self._model.head.weight, logits)

@@ -94,7 +94,7 @@ class Runner:
                 assert_never(step)
 
     def wait(self) -> None:
-        """Waits for what the last step brings back. A drafter may still be busy then."""
+        """Waits for what the last step brings back. The device may have gone on meanwhile."""
         if self._marked:
             self._marker.wait()
         else:
@@ -169,6 +169,9 @@ class Runner:
             self._marker.set()
             self._marked = True
             self._rounds.follow_up()
+        if step.runs_ahead:
+            assert self._replay
+            self._rounds.run_ahead(self._replay)
         if self._sample and (shortlist := self._assembly.shortlist):
             shortlist.refill()
 

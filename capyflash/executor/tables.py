@@ -9,7 +9,7 @@ from torch import Tensor
 from capyflash.comm.group import Group
 from capyflash.device.host_memory import host_bytes
 from capyflash.errors import EngineError
-from capyflash.ops.batch import SPAN_INTS
+from capyflash.ops.batch import SPAN_INTS, Span
 from capyflash.ops.candidates import CANDIDATES
 from capyflash.sizes import round_up
 
@@ -17,6 +17,7 @@ UNKNOWN = -1
 # Results travel between the ranks as candidates do: in rows of 64 pairs, without their sign bits.
 _RESULT_UNIT = 2 * CANDIDATES
 _RESULT_TABLES, _OTHER_TABLES = 3, 4
+_START, _COMMIT = map(Span._fields.index, ("start", "commit"))
 
 _Array = TypeVar("_Array", Tensor, np.ndarray)
 
@@ -65,6 +66,16 @@ class Tables:
 
     def send(self) -> None:
         self._staged.copy_(self._outgoing, non_blocking=True)
+
+    def advance(self) -> None:
+        """On the device, turns a lone sequence's plain round into the one after its sample."""
+        tables = self.device
+        span, sample = tables.spans[0, 0], tables.samples[0, 0]
+        span[_START].add_(1)
+        span[_COMMIT].fill_(1)
+        tables.tokens[0, 0].copy_(sample)
+        tables.new_tokens[0, 0].copy_(sample)
+        sample.fill_(UNKNOWN)
 
     def fetch_own(self) -> None:
         """Starts bringing back this rank's tokens, trees and samples."""

@@ -32,4 +32,7 @@ def warm_up_steps(settings: Settings, assembly: Assembly, plan: m.Plan) -> list[
     for count, width, effort in dict.fromkeys(shapes):
         rows = [m.Row(seq_id, start=1, anchor=0, new_tokens=[0]) for seq_id in range(count)]
         passes.append(m.Round(rows, width, effort.depth, effort.branches))
-    return steps + [step for one in passes for step in (one, m.Draw())]
+    steps += [step for one in passes for step in (one, m.Draw())]
+    if speculation.is_plain:
+        steps[-1] = m.Draw(runs_ahead=True)
+    return steps

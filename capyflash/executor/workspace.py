@@ -90,4 +90,5 @@ def count_graphs(speculation: Speculation) -> tuple[int, int]:
     """The most that a rank captures: of passes through the model, and of drafts."""
     batches = len(speculation.batch_sizes)
     passes = len(short_shapes(speculation.max_sequences)) + batches * len(speculation.widths)
+    passes += speculation.is_plain  # for running ahead
     return passes, 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)

@@ -52,6 +52,7 @@ class Ranks:
         while failure := self._try_start(checkpoint):
             log.warning("%s; starting again without it", failure)
         self.transport = self.worker.group.transport
+        self.is_asynchronous = self.worker.device.is_asynchronous
         self.pids = [os.getpid(), self._peer.pid] if self._peer else [os.getpid()]
 
     def bound(self) -> AbstractContextManager[None]:
@@ -91,7 +92,7 @@ class Ranks:
 
         Closing aborts the exchanges, and gives rank 1 only a moment to leave.
         """
-        if self._peer and self.worker.device.is_asynchronous:
+        if self._peer and self.is_asynchronous:
             self._in_step(self.worker.finish)
             self._ask(m.MeasureMemory())  # Rank 1 answers only once its steps have finished.
 

@@ -193,6 +193,8 @@ class Round(Message, frozen=True):
     branches: bool = False
     shows_drafts: bool = False
     """Bring the drafts back at once, so that the host can make their masks meanwhile."""
+    is_under_way: bool = False
+    """Whether the last `Draw` has started this very round."""
 
 
 class Draw(Message, frozen=True):
@@ -203,6 +205,8 @@ class Draw(Message, frozen=True):
     top_logprobs: int | None = None
     watched: dict[int, int] = {}
     """For some rows, a token besides the sample whose log-probability is needed."""
+    runs_ahead: bool = False
+    """After a plain round of one sequence: commit it, and start the next on the sample."""
 
 
 class Scores(NamedTuple):

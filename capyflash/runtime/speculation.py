@@ -65,6 +65,11 @@ class Speculation:
     def round_width(self) -> int:
         return self.widths[-1]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether no round has drafts."""
+        return self.round_width == 1
+
     def padded_width(self, columns: int) -> int:
         return self.widths[bisect_left(self.widths, columns)]
 

@@ -36,9 +36,11 @@ def reply_to(prompt, length):
 class SimulatedRanks:
     """A state is a length and a running checksum; a page holds that checksum at each position."""
 
+    is_asynchronous = True
+
     def __init__(self, checks_pages=True):
         self.rows, self.tables, self.pending, self.swapped = {}, {}, {}, {}
-        self.prefilled = self.passes = self.swaps = 0
+        self.prefilled = self.passes = self.swaps = self.rounds = self.ran_ahead = 0
         self._checks_pages = checks_pages
 
     def run(self, step):
@@ -66,10 +68,20 @@ class SimulatedRanks:
             case m.Prefill(pieces):
                 assert len(pieces) == 1 or sum(len(piece.tokens) for piece in pieces) <= 256
                 self.result = [self._prefill(piece) for piece in pieces]
-                self.passes += 1
+                self.passes, self._ahead = self.passes + 1, None
+            case m.Round(rows, is_under_way=True):
+                self._rows, self.result = self._ahead
+                assert rows == self._rows
+                self.ran_ahead, self._ahead = self.ran_ahead + 1, None
             case m.Round(rows, width):
                 assert all(row.count <= width for row in rows)
                 self.result = [self._verify(row, step.branches) for row in rows]
+                self._rows, self._ahead = rows, None
+            case m.Draw(runs_ahead=True):
+                (last,), (sample,) = self._rows, self.result[0].samples
+                self._commit(Span(last.seq_id, last.start + 1, 0, 1))
+                row = m.Row(last.seq_id, last.start + 1, sample, [sample])
+                self._ahead = [row], [self._verify(row, False)]
 
     def finish(self):
         return self.result
@@ -85,6 +97,7 @@ class SimulatedRanks:
         return m.Columns([-1], [0], [next_token(states[-1][1])], [])
 
     def _verify(self, row, branches):
+        self.rounds += 1
         self._commit(Span(row.seq_id, row.start, 0, row.commit, row.skipped))
         tokens, parents = [row.anchor, *row.offers.tokens], [-1, *row.offers.parents]
         states = [digest(self.rows[m.Store.SEQUENCE, row.seq_id][1], [row.anchor])]
