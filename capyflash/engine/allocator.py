@@ -160,7 +160,7 @@ class Allocator:
             if sequence.consumed <= sequence.prompt_length:
                 self._keep(sequence, Kind.PROMPT if sequence.prefilling else Kind.REPLY)
             elif self._settings.endpoint_reuse:
-                if sequence.commit:
+                if sequence.commit:  # If the ranks ran ahead, they have committed already.
                     kept = (sequence.new_tokens, sequence.skipped)
                     self._run(m.Commit(sequence.seq_id, sequence.consumed, *kept))
                 self._keep(sequence, Kind.REPLY)

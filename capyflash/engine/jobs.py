@@ -1,7 +1,7 @@
 """Long work with files, cut into slices that the engine's thread runs between its steps.
 
 A job is a generator that yields after each slice. It may use the caches and the ranks, since no
-step runs meanwhile. Whatever could wait for a disk, it hands to a `FileThread`.
+step is sent meanwhile. Whatever could wait for a disk, it hands to a `FileThread`.
 """
 
 import logging

@@ -38,6 +38,7 @@ class Picking:
         self._watched: dict[int, int] = {}
         self.waited = 0.0
         """The seconds spent on waiting for masks."""
+        self.ran_ahead = False
 
     def show_drafts(self, counts: list[int]) -> None:
         """The round must show them. Their masks are then made while it goes on."""
@@ -46,7 +47,7 @@ class Picking:
             if sequence and sequence.guide:
                 sequence.guide.explore(tree)
 
-    def draw(self, patience: float, may_run_ahead: bool = False) -> m.Draw:
+    def draw(self, patience: float, may_run_ahead: bool = False) -> None:
         """Masks that take longer than `patience` are left out, and so are their columns."""
         started, tops = time.monotonic(), []
         masks: dict[int, bytes] = {}
@@ -61,9 +62,8 @@ class Picking:
                 tops.append(top if top <= SCORED_CANDIDATES else 0)
         self.waited = time.monotonic() - started
         # Running ahead commits the round, which is right only if it gives a token.
-        runs_ahead = may_run_ahead and all(self._verdicts.values())
-        self._ranks.run(step := m.Draw(masks, max(tops, default=None), self._watched, runs_ahead))
-        return step
+        self.ran_ahead = may_run_ahead and all(self._verdicts.values())
+        self._ranks.run(m.Draw(masks, max(tops, default=None), self._watched, self.ran_ahead))
 
     def take(self, index: int, columns: m.Columns) -> list[int]:
         """Has the sequence output what it can; returns the columns that it went through."""

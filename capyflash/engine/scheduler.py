@@ -209,6 +209,9 @@ class Scheduler:
         rows = [row for _, row in batch]
         shows_drafts = any(s.needs_drafts_shown and row.count > 1 for s, row in batch)
         width = self._drafting.width(effort, rows)
+        may_run_ahead = self._suits_running_ahead() and self.allocator.grow(
+            decoding[0], rows[0].start + 2
+        )
         is_under_way, self._ahead = rows == [self._ahead], None
         step = m.Round(rows, width, effort.depth, effort.branches, shows_drafts, is_under_way)
         self._ranks.run(step)
@@ -219,7 +222,7 @@ class Scheduler:
             guide.ask()
         if shows_drafts:
             picking.show_drafts([row.count for row in rows])
-        draw = picking.draw(self._patience, self._may_run_ahead())
+        picking.draw(self._patience, may_run_ahead)
         self._deliver()
         results = self._ranks.finish()
         seconds = time.perf_counter() - started
@@ -233,21 +236,23 @@ class Scheduler:
         for index, (sequence, row) in enumerate(batch):
             columns, forced = results[index].first(row.count), bool(sequence.forced)
             self._settle(sequence, row, columns, picking.take(index, columns), forced)
-            if draw.runs_ahead:
-                sequence.commit = 0  # The ranks have committed it, whatever comes next.
-                self._ahead = m.Row(row.seq_id, row.start + 1, columns.samples[0], columns.samples)
+        if picking.ran_ahead:
+            (sequence, row), sample = batch[0], results[0].samples[0]
+            sequence.commit = 0  # The ranks have committed this round, whatever comes next.
+            self._ahead = m.Row(row.seq_id, row.start + 1, anchor=sample, new_tokens=[sample])
 
-    def _may_run_ahead(self) -> bool:
-        """Whether the ranks may start the next round while the host reads this one's sample.
+    def _suits_running_ahead(self) -> bool:
+        """Whether the ranks should start the next round while the host reads this one's sample.
 
         A wrong guess costs a whole pass, so only a lone reply without drafts does this.
         """
         if self._has_drafts or len(self.running) > 1 or not self._ranks.is_asynchronous:
             return False
+        if self.allocator.jobs.pending:  # Each slice would spend its time on waiting for the pass.
+            return False
         (sequence,) = self.running
         needs_logits = (sequence.request.top_logprobs or 0) > SCORED_CANDIDATES
-        goes_on = sequence.remaining > 1 and not (sequence.forced or needs_logits)
-        return goes_on and self.allocator.grow(sequence, sequence.consumed + 2)
+        return sequence.remaining > 1 and not (sequence.forced or needs_logits)
 
     def _make_room(self, sequence: Sequence, length: int) -> bool:
         while not sequence.swapped_pages:

@@ -55,7 +55,8 @@ class Rounds:
         if shape not in self._inputs:
             self._inputs[shape] = self._views(shape)
         inputs = self._inputs[shape][0]
-        self._fill_tables(step)
+        if not step.is_under_way:
+            self._fill_tables(step)
         if step.depth:
             replay(
                 ("draft", shape._replace(width=0)), functools.partial(self._enqueue_draft, inputs)
@@ -83,6 +84,7 @@ class Rounds:
 
     def run_ahead(self, replay: Replay) -> None:
         """Starts the plain round that follows this one, before the host has seen its sample."""
+        assert self._shape.sequences == self._shape.width == 1
         draws = self._inputs[self._shape][1]
 
         def enqueue() -> None:

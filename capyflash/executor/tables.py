@@ -89,7 +89,7 @@ class Tables:
         )
 
     def check_agreement(self) -> None:
-        """The cards wait meanwhile, and at this size Python's integers are quicker than NumPy."""
+        """The cards may be waiting, and at this size Python's integers are quicker than NumPy."""
         first, *others = map(int.from_bytes, self._result_bytes)
         if others and (first ^ others[0]) & self._without_signs:
             raise EngineError("the two ranks chose different tokens; run capyflash doctor")

@@ -33,6 +33,6 @@ def warm_up_steps(settings: Settings, assembly: Assembly, plan: m.Plan) -> list[
         rows = [m.Row(seq_id, start=1, anchor=0, new_tokens=[0]) for seq_id in range(count)]
         passes.append(m.Round(rows, width, effort.depth, effort.branches))
     steps += [step for one in passes for step in (one, m.Draw())]
-    if speculation.is_plain:
+    if speculation.is_plain and plan.max_context > 2:
         steps[-1] = m.Draw(runs_ahead=True)
     return steps

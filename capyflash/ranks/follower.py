@@ -92,7 +92,7 @@ def _serve(
 def incoming(
     control: "zmq.Socket[bytes]", shortcut: Shortcut, spins: bool
 ) -> Iterator[m.Step | m.Query | m.Leave]:
-    """After a `Draw` the cards wait for the next message, which usually comes in a moment."""
+    """After a `Draw` the cards may wait for the next message, which usually comes in a moment."""
     decoder = msgspec.msgpack.Decoder(m.Step | m.Query | m.Leave)
     message = None
     for number in itertools.count(1):

@@ -94,7 +94,7 @@ class Ranks:
         """
         if self._peer and self.is_asynchronous:
             self._in_step(self.worker.finish)
-            self._ask(m.MeasureMemory())  # Rank 1 answers only once its steps have finished.
+            self._ask(m.MeasureMemory())  # Rank 1 answers only after it has run every step.
 
     def interrupt(self) -> None:
         """Ends a step that waits for rank 1. Any thread may call it."""

@@ -5,7 +5,9 @@ import time
 
 import pytest
 
+from capyflash.engine.jobs import Slice
 from capyflash.engine.request import FinishReason, Request, Thinking
+from capyflash.errors import RequestError
 from capyflash.runtime import messages as m
 from capyflash.runtime.sampling import Sampling
 from tests.capy_tiny import STOP_TOKENS, text_cases
@@ -20,6 +22,14 @@ def test_an_undisturbed_reply_runs_ahead_across_pages_and_wastes_no_pass():
     simulation.drain()
     assert reply.request.listener.wait().tokens == reply_to(prompt, 196)
     assert (simulation.ranks.rounds, simulation.ranks.ran_ahead) == (195, 194)
+
+
+def test_no_pass_is_under_way_when_a_file_job_has_its_turn():
+    simulation = Simulation(m.Plan(4, 256))
+    simulation.allocator.jobs.start(iter([Slice.WORKED]))
+    simulation.submit(Request([5], Recorder(), max_new=9))
+    simulation.drain()
+    assert (simulation.ranks.rounds, simulation.ranks.ran_ahead) == (8, 0)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -43,6 +53,11 @@ def test_stops_arrivals_and_cancellations_leave_the_right_states(seed):
     assert sum(s.outcome.cached_tokens == s.prompt_length - 11 for s in sequences) > 10
 
 
+class DeadEnd(Rotating):
+    def allows(self):
+        return super().allows() & (len(self.heard) < 3)
+
+
 def eventful_replies(core):
     """Each is cut short or sent another way just after the ranks have run ahead."""
     hello, story = text_cases()["hello"]["prompt_ids"], text_cases()["story_a"]["greedy_ids"]
@@ -62,6 +77,9 @@ def eventful_replies(core):
 
     late = Rotating(lambda heard: time.sleep(0.5 * (len(heard) == 4)))
     masked = generate(core, STORY, 9, constraint=late, **common)
+
+    with pytest.raises(RequestError, match="allows no token"):
+        generate(core, STORY, 9, constraint=DeadEnd())
 
     interrupted, passing = Recorder(), []
 
