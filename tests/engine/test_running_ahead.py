@@ -97,15 +97,9 @@ def eventful_replies(core):
 @setups(emulated=("gpu-tp1",))
 def test_replies_have_the_bits_that_they_have_without_it(capy_tiny, setup):
     replies, under_way = [], []
+    room = {"max_concurrency": 2, "max_context": 64, "kv_capacity": 512}
     for runs_ahead in (False, True):
-        settings = {
-            "max_concurrency": 2,
-            "max_context": 64,
-            "kv_capacity": 512,
-            "gdn_state_fp16": True,
-            **setup,
-        }
-        with start(capy_tiny / "model", **settings) as core:
+        with start(capy_tiny / "model", gdn_state_fp16=True, **room, **setup) as core:
             ranks, steps = core._ranks, []
             ranks.run = lambda step, run=ranks.run, steps=steps: steps.append(step) or run(step)
             ranks.is_asynchronous = runs_ahead  # The CPU can too, though it gains nothing.
