@@ -99,8 +99,9 @@ def incoming(
         is_urgent = spins and isinstance(message, m.Draw)
         copy = shortcut.watch(number, _SPIN_SECONDS) if is_urgent else None
         yield (message := decoder.decode(copy or control.recv()))
-        if copy:
-            control.recv()  # the same message again
+        # The socket repeats it, unless rank 0 was interrupted between the two and is now leaving.
+        if copy and (following := control.recv()) != copy:
+            yield (message := decoder.decode(following))
 
 
 def _watch(heartbeat: Heartbeat) -> None:

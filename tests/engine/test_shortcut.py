@@ -65,3 +65,23 @@ def test_every_message_arrives_once_and_in_order(file, sockets, spins):
             got.append(next(messages))
     got += [next(messages) for _ in sent[len(got) :]]
     assert got == sent
+
+
+@pytest.mark.parametrize("takes_the_copy", [True, False])
+def test_leave_arrives_after_a_step_that_an_interrupt_kept_from_the_socket(
+    file, sockets, takes_the_copy
+):
+    shortcut, step = Shortcut(file), m.MapPages(0, 0, [7])
+    messages = incoming(sockets[1], Shortcut(file), spins=True)
+
+    def send(message):
+        shortcut.post(encoded := msgspec.msgpack.encode(message))
+        sockets[0].send(encoded)
+
+    send(m.Draw())
+    shortcut.post(msgspec.msgpack.encode(step))
+    assert next(messages) == m.Draw()
+    if takes_the_copy:
+        assert next(messages) == step
+    send(m.Leave())
+    assert next(messages) == m.Leave()
