@@ -113,12 +113,17 @@ class User:
             self.tab.call("Input.dispatchDragEvent", type=kind, x=200, y=300, data=data)
 
     def _point_at(self, selector):
-        """The element's middle, if nothing covers it."""
+        """The element's middle, if nothing covers it and it stays there when the page is drawn.
+
+        New text moves things at its first frame, before a person could have seen them.
+        """
         return self.tab.value(
-            f"""(element => {{
+            f"""(async element => {{
                 element.scrollIntoView({{ block: "nearest" }});
                 const box = element.getBoundingClientRect();
                 const [x, y] = [box.x + box.width / 2, box.y + box.height / 2];
+                await new Promise(requestAnimationFrame);  // which comes just before a frame
+                await new Promise(requestAnimationFrame);
                 return element.contains(document.elementFromPoint(x, y)) && {{ x, y }};
             }})({last(selector)})"""
         )
