@@ -26,6 +26,11 @@ def sockets():
         yield a, b
 
 
+def send(message, shortcut, socket):
+    shortcut.post(encoded := msgspec.msgpack.encode(message))
+    socket.send(encoded)
+
+
 def test_only_the_latest_message_is_there(file):
     sender, receiver = Shortcut(file), Shortcut(file)
     assert receiver.watch(1, 0.001) is None
@@ -46,8 +51,7 @@ def test_a_copy_that_is_being_overwritten_is_refused(file):
 def test_the_step_after_a_draw_does_not_wait_for_the_socket(file, sockets):
     shortcut, step = Shortcut(file), m.MapPages(0, 0, [7])
     messages = incoming(sockets[1], shortcut, spins=True)
-    shortcut.post(draw := msgspec.msgpack.encode(m.Draw()))
-    sockets[0].send(draw)
+    send(m.Draw(), shortcut, sockets[0])
     shortcut.post(msgspec.msgpack.encode(step))
     assert [next(messages), next(messages)] == [m.Draw(), step]
 
@@ -59,8 +63,7 @@ def test_every_message_arrives_once_and_in_order(file, sockets, spins):
     for number in range(1, 400):
         pages = [number] * rng.choice((1, 20_000))
         sent.append(rng.choice((m.Draw(top_logprobs=number), m.MapPages(0, 0, pages))))
-        shortcut.post(encoded := msgspec.msgpack.encode(sent[-1]))
-        sockets[0].send(encoded)
+        send(sent[-1], shortcut, sockets[0])
         while len(got) < len(sent) and rng.random() < 0.7:
             got.append(next(messages))
     got += [next(messages) for _ in sent[len(got) :]]
@@ -73,15 +76,10 @@ def test_leave_arrives_after_a_step_that_an_interrupt_kept_from_the_socket(
 ):
     shortcut, step = Shortcut(file), m.MapPages(0, 0, [7])
     messages = incoming(sockets[1], Shortcut(file), spins=True)
-
-    def send(message):
-        shortcut.post(encoded := msgspec.msgpack.encode(message))
-        sockets[0].send(encoded)
-
-    send(m.Draw())
+    send(m.Draw(), shortcut, sockets[0])
     shortcut.post(msgspec.msgpack.encode(step))
     assert next(messages) == m.Draw()
     if takes_the_copy:
         assert next(messages) == step
-    send(m.Leave())
+    send(m.Leave(), shortcut, sockets[0])
     assert next(messages) == m.Leave()
