@@ -154,6 +154,16 @@ __device__ inline void start_chunk_copy(void* to, const void* from) {
                : "memory");
 }
 
+// As one instruction, where a branch would keep the compiler from mixing it with those around it.
+__device__ inline void start_chunk_copy_if(bool wanted, void* to, const void* from) {
+  asm volatile(
+      "{ .reg .pred wanted;\n"
+      "setp.ne.u32 wanted, %2, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(to)),
+      "l"(from), "r"(u32(wanted))
+      : "memory");
+}
+
 __device__ inline void start_word_copy(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");

@@ -71,6 +71,28 @@ __device__ inline u32 byte_pair(u32 bytes) {
   return subtract_pairs(low, sign);
 }
 
+// Puts each code's sign in BF16's place, and its size at the low end of the exponent.
+__device__ __forceinline__ void spread_e2m1(u32 w, u32 (&a)[4]) {
+  a[0] = w;
+  a[1] = __funnelshift_r(w, w, 3);
+  a[2] = __funnelshift_r(w, w, 6);
+  a[3] = (w & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
+}
+
+// Codes become value * 2^-126 and scales value * 2^119; the row's factor restores the 2^7.
+__device__ __forceinline__ void decode_nvfp4(u32 w, u32 scale_bytes, int h, u32 (&a)[4]) {
+  using Pair = __nv_bfloat162;
+  constexpr u32 kSignAndMagnitude = 0x81c081c0;
+  spread_e2m1(w, a);
+  const Pair scales =
+      bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const Pair scale = i % 2 ? __high2bfloat162(scales) : __low2bfloat162(scales);
+    a[i] = bits_as<u32>(__hmul2(bits_as<Pair>(a[i] & kSignAndMagnitude), scale));
+  }
+}
+
 // A lane's share of 32 rows x 64 columns. Fragments are exact. FP16 scales are left out, since
 // a code times one does not fit BF16; the caller applies them in float32.
 //
@@ -169,27 +191,6 @@ class Slab {
       if constexpr (F == Format::kQ4Zeros)
         zero = __byte_perm(zeros_[j / 8 * 8], kBoth128, 0x5050 + 0x0101 * (2 * m + j % 2));
       return subtract_pairs(biased, zero);
-    }
-  }
-
-  // Puts each code's sign in BF16's place, and its size at the low end of the exponent.
-  __device__ __forceinline__ static void spread_e2m1(u32 w, u32 (&a)[4]) {
-    a[0] = w;
-    a[1] = __funnelshift_r(w, w, 3);
-    a[2] = __funnelshift_r(w, w, 6);
-    a[3] = (w & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14);
-  }
-
-  // Codes become value * 2^-126 and scales value * 2^119; the row's factor restores the 2^7.
-  __device__ __forceinline__ static void decode_nvfp4(u32 w, u32 scale_bytes, int h, u32 (&a)[4]) {
-    constexpr u32 kSignAndMagnitude = 0x81c081c0;
-    spread_e2m1(w, a);
-    const Pair scales =
-        bits_as<Pair>(__byte_perm(scale_bytes, 0, h ? 0x4342 : 0x4140) * 16 + 0x76807680);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Pair scale = i % 2 ? __high2bfloat162(scales) : __low2bfloat162(scales);
-      a[i] = bits_as<u32>(__hmul2(bits_as<Pair>(a[i] & kSignAndMagnitude), scale));
     }
   }
 

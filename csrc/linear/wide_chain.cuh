@@ -1,16 +1,11 @@
-// One warp's work in the wide GEMM (`wide.cuh`): a tile of rows times a block's tokens, over a
-// chain of K's stages.
+// One warp's work in the wide GEMM of any format (`wide.cuh`): a tile of rows times a block's
+// tokens, over a chain of K's stages.
 #pragma once
 
-#include <bit>
-
-#include "linear/block.cuh"
+#include "linear/wide_pass.cuh"
 
 namespace capy::wide {
 
-constexpr int kChains = gemm_block::kWarps;
-// One token's inputs in a slab.
-constexpr int kTokenBytes = kSlabColumns * sizeof(bf16);
 // What a warp copies with one instruction.
 constexpr int kWarpCopyBytes = 32 * 16;
 
@@ -18,106 +13,15 @@ constexpr int kWarpCopyBytes = 32 * 16;
 template <int kMostTiles, int kMostOctets>
 struct Shape {
   static constexpr int kTiles = kMostTiles, kOctets = kMostOctets;
-  // Whether a stage is one run of code. Otherwise slabs are a loop, and empty pairs of octets are
-  // skipped; that takes more instructions, but fewer registers.
-  static constexpr bool kIsStraight = false;
   static constexpr int kChainThreads = 32 * kTiles, kThreads = kChains * kChainThreads;
   // A chain's shared memory has two sides, each for a slab of inputs. After a pass it holds half
   // of the chain's sums at a time.
   static constexpr int kChainBytes =
-      std::bit_ceil(u32(8 * kOctets) * std::max(2 * kTokenBytes, kTiles* kTileRows * 2));
+      std::bit_ceil(u32(8 * kOctets) * std::max(2 * kTokenBytes, kTiles * kTileRows * 2));
   static constexpr int kSideBytes = kChainBytes / 2;
 
   // [rows 16m..][octet], each laid out as the C operand of `mma`.
   using Sums = float[2][kOctets][4];
-};
-
-// Of one tile of a segment. A warp's buffer holds `buffer_bytes` at a time.
-struct Sizes {
-  int stage_slabs, stage_bytes, buffer_bytes, table_bytes;
-};
-
-struct Gemm {
-  Weight weight;
-  // Whether there are two segments, whose rows take turns 16 at a time.
-  bool interleaved;
-  Rows<const bf16> x;
-  int tokens;
-  Rows<void> out;
-  Epilogue epilogue;
-  int parts;
-
-  // The launcher plans the rest.
-  Sizes sizes[Weight::kMostSegments];
-  int block_tokens, block_tiles, pass_tiles;
-  // The largest of `sizes`.
-  int table_bytes, buffer_bytes;
-  // The bytes of x between two tokens that one lane copies.
-  u32 copy_stride;
-};
-
-__device__ inline int first_token(const Gemm& gemm) { return blockIdx.x * gemm.block_tokens; }
-__device__ inline int token_count(const Gemm& gemm) {
-  return min(gemm.block_tokens, gemm.tokens - first_token(gemm));
-}
-
-// Neighbouring tiles of the output, in one part of K, as one of those tiles sees them.
-struct Pass {
-  const u8* weights;
-  int segment;
-  // The part's stages are those from `first` to `stop`.
-  int part, first, stop;
-  int first_tile, tiles;
-};
-
-// Each of an SM's four schedulers gets a warp of every tile, so a pass of any size is balanced.
-// Those warps are of different chains, so they do not wait at the same barrier.
-struct Place {
-  int lane, tile, chain;
-
-  __device__ Place() {
-    const u32 warp = __shfl_sync(kAllLanes, thread_index() / 32, 0);
-    lane = thread_index() % 32, tile = warp / kChains, chain = (warp + tile) % kChains;
-  }
-};
-
-// A token's eight 16-byte chunks are reordered by this, so that lanes meet no bank conflict whether
-// they read eight columns at a time or four.
-__device__ inline int chunk_swizzle(int token) { return (token & 1) << 2 | (token & 2); }
-
-// A lane's part in copying its chain's inputs. The warps fill one side while they read the other.
-template <class Shape>
-class InputCopier {
- public:
-  static constexpr int kTokenStep = Shape::kChainThreads / 8;
-
-  __device__ InputCopier(const Gemm& gemm, const Place& place, u8* shared, int slab)
-      : gemm_(gemm), shared_(shared) {
-    const int token = 4 * place.tile + place.lane / 8, chunk = place.lane % 8;
-    const u32 row = (first_token(gemm) + token) * u32(gemm.x.stride);
-    from_ = row + slab * kSlabColumns + 8 * chunk, last_ = row + gemm.weight.inputs - 8;
-    to_ = place.chain * Shape::kChainBytes + token * kTokenBytes +
-          16 * (chunk ^ chunk_swizzle(token));
-    tokens_ = token_count(gemm) - token;
-  }
-
-  __device__ void advance(int slabs) { from_ += slabs * kSlabColumns, to_ ^= Shape::kSideBytes; }
-
-  // Absent columns repeat present ones, and meet zero weights. Absent tokens are never stored.
-  __device__ __forceinline__ void start() const {
-    const u8* from = reinterpret_cast<const u8*>(gemm_.x.data + min(from_, last_));
-#pragma unroll
-    for (int token = 0; token < 8 * Shape::kOctets; token += kTokenStep) {
-      if (token < tokens_) start_chunk_copy(shared_ + to_ + token * kTokenBytes, from);
-      from += gemm_.copy_stride;
-    }
-  }
-
- private:
-  const Gemm& gemm_;
-  u8* shared_;
-  u32 from_, last_, to_;
-  int tokens_;
 };
 
 // Both addresses are this lane's own. The last copy overlaps the one before it, which costs less
@@ -157,7 +61,7 @@ class Piece {
                                            typename Shape::Sums& sums) const {
 #pragma unroll
     for (int octet = 0; octet < Shape::kOctets; ++octet) {
-      if (!Shape::kIsStraight && octet && octet % 2 == 0 && 8 * octet >= tokens) return;
+      if (octet && octet % 2 == 0 && 8 * octet >= tokens) return;
       uint2 b[kSteps];
 #pragma unroll
       for (int step = 0; step < kSteps; step += kLaneColumns / 4) {
@@ -212,20 +116,6 @@ class Piece {
   float2 scales_[2][kGroups], minimums_[2][kGroups];
 };
 
-// How far it is from a stage's slab number `index` to the chain's next slab.
-__device__ inline int slabs_to_next(int index, int stage_slabs) {
-  return index + 1 < stage_slabs ? 1 : 1 + (kChains - 1) * stage_slabs;
-}
-
-// Afterwards none of the chain's warps still reads the last slab, and the copies of all have
-// arrived, but for each one's kPending latest groups.
-template <class Shape, int kPending = 0>
-__device__ __forceinline__ void meet_chain(const Place& place) {
-  if constexpr (kPending == 0) close_copy_group();
-  await_copy_groups<kPending>();
-  meet_warps(1 + place.chain, Shape::kChainThreads);
-}
-
 // A warp that has no tile in this pass still copies its share of the inputs.
 template <class Shape>
 __device__ __forceinline__ void help_chain(const Gemm& gemm, const Place& place, const Pass& pass,
@@ -250,11 +140,10 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Decoder& 
   using SlabPiece = Piece<Shape, decltype(decoder.slab(buffer, 0, 0)), Decoder::kLaneColumns>;
   constexpr int kSlabs = Decoder::kSlabs, kHeld = Decoder::kBufferSlabs;
   constexpr int kSlabBytes = Decoder::kStageBytes / kSlabs;
-  const int first = pass.first + place.chain, token = place.lane / 4;
+  const int first = pass.first + place.chain;
   InputCopier<Shape> copier(gemm, place, shared, first * kSlabs);
   const u8* weights = pass.weights + first * Decoder::kStageBytes + 16 * place.lane;
-  int offset = place.chain * Shape::kChainBytes + token * kTokenBytes +
-               (place.lane % 4 * 2 * Decoder::kLaneColumns ^ 16 * chunk_swizzle(token));
+  int offset = first_input<Shape>(place, Decoder::kLaneColumns);
 
   // Groups of copies take turns: a slab's inputs, and then its weights.
   close_copy_group(), close_copy_group();
@@ -262,7 +151,7 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Decoder& 
     // One buffer cannot hide DRAM's latency, so the next stage comes as far as L2.
     if (stages > kChains && place.lane == 0)
       prefetch_to_l2(weights + kChains * Decoder::kStageBytes, Decoder::kStageBytes);
-#pragma unroll(Shape::kIsStraight ? kSlabs : 1)
+#pragma unroll 1
     for (int s = 0; s < kSlabs; ++s) {
       const bool goes_on = s + 1 < kSlabs || stages > kChains;
       const int step = slabs_to_next(s, kSlabs);

@@ -80,6 +80,15 @@ def test_passes_over_parts_and_groups_of_tokens(format, tokens, epilogue, parts,
 
 @gpu
 @emulated
+@pytest.mark.parametrize(("tiles", "tokens"), [(2, 64), (4, 20), (5, 64), (9, 40), (11, 30)])
+def test_nvfp4_in_passes_of_every_size(tiles, tokens):
+    """Six stages give two chains a second one, and the others none."""
+    matrix, values = matrix_of(Format.NVFP4, 32 * tiles - 7, 6 * 128 - 16)
+    assert_product(weight_of([matrix], GPU), values, tokens, "BF16", every=9)
+
+
+@gpu
+@emulated
 @pytest.mark.parametrize(
     "runs",
     [

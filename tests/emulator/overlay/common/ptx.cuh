@@ -73,6 +73,11 @@ inline void start_chunk_copy(void *to, const void *from) {
   memcpy(to, from, 16);
 }
 
+inline void start_chunk_copy_if(bool wanted, void *to, const void *from) {
+  if (wanted)
+    start_chunk_copy(to, from);
+}
+
 inline void close_copy_group() {}
 template <int> void await_copy_groups() {}
 inline __half2 e4m3_pair(u32 bytes) {
