@@ -232,6 +232,7 @@ def delta_round(
     skipped: Tensor | None,
     width: int,
     out: Tensor,
+    sms: int,
     stream: int,
 ) -> None: ...
 def delta_prefill_bytes(rule: DeltaRule, blocks: int) -> int: ...

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from capyflash.device.extension import activation_dtype, native, stream
+from capyflash.device.extension import activation_dtype, native, sm_count, stream
 from capyflash.ops.batch import Batch, Span, kept_columns
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import Activations, Factors, Rounding, handle_of, room_to_round
@@ -150,6 +150,7 @@ def delta_net(
                 skipped=batch.skipped,
                 width=batch.width,
                 out=out,
+                sms=sm_count(x.device),
                 stream=stream(),
             )
             return out

@@ -43,15 +43,15 @@ inline void bind_delta_net(py::module_& m) {
   bind(
       m, "delta_round",
       [](Tensor x, Tensor projected, const DeltaRule& rule, const DeltaState& state, Tensor spans,
-         OptionalTensor skipped, int width, Tensor out, Stream stream) {
+         OptionalTensor skipped, int width, Tensor out, int sms, Stream stream) {
         const i64 sequences = spans.size(0), tokens = sequences * width,
                   values = rule.value_heads * kDeltaDim;
         delta_round(x.activations<const bf16>(tokens, rule.hidden),
                     projected.rows<const bf16>({tokens, rule.channels() + values}), rule, state,
                     spans_of(spans), skipped.rows<const u32>({sequences, width}), sequences, width,
-                    out.activations<bf16>(tokens, values), stream);
+                    out.activations<bf16>(tokens, values), sms, stream);
       },
-      "x", "projected", "rule", "state", "spans", "skipped", "width", "out", "stream");
+      "x", "projected", "rule", "state", "spans", "skipped", "width", "out", "sms", "stream");
 
   bind(m, "delta_prefill_bytes", delta_prefill_bytes, "rule", "blocks");
 

@@ -31,7 +31,7 @@ struct DeltaState {
 
 void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
                  const DeltaState& state, Ptr<const Span> spans, Rows<const u32> skipped,
-                 int sequences, int width, Activations<bf16> out, Stream stream);
+                 int sequences, int width, Activations<bf16> out, int sms, Stream stream);
 
 // Up to 32 tokens of one span, and the row of the states that gets a snapshot after them, if any.
 struct DeltaBlock {

@@ -8,6 +8,13 @@
 namespace capy {
 
 constexpr int kGateParts = 8, kGateTokens = 4;
+// A lane loads eight columns at a time, and all the parts together so many.
+constexpr int kGateLoadColumns = 8 * 32 * kGateParts, kMostGateLoads = 4;
+
+__device__ __forceinline__ void add_gate_products(float (&sums)[4], uint4 a, uint4 b, uint4 x) {
+  mma(sums, {a.x, b.x, a.y, b.y}, x.x, x.y);
+  mma(sums, {a.z, b.z, a.w, b.w}, x.z, x.w);
+}
 
 // One warp's part of the head's two rows.
 class GateRows {
@@ -16,27 +23,25 @@ class GateRows {
       : hidden_(rule.hidden), first_column_(8 * (32 * part + threadIdx.x % 32)), part_(part) {
     const Activations<const bf16> rows{rule.gates, rule.hidden};
 #pragma unroll
-    for (int i = 0; i < kMostLoads; ++i)
+    for (int i = 0; i < kMostGateLoads; ++i)
       a_[i] = load(rows, head, i), b_[i] = load(rows, rule.value_heads + head, i);
   }
 
   // Leaves its part of a and b for kGateTokens rows of `x`, of which `count` exist.
   __device__ __forceinline__ void multiply(Activations<const bf16> x, int first_row, int count,
                                            float2 (*parts)[kGateParts]) const {
-    uint4 inputs[kMostLoads][kGateTokens];  // all in flight before the first is used
+    uint4 inputs[kMostGateLoads][kGateTokens];  // all in flight before the first is used
 #pragma unroll
-    for (int n = 0; n < kMostLoads * kGateTokens; ++n) {
+    for (int n = 0; n < kMostGateLoads * kGateTokens; ++n) {
       const int i = n / kGateTokens, t = n % kGateTokens;
       inputs[i][t] = t < count ? load(x, first_row + t, i) : uint4{};
     }
     // As a product whose columns are the lanes' own pairs: the diagonal holds their sums.
     float sums[kGateTokens][4] = {};
 #pragma unroll
-    for (int n = 0; n < kMostLoads * kGateTokens; ++n) {
+    for (int n = 0; n < kMostGateLoads * kGateTokens; ++n) {
       const int i = n / kGateTokens, t = n % kGateTokens;
-      const uint4 own = inputs[i][t];
-      mma(sums[t], {a_[i].x, b_[i].x, a_[i].y, b_[i].y}, own.x, own.y);
-      mma(sums[t], {a_[i].z, b_[i].z, a_[i].w, b_[i].w}, own.z, own.w);
+      add_gate_products(sums[t], a_[i], b_[i], inputs[i][t]);
     }
     const int lane = threadIdx.x % 32, odd = lane / 4 % 2;
     const bool on_diagonal = lane % 4 == lane / 8;
@@ -50,16 +55,14 @@ class GateRows {
   }
 
  private:
-  static constexpr int kMostLoads = 4;
-
   __device__ __forceinline__ uint4 load(Activations<const bf16> rows, int row, int i) const {
-    const int step = 8 * 32 * kGateParts * i;
+    const int step = kGateLoadColumns * i;
     const bf16* source = rows.at(row, first_column_) + rows.offset(0, step);
     return first_column_ + step < hidden_ ? *reinterpret_cast<const uint4*>(source) : uint4{};
   }
 
   const int hidden_, first_column_, part_;
-  uint4 a_[kMostLoads], b_[kMostLoads];
+  uint4 a_[kMostGateLoads], b_[kMostGateLoads];
 };
 
 // A token's decay and beta.

@@ -2,41 +2,24 @@
 //
 // All that does not need this round's projection starts as soon as that GEMM leaves room: the gates
 // a and b, loading the state, replaying the committed tokens and storing it again. The state then
-// stays in registers, 4 values x 16 keys to a thread.
+// stays in registers.
 //
-// The state takes in only the trunk of a tree: the path from the anchor that no later column
-// skips. A column on a side branch applies its other ancestors to a copy, a quarter at a time.
+// The states of many sequences do not all fit in the card's registers. Blocks then have half the
+// threads, and take the state's values in two slices, so that more of them wait for memory at once.
 #include <algorithm>
 
 #include "common/launch.cuh"
 #include "common/tree.cuh"
 #include "delta_net/gates.cuh"
+#include "delta_net/state_tile.cuh"
 
 namespace capy {
 namespace {
 
-constexpr int kThreads = 32 * kGateParts, kGateThreads = 128, kTeams = kThreads / kHeadLanes;
-constexpr int kMostTokens = 64, kQuads = kDeltaDim / 4;
-
-struct Update {
-  float4 key[kQuads], delta[kQuads];
-  float decay, padding;
-  float2 next_gates;  // the next round's for this column, if `gates_kernel` makes them
-};
-
-// What a round leaves of each column, for the next to commit.
-struct Record {
-  Update update;
-  uint4 inputs[3][kHeadLanes];
-};
-static_assert(sizeof(Record) == kRecordFloats * sizeof(float));
-
-// A column in shared memory.
-struct Column {
-  Record record;
-  float4 query[kQuads], value[kQuads];  // S q replaces the value.
-  uint4 z[kHeadLanes];
-};
+constexpr int kMostTokens = 64;
+// A team is the half warp that holds a head's vector. Each column of a pass has its own.
+constexpr int kStateTeams = kStateThreads / kHeadLanes;
+static_assert(kMostTreeColumns <= kStateTeams && kStateThreads == 32 * kGateParts);
 
 struct Shared {
   float taps[kTaps][3][kDeltaDim];
@@ -48,167 +31,13 @@ struct Shared {
   float decay_rate, dt_bias;
 };
 
-struct Round {
-  Activations<const bf16> x;
-  Rows<const bf16> projected;
-  DeltaRule rule;
-  DeltaState state;
-  const Span* spans;
-  Rows<const u32> skipped;
-  int width;
-  int pass_columns;  // So many fit in shared memory: any whole tree.
-  bool gates_apart;
-  Activations<bf16> out;
-
-  __device__ Record* record(const Span& span, int column, int head) const {
-    return reinterpret_cast<Record*>(state.records[span.seq_id]) + column * rule.value_heads + head;
-  }
-};
-
 // The column before on the path that `skipped` describes. The anchor's is -1, and so on back.
 __device__ inline int parent_of(int column, u32 skipped) {
   return skipped && column > 0 ? 31 - __clz(~skipped & (1 << column) - 1) : column - 1;
 }
 
-// Replay, the trunk and side branches all go through `take_in`, so they round alike. An FP16 state
-// is rounded after every token, or it would show where rounds were cut.
-template <bool kHalf>
-class StateTile {
- public:
-  using Stored = StoredMatrix<kHalf>;
-  struct alignas(2 * sizeof(typename Stored::Pair)) Quad {
-    typename Stored::Pair low, high;
-  };
-  const int value_quad = threadIdx.x / 8, key_lane = threadIdx.x % 8;
-
-  __device__ void load(const Stored& matrix) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) s_[i % 4][i / 4] = widen(place(matrix, i));
-  }
-
-  __device__ void store(const Stored& matrix) const {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) place(matrix, i) = narrow(s_[i % 4][i / 4]);
-  }
-
-  __device__ void update(const Update& u) {
-    const float4 delta = u.delta[value_quad];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) take_in(s_[i], u.key[8 * i + key_lane], delta, u.decay);
-  }
-
-  // Reads the state for a column of the trunk, and takes that column in.
-  __device__ void advance(Column& column, float2 gates) {
-    float4 keys[4];
-    Sums with_key = {}, with_query = {};
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      add_products(with_key, s_[i], keys[i] = column.record.update.key[8 * i + key_lane]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) add_products(with_query, s_[i], column.query[8 * i + key_lane]);
-    write(column, gates, with_key, with_query);
-    const float4 delta = column.record.update.delta[value_quad];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) take_in(s_[i], keys[i], delta, gates.x);
-  }
-
-  // Reads it as it would be after the columns in `branch`, which has a bit for each.
-  __device__ void read(Column& column, float2 gates, const Column* columns, u32 branch) const {
-    Sums with_key = {}, with_query = {};
-    const auto add = [&](const Quarter& s, int quad) {
-      add_products(with_key, s, column.record.update.key[quad]);
-      add_products(with_query, s, column.query[quad]);
-    };
-    const auto earliest = [&](u32 bits) -> const Update& {
-      return columns[__ffs(bits) - 1].record.update;
-    };
-    // Most branches are short. Their first column stands outside the loop, and makes the copy.
-    if (branch) {
-      const Update& first = earliest(branch);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int quad = 8 * i + key_lane;
-        Quarter s = {s_[i][0], s_[i][1], s_[i][2], s_[i][3]};
-        take_in(s, first.key[quad], first.delta[value_quad], first.decay);
-#pragma unroll 1
-        for (u32 rest = branch & branch - 1; rest; rest &= rest - 1) {
-          const Update& u = earliest(rest);
-          take_in(s, u.key[quad], u.delta[value_quad], u.decay);
-        }
-        add(s, quad);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) add(s_[i], 8 * i + key_lane);
-    }
-    write(column, gates, with_key, with_query);
-  }
-
- private:
-  // Each has an element for each of the thread's values.
-  using Quarter = float4[4];
-  using Sums = float[4];
-
-  __device__ static void take_in(Quarter& s, float4 k, float4 delta, float decay) {
-    const float deltas[4] = {delta.x, delta.y, delta.z, delta.w};
-#pragma unroll
-    for (int v = 0; v < 4; ++v) {
-      const auto entry = [&](float old, float key) {
-        return fmaf(deltas[v], key, __fmul_rn(old, decay));
-      };
-      s[v] = widen(
-          narrow({entry(s[v].x, k.x), entry(s[v].y, k.y), entry(s[v].z, k.z), entry(s[v].w, k.w)}));
-    }
-  }
-
-  __device__ static void add_products(Sums& sums, const Quarter& s, float4 b) {
-#pragma unroll
-    for (int v = 0; v < 4; ++v)
-      sums[v] = fmaf(s[v].w, b.w, fmaf(s[v].z, b.z, fmaf(s[v].y, b.y, fmaf(s[v].x, b.x, sums[v]))));
-  }
-
-  // Each step halves the sums that a lane holds, until it has all of sum `key_lane % 4`.
-  __device__ float total(Sums& sums) const {
-#pragma unroll
-    for (int step = 2; step; step /= 2) {
-#pragma unroll
-      for (int i = 0; i < step; ++i) {
-        const bool upper = key_lane & step;
-        const float sent = upper ? sums[i] : sums[i + step];
-        sums[i] = (upper ? sums[i + step] : sums[i]) + __shfl_xor_sync(kAllLanes, sent, step);
-      }
-    }
-    return sums[0] + __shfl_xor_sync(kAllLanes, sums[0], 4);
-  }
-
-  // Leaves the column's delta and S q.
-  __device__ void write(Column& column, float2 gates, Sums& with_key, Sums& with_query) const {
-    float& value = (&column.value[value_quad].x)[key_lane % 4];
-    const float given = value, delta = gates.y * fmaf(-gates.x, total(with_key), given);
-    const float answer = total(with_query);
-    if (key_lane < 4) (&column.record.update.delta[value_quad].x)[key_lane] = delta, value = answer;
-    __syncwarp();
-  }
-
-  __device__ Quad& place(const Stored& matrix, int i) const {
-    return reinterpret_cast<Quad*>(
-        matrix.bytes)[(4 * value_quad + i / 4) * kQuads + i % 4 * 8 + key_lane];
-  }
-
-  __device__ static Quad narrow(float4 s) {
-    return {Stored::narrow(s.x, s.y), Stored::narrow(s.z, s.w)};
-  }
-
-  __device__ static float4 widen(Quad quad) {
-    const float2 low = Stored::widen(quad.low), high = Stored::widen(quad.high);
-    return {low.x, low.y, high.x, high.y};
-  }
-
-  Quarter s_[4];
-};
-
 // By the whole block. `from(n)` and `to(n)` give the places of the n-th of `count` structures.
-template <class From, class To, class Copy>
+template <int kThreads, class From, class To, class Copy>
 __device__ __forceinline__ void copy_each(int count, From from, To to, Copy copy) {
   constexpr int kChunks = sizeof *from(0) / sizeof(uint4);
 #pragma unroll 2
@@ -244,32 +73,32 @@ __device__ __forceinline__ Eight output_of(const Column& column, int lane) {
   });
 }
 
-// Its blocks are small enough to run beside the projection's, which those of the round are not.
-// Grid: value heads, groups of tokens, sequences.
+// Leaves each column's delta and S q, for the values that `state` holds.
 template <bool kHalf>
-__global__ void __launch_bounds__(kGateThreads, 4) gates_kernel(const __grid_constant__ Round op) {
-  __shared__ float2 parts[kGateTokens][kGateParts];
-  release_next_kernel();
-  const int head = blockIdx.x, first = kGateTokens * blockIdx.y;
-  const Span span = op.spans[blockIdx.z];
-  if (first == 0) StoredMatrix<kHalf>(op.state, span.seq_id, head).prefetch();
+__device__ __forceinline__ void run_columns(StateTile<kHalf>& state, const Shared& shared,
+                                            Column* columns, int first, int count, int stop) {
+  // A bit for each column. Only a tree sets any, and it takes one pass.
+  u32 off_trunk = __reduce_or_sync(kAllLanes, shared.skipped[thread_index() % 32]);
 #pragma unroll 1
-  for (int part = threadIdx.x / 32; part < kGateParts; part += kGateThreads / 32) {
-    GateRows(op.rule, head, part)
-        .multiply(op.x, blockIdx.z * op.width + first, span.count - first, parts);
+  for (int n = 0; n < count; ++n) {
+    const float2 gates = shared.gates[first + n];
+    const u32 own = 1 << n, branch = off_trunk & ~shared.skipped[n] & own - 1;
+    if (branch) off_trunk |= own;  // Nothing below a side branch is on the trunk.
+    // The last column has no child, so the state need not take it in.
+    if (off_trunk & own || first + n + 1 == stop) {
+      state.read(columns[n], gates, columns, branch);
+    } else {
+      state.advance(columns[n], gates);
+    }
   }
-  __syncthreads();
-  if (int(threadIdx.x) < min(kGateTokens, span.count - first)) {
-    op.record(span, first + threadIdx.x, head)->update.next_gates =
-        gates_of(parts[threadIdx.x], op.rule.decay_rate[head], op.rule.dt_bias[head]);
-  }
-  // The last block keeps the chain whole. The others make room.
-  if (head + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) await_previous_kernel();
 }
 
-template <bool kHalf>
-__global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2), __maxnreg__(152))
-    round_kernel(const __grid_constant__ Round op) {
+// With two slices there is one pass, and the gates are made apart.
+template <bool kHalf, int kSlices>
+__global__ void __maxnreg__(kSlices > 1 ? 168 : CAPY_BY_TARGET(152, 128, 152))
+    round_kernel(const __grid_constant__ DeltaRound op) {
+  constexpr int kThreads = kStateThreads / kSlices, kTeams = kThreads / kHeadLanes;
+  const bool gates_apart = kSlices > 1 || op.gates_apart;
   extern __shared__ __align__(16) u8 column_bytes[];
   __shared__ __align__(16) Shared shared;
   Column* const columns = reinterpret_cast<Column*>(column_bytes);
@@ -284,60 +113,79 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
   const auto kept = [&](int depth) { return record(column_at(depth, span.skipped)); };
   const StoredMatrix<kHalf> matrix(op.state, span.seq_id, head);
 
-  if (!op.gates_apart) matrix.prefetch();
+  if (!gates_apart) matrix.prefetch();
+  // The second slice replays when the columns are in use, so it needs room behind them.
+  const auto staged = [&](int n) {
+    return kSlices > 1 ? reinterpret_cast<Update*>(columns + op.pass_columns) + n
+                       : &columns[n].record.update;
+  };
   const auto fetch_updates = [&](int first) {
-    copy_each(
+    copy_each<kThreads>(
         min(op.pass_columns, span.commit - first), [&](int n) { return &kept(first + n)->update; },
-        [&](int n) { return &columns[n].record.update; }, start_chunk_copy);
+        staged, start_chunk_copy);
+  };
+  StateTile<kHalf> state;
+  // `is_staged` is whether the first updates are in shared memory.
+  const auto replay = [&](bool is_staged) {
+    for (int first = 0; first < span.commit; first += op.pass_columns) {
+      const int count = min(op.pass_columns, span.commit - first);
+      if (first || !is_staged)
+        __syncthreads(), fetch_updates(first), await_all_copies(), __syncthreads();
+#pragma unroll 1
+      for (int n = 0; n < count; ++n) state.update(*staged(n));
+    }
+    if (span.commit) state.store(matrix);
   };
   fetch_updates(0);
-  const int tap = team / 3, kind = team % 3;
-  const float* constants =
-      tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind) : rule.gain + 8 * lane;
-  if (team <= 3 * kTaps) {
-    float* place = (tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane;
-    start_chunk_copy(place, constants), start_chunk_copy(place + 4, constants + 4);
+  const auto history = [&](int tap, int kind) {
+    const int position = span.start - (kTaps - 1 - tap);
+    return reinterpret_cast<uint4*>(history_row(rule, op.state, span.seq_id, position) +
+                                    channel(kind));
+  };
+#pragma unroll
+  for (int turn = 0; turn < kSlices; ++turn) {
+    const int job = turn * kTeams + team, tap = job / 3, kind = job % 3;
+    const float* constants = tap < kTaps ? rule.convolution + tap * rule.channels() + channel(kind)
+                                         : rule.gain + 8 * lane;
+    if (job <= 3 * kTaps) {
+      float* place = (tap < kTaps ? shared.taps[tap][kind] : shared.gain) + 8 * lane;
+      start_chunk_copy(place, constants), start_chunk_copy(place + 4, constants + 4);
+    }
+    // The convolution's last inputs are in the kept records, or if those are too few, in the
+    // history.
+    if (const int depth = span.commit - (kTaps - 1 - tap); tap < kTaps - 1) {
+      start_chunk_copy(&shared.past[tap][kind][lane],
+                       depth >= 0 ? &kept(depth)->inputs[kind][lane] : history(tap, kind));
+    }
   }
-  // The convolution's last inputs are in the kept records, or if those are too few, in the history.
-  const int back = kTaps - 1 - min(tap, kTaps - 2);
-  const bool recorded = back <= span.commit;
-  uint4* past = reinterpret_cast<uint4*>(
-      history_row(rule, op.state, span.seq_id, span.start - back) + channel(kind));
-  if (tap < kTaps - 1) {
-    start_chunk_copy(&shared.past[tap][kind][lane],
-                     recorded ? &kept(span.commit - back)->inputs[kind][lane] : past);
-  } else if (threadIdx.x == kThreads - 1) {
+  if (!gates_apart && threadIdx.x == kThreads - 1) {
     start_word_copy(&shared.decay_rate, rule.decay_rate + head);
     start_word_copy(&shared.dt_bias, rule.dt_bias + head);
   }
   const bool has_tree = op.skipped.data && threadIdx.x < span.count;
   const u32 own_skipped = has_tree ? op.skipped[blockIdx.y][threadIdx.x] : 0;
-  if (!op.gates_apart) {
+  if (!gates_apart) {
     const GateRows rows(rule, head, threadIdx.x / 32);
 #pragma unroll 1
     for (int t = 0; t < span.count; t += kGateTokens)
       rows.multiply(op.x, blockIdx.y * op.width + t, span.count - t, shared.gate_parts + t);
   }
-  StateTile<kHalf> state;
-  state.load(matrix);
+  state.load(matrix, 0);
   if (threadIdx.x < kMostTokens) shared.skipped[threadIdx.x] = own_skipped;
   await_all_copies();
   const bool owns_key_head = head % (rule.value_heads / rule.key_heads) == 0;
-  if (tap < kTaps - 1 && recorded && (kind == 2 || owns_key_head))
-    *past = shared.past[tap][kind][lane];
+#pragma unroll
+  for (int turn = 0; turn < kSlices; ++turn) {
+    const int job = turn * kTeams + team, tap = job / 3, kind = job % 3;
+    if (tap < kTaps - 1 && kTaps - 1 - tap <= span.commit && (kind == 2 || owns_key_head))
+      *history(tap, kind) = shared.past[tap][kind][lane];
+  }
   __syncthreads();
-  if (!op.gates_apart && threadIdx.x < span.count) {
+  if (!gates_apart && threadIdx.x < span.count) {
     shared.gates[threadIdx.x] =
         gates_of(shared.gate_parts[threadIdx.x], shared.decay_rate, shared.dt_bias);
   }
-  for (int first = 0; first < span.commit; first += op.pass_columns) {
-    const int count = min(op.pass_columns, span.commit - first);
-    if (first) fetch_updates(first), await_all_copies(), __syncthreads();
-#pragma unroll 1
-    for (int n = 0; n < count; ++n) state.update(columns[n].record.update);
-    __syncthreads();
-  }
-  if (span.commit) state.store(matrix);
+  replay(true);
   await_previous_kernel();
   release_next_kernel();
 
@@ -350,7 +198,7 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 #pragma unroll
       for (int i = 0; i < 3; ++i)
         inputs[i] = *reinterpret_cast<const uint4*>(projected + channel(i));
-      const bool fetches_gates = op.gates_apart && lane == 0;
+      const bool fetches_gates = gates_apart && lane == 0;
       const float2 gates = fetches_gates ? record(first + team)->update.next_gates : float2{};
       columns[team].z[lane] =
           reinterpret_cast<const uint4*>(projected + rule.channels() + head * kDeltaDim)[lane];
@@ -370,19 +218,10 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
     }
     __syncthreads();
 
-    // A bit for each column. Only a tree sets any, and it takes one pass.
-    u32 off_trunk = __reduce_or_sync(kAllLanes, shared.skipped[thread_index() % 32]);
 #pragma unroll 1
-    for (int n = 0; n < count; ++n) {
-      const float2 gates = shared.gates[first + n];
-      const u32 own = 1 << n, branch = off_trunk & ~shared.skipped[n] & own - 1;
-      if (branch) off_trunk |= own;  // Nothing below a side branch is on the trunk.
-      // The last column has no child, so the state need not take it in.
-      if (off_trunk & own || first + n + 1 == span.count) {
-        state.read(columns[n], gates, columns, branch);
-      } else {
-        state.advance(columns[n], gates);
-      }
+    for (int slice = 0; slice < kSlices; ++slice) {
+      if (slice) state.load(matrix, slice * kThreads), replay(span.commit <= op.pass_columns);
+      run_columns(state, shared, columns, first, count, span.count);
     }
     __syncthreads();
 
@@ -394,9 +233,10 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
       gated_norm(mixed, Eight::load(shared.gain + 8 * lane), Eight::unpack(z), rule.eps)
           .store(op.out.at(row, head * kDeltaDim + 8 * lane));
     }
-    copy_each(
+    copy_each<kThreads>(
         count, [&](int n) { return &columns[n].record; }, [&](int n) { return record(first + n); },
         [](uint4* to, const uint4* from) { *to = *from; });
+    if (kSlices > 1) return;
     if (first + op.pass_columns >= span.count) continue;
     if (team < 3 * (kTaps - 1)) {
       const Record& last = columns[count - (kTaps - 1) + team / 3].record;
@@ -410,24 +250,23 @@ __global__ void CAPY_BY_TARGET(__maxnreg__(152), __launch_bounds__(kThreads, 2),
 
 void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const DeltaRule& rule,
                  const DeltaState& state, Ptr<const Span> spans, Rows<const u32> skipped,
-                 int sequences, int width, Activations<bf16> out, Stream stream) {
-  static_assert(kMostTreeColumns <= kTeams, "a team takes each column of a pass");
+                 int sequences, int width, Activations<bf16> out, int sms, Stream stream) {
   require(width <= kMostTokens && width <= state.round_width, "delta_round: the round is too wide");
-  require(rule.hidden % 8 == 0 && rule.hidden <= 8192,
+  require(rule.hidden % 8 == 0 && rule.hidden <= kMostGateLoads * kGateLoadColumns,
           "delta_round: hidden must be a multiple of 8, up to 8192");
-  const int pass_columns = std::min(width, kMostTreeColumns);
-  const size_t bytes =
-      spreading_bytes(rule.value_heads * sequences, sizeof(Shared), pass_columns * sizeof(Column));
-  // Several sequences have blocks enough to hide each other's waits for the gates' inputs.
-  const bool gates_apart = sequences == 1 && width > kGateTokens;
-  const Round op{x, projected, rule, state, spans, skipped, width, pass_columns, gates_apart, out};
-  if (gates_apart) {
-    launch(state.is_half ? gates_kernel<true> : gates_kernel<false>,
-           dim3(rule.value_heads, ceil_div(width, kGateTokens), sequences), kGateThreads, 0, stream,
-           op);
-  }
-  launch(state.is_half ? round_kernel<true> : round_kernel<false>,
-         dim3(rule.value_heads, sequences), kThreads, bytes, stream, op);
+  const int pass_columns = std::min(width, kMostTreeColumns), blocks = rule.value_heads * sequences;
+  DeltaRound op{x, projected, rule, state, spans, skipped, width, pass_columns, false, out};
+  op.gates_apart = launch_gates(op, sequences, stream);
+  const auto launch_in = [&]<int kSlices>() {
+    const size_t bytes = pass_columns * (sizeof(Column) + (kSlices > 1) * sizeof(Update));
+    launch(state.is_half ? round_kernel<true, kSlices> : round_kernel<false, kSlices>,
+           dim3(rule.value_heads, sequences), kStateThreads / kSlices,
+           spreading_bytes(blocks, sizeof(Shared), bytes), stream, op);
+  };
+  // An SM has registers for two whole states at most.
+  if (op.gates_apart && width <= kStateTeams / 2 && blocks > 2 * sms)
+    return launch_in.template operator()<2>();
+  launch_in.template operator()<1>();
 }
 
 }  // namespace capy

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from capyflash.doctor.kernels.delta_net import WIDTH, Layer, prefill_then_rounds
+from capyflash.doctor.kernels.delta_net import WIDTH, Layer, crowded_rounds, prefill_then_rounds
 from capyflash.doctor.kernels.deviation import error, failures
 from capyflash.doctor.kernels.samples import CPU, GPU
 from capyflash.ops.batch import path_to
@@ -32,6 +32,15 @@ def test_chunks_equal_the_recurrence():
 @dtypes
 def test_prefill_then_rounds(shape, dtype):
     assert not failures(prefill_then_rounds(SHAPES[shape], dtype))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [*SHAPES.values(), pytest.param((3, 9, 2312), marks=pytest.mark.emulated)], ids=str
+)
+@dtypes
+def test_a_sequence_in_a_crowd_has_the_bits_that_it_has_alone(shape, dtype):
+    assert not failures(crowded_rounds(shape, dtype))
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from capyflash.device.extension import sm_count
 from capyflash.doctor.kernels.deviation import Deviation, near, same
 from capyflash.doctor.kernels.samples import CPU, GPU, Spans, activations, batch_of, normal, tiled
-from capyflash.ops.batch import Batch, Kind, Span
+from capyflash.ops.batch import Batch, Kind, Span, path_to
 from capyflash.ops.delta_net import DeltaRule, DeltaState, delta_blocks, delta_net, record_floats
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import unrounded
@@ -17,12 +18,19 @@ Heads = tuple[int, int, int]
 """Key heads, value heads and the model's width."""
 
 WIDTH = 20
+_TREE = (0, 0, 0b10, 0b10, 0b1110, 0b1110, 0b101110, 0b101110)
 
 
 class Layer:
-    """The same parameters on any device. Its states have two sequences, and two snapshots."""
+    """The same parameters on any device. Its states have two snapshots after the sequences."""
 
-    def __init__(self, device: torch.device, shape: Heads, dtype: torch.dtype = torch.float32):
+    def __init__(
+        self,
+        device: torch.device,
+        shape: Heads,
+        dtype: torch.dtype = torch.float32,
+        sequences: int = 2,
+    ):
         keys, values, self.hidden = shape
         self.device, channels = device, (2 * keys + values) * 128
         self.columns = channels + values * 128
@@ -34,9 +42,9 @@ class Layer:
         taps, rates, biases, gain = (tensor.to(device) for tensor in small)
         self.rule = DeltaRule(keys, values, gates, taps, rates, biases, Norm(gain, 1e-6))
         self.state = DeltaState(
-            torch.zeros(4, 2, values, 128, 128, dtype=dtype, device=device)[:, 1],
-            activations(torch.zeros(4, 4, channels), device),
-            torch.zeros(2, WIDTH, values, record_floats(device), device=device),
+            torch.zeros(sequences + 2, 2, values, 128, 128, dtype=dtype, device=device)[:, 1],
+            activations(torch.zeros(sequences + 2, 4, channels), device),
+            torch.zeros(sequences, WIDTH, values, record_floats(device), device=device),
         )
 
     def inputs(self, tokens: int) -> Tensor:
@@ -85,16 +93,39 @@ def prefill_then_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]
         yield from compare(
             f"prefill of {width}", [one.prefill(inputs, spans, cuts) for one in layers]
         )
-    tree = (0, 0, 0b10, 0b10, 0b1110, 0b1110, 0b101110, 0b101110)
     rounds: list[tuple[Spans, int, Sequence[int]]] = [
         ([(1, 303, 1, 0)], 1, ()),
-        ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, tree),
-        ([(1, 307, WIDTH, 3), (0, 5, 2, 4, tree[-1])], WIDTH, ()),
+        ([(0, 1, 8, 0), (1, 304, 5, 1)], 8, _TREE),
+        ([(1, 307, WIDTH, 3), (0, 5, 2, 4, _TREE[-1])], WIDTH, ()),
         ([(1, 325, 3, 18), (0, 7, 0, 2)], 4, ()),
-        ([(1, 327, 7, 2)], 8, tree),
+        ([(1, 327, 7, 2)], 8, _TREE),
     ]
     for spans, width, skipped in rounds:
         inputs = layers[0].inputs(len(spans) * width)
         yield from compare(
             f"round of {width}", [one.round(inputs, spans, skipped) for one in layers]
         )
+
+
+def crowded_rounds(shape: Heads, dtype: torch.dtype) -> Iterator[Deviation]:
+    """More heads than the card holds at once take other kernels, which must give the same bits."""
+    sequences = max(6, 2 * sm_count(GPU) // shape[1] + 1)
+    crowd, alone = (Layer(GPU, shape, dtype, sequences) for _ in range(2))
+    spans = [Span(seq_id, 0, 0) for seq_id in reversed(range(sequences))]
+    for width, tree in ((12, ()), (3, ()), (8, _TREE), (5, ())):
+        spans = [span._replace(count=width - i % 4) for i, span in enumerate(spans)]
+        inputs = crowd.inputs(sequences * width)
+        each = [
+            alone.round(own, [span], () if i else tree)
+            for i, (span, own) in enumerate(zip(spans, inputs.split(width), strict=True))
+        ]
+        yield same(f"round of {width}", crowd.round(inputs, spans, tree), torch.cat(each))
+        yield same(f"state after {width}", crowd.state.matrix, alone.state.matrix)
+        yield same(f"history after {width}", crowd.state.history, alone.state.history)
+        kept = [(span.count, 0) for span in spans]
+        if tree:
+            kept[0] = len(path_to(width - 1, tree[-1])), tree[-1]
+        spans = [
+            Span(span.seq_id, span.start + commit, 0, commit, skipped)
+            for span, (commit, skipped) in zip(spans, kept, strict=True)
+        ]

@@ -102,6 +102,10 @@ FAMILIES: dict[str, dict[str, Comparison]] = {
         for shape in ((1, 1, 208), (8, 24, 5120))
         for dtype in (torch.float32, torch.float16)
     },
+    "batched DeltaNet": {
+        f"{dtype}": partial(delta_net.crowded_rounds, (1, 3, 2312), dtype)
+        for dtype in (torch.float32, torch.float16)
+    },
     "draft convolution": {str(width): partial(norm.convolution, width) for width in (208, 5120)},
     "sampling": {f"{size} tokens": partial(sampling.tokens, size) for size in (90, 248320)},
     "draft trees": {f"{size} tokens": partial(sampling.trees, size) for size in (90, 248320)},
