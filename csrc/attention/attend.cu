@@ -62,7 +62,8 @@ struct Merge {
     await_previous_kernel();
 
     WeightedSum merged = WeightedSum::empty();
-    for (; first < splits; first += kAtOnce * step) {
+    // A short sequence leaves most splits empty.
+    for (; first < min(splits, first_split + tiles); first += kAtOnce * step) {
       uint4 means[kAtOnce];  // All are in flight before the first is used.
       float logs[kAtOnce];
 #pragma unroll
