@@ -42,17 +42,22 @@ __global__ void __launch_bounds__(1024) sum_parts_kernel(Parts parts, bf16* out)
 __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* base, int lags,
                                          int side, int width, bf16* out) {
   release_and_await();
-  const int channel = blockIdx.x * blockDim.x + threadIdx.x, token = blockIdx.y;
+  const int channel = 8 * (blockIdx.x * blockDim.x + threadIdx.x), token = blockIdx.y;
   if (channel >= z.width) return;
-  const int groups = offsets.width / (2 * lags), group = channel / (z.width / groups);
-  float sum = 0;
+  const int groups = offsets.width / (2 * lags), group_size = z.width / groups;
+  Eight sum = {};
   for (int lag = 0; lag < lags && lag <= token % width; ++lag) {
     const int tap = side * lags + lag;
-    const float kernel =
-        base[tap * z.width + channel] + sum_one(offsets, token, tap * groups + group);
-    sum += kernel * sum_one(z, token - lag, channel);
+    const auto offset = [&](int i) {
+      return sum_one(offsets, token, tap * groups + (channel + i) / group_size);
+    };
+    const Eight values = sum_eight(z, token - lag, channel);
+    const Eight fixed = Eight::load(base + tap * z.width + channel);
+    const float first = offset(0);
+    const Eight own = group_size % 8 ? Eight::of(offset) : Eight::of([&](int) { return first; });
+    sum = sum + (fixed + own) * values;
   }
-  out[size_t(token) * z.width + channel] = sum;
+  sum.store(out + size_t(token) * z.width + channel);
 }
 
 }  // namespace
@@ -79,9 +84,11 @@ void sum_parts(Parts parts, Ptr<bf16> out, Stream stream) {
 
 void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, int side, int width,
                        Ptr<bf16> out, Stream stream) {
-  require(z.few() && offsets.few(), "block_convolution: too many parts");
-  launch(block_convolution_kernel, dim3(ceil_div(z.width, 256), z.tokens), 256, 0, stream, z,
-         offsets, base, lags, side, width, out);
+  constexpr int kThreads = 128;
+  require(offsets.few(), "block_convolution: too many parts");
+  require(z.width % 8 == 0, "block_convolution: the width must be a multiple of 8");
+  launch(block_convolution_kernel, dim3(ceil_div(z.width, 8 * kThreads), z.tokens), kThreads, 0,
+         stream, z, offsets, base, lags, side, width, out);
 }
 
 }  // namespace capy

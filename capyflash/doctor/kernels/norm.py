@@ -35,10 +35,12 @@ def norms(width: int) -> Iterator[Deviation]:
 
 
 def convolution(hidden: int) -> Iterator[Deviation]:
-    z, offsets, base = normal(1, 15, hidden), normal(3, 15, hidden // 4), normal(2, 2, hidden)
-    for side, ours in enumerate((z.cuda().bfloat16(), z.cuda())):
+    z, base = normal(1, 15, hidden), normal(2, 2, hidden)
+    for side, ours, group in ((0, z.cuda().bfloat16(), 16), (1, z.cuda(), 16), (1, z.cuda(), 4)):
+        offsets = normal(3, 15, 4 * hidden // group)
         got = block_convolution(ours, offsets.cuda(), base.cuda(), side, 5)
-        yield near(f"side {side}", got, block_convolution(z, offsets, base, side, 5), 4e-3)
+        want = block_convolution(z, offsets, base, side, 5)
+        yield near(f"side {side}, groups of {group}", got, want, 4e-3)
 
 
 def looped_back_mailbox(width: int) -> Iterator[Deviation]:
