@@ -1,35 +1,8 @@
-#include <cuda.h>
-
-#include <string>
-
 #include "comm/driver.h"
-#include "common/device.h"
+#include "common/driver_calls.h"
 
 namespace capy {
 namespace {
-
-// The extension must load where there is no driver, so it looks these functions up when called.
-template <class Function>
-Function* find(const char* name) {
-  constexpr int kApiVersion = 12000;
-  void* function;
-  check(cudaGetDriverEntryPointByVersion(name, &function, kApiVersion, cudaEnableDefault));
-  if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
-  return reinterpret_cast<Function*>(function);
-}
-
-void check_driver(CUresult status, const char* name) {
-  if (status == CUDA_SUCCESS) return;
-  const char* reason = "unknown error";
-  find<decltype(cuGetErrorString)>("cuGetErrorString")(status, &reason);
-  throw std::runtime_error(std::string(name) + ": " + reason);
-}
-
-#define CAPY_DRIVER(name, ...)                                \
-  do {                                                        \
-    static const auto function = find<decltype(name)>(#name); \
-    check_driver(function(__VA_ARGS__), #name);               \
-  } while (false)
 
 constexpr auto kByDescriptor = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
@@ -43,7 +16,7 @@ CUmemLocation bound_device() {
 struct Handle {
   CUmemGenericAllocationHandle value = 0;
   ~Handle() {
-    if (value) find<decltype(cuMemRelease)>("cuMemRelease")(value);
+    if (value) driver_function<decltype(cuMemRelease)>("cuMemRelease")(value);
   }
 };
 

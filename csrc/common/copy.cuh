@@ -5,6 +5,7 @@
 // `copy(to, from, bytes)` for each piece, with addresses and sizes that are multiples of 16.
 #pragma once
 
+#include "common/numeric.cuh"
 #include "common/ptx.cuh"
 
 namespace capy {
@@ -44,11 +45,18 @@ __device__ __forceinline__ void copy_and_load(Copies copies, Loads loads) {
   if constexpr (kCopiesHoldUpLoads) copies();
 }
 
-// One warp fills a buffer, and any thread of the block may wait for it. Each fill is one phase.
+// A `lane` for `fill` from which the compiler can tell that only one lane starts bulk copies.
+// Without that it puts a loop over the lanes around each.
+__device__ inline int elected_lane(int lane) {
+  if constexpr (kHasBulkCopies) return !is_elected();
+  return lane;
+}
+
+// One warp fills a buffer, and any thread of the block may wait for it. A phase is so many `fills`.
 class CopyBarrier {
  public:
   // One thread calls it, and a barrier must follow.
-  __device__ void init() { barrier_.init(kHasBulkCopies ? 1 : 32); }
+  __device__ void init(int fills = 1) { barrier_.init(fills * (kHasBulkCopies ? 1 : 32)); }
 
   // `bytes` is the size of all pieces. A barrier must have ended all reading of the buffer.
   template <Reuse kReuse = Reuse::kOften, class Pieces>
@@ -58,6 +66,25 @@ class CopyBarrier {
       barrier_.arrive_when_copied();
     } else if (lane == 0) {
       copy_in_bulk<kReuse>(barrier_, bytes, pieces);
+    }
+  }
+
+  // Copies the box of kRows rows from `column` and `row` on, with its chunks `swizzled`. Columns
+  // beyond the matrix get finite values, and rows beyond it anything.
+  template <int kRows>
+  __device__ __forceinline__ void fill_box(int lane, u8* to, const Boxes& boxes, int column,
+                                           int row) {
+    if constexpr (!kHasBulkCopies) {
+      const bf16* from = boxes.values[row] + min(column + lane % 8 * 8, boxes.columns - 8);
+#pragma unroll 2
+      for (int own = lane / 8; own < min(kRows, boxes.rows - row); own += 4) {
+        start_chunk_copy(to + swizzled(own, lane % 8, Boxes::kRowBytes),
+                         from + own * boxes.values.stride);
+      }
+      barrier_.arrive_when_copied();
+    } else if (lane == 0) {
+      copy_in_bulk<Reuse::kOften>(barrier_, kRows * Boxes::kRowBytes,
+                                  [&](auto) { barrier_.start_box_copy(to, boxes, column, row); });
     }
   }
 

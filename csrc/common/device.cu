@@ -1,9 +1,11 @@
 #include <algorithm>
+#include <cstring>
 #include <map>
 #include <mutex>
 #include <string>
 #include <vector>
 
+#include "common/driver_calls.h"
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 
@@ -71,6 +73,21 @@ void Event::hold_up(Stream stream) const { check(cudaStreamWaitEvent(stream.hand
 
 void start_copy(void* to, const void* from, size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.handle));
+}
+
+Boxes boxes_of(Rows<const bf16> values, int rows, int columns, int box_rows, int target) {
+  Boxes boxes{{}, values, rows, columns};
+  if (target < kFirstTargetWithBulkCopies) return boxes;
+  static_assert(sizeof boxes.tensor_map == sizeof(CUtensorMap));
+  const u64 sizes[] = {u64(columns), u64(rows)}, stride = values.stride * sizeof(bf16);
+  const u32 box[] = {Boxes::kColumns, u32(box_rows)}, steps[] = {1, 1};
+  CUtensorMap map;
+  CAPY_DRIVER(cuTensorMapEncodeTiled, &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2,
+              const_cast<bf16*>(values.data), sizes, &stride, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  std::memcpy(boxes.tensor_map, &map, sizeof map);
+  return boxes;
 }
 
 uintptr_t pin(uintptr_t host, size_t bytes) {

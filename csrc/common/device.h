@@ -35,6 +35,9 @@ class Event {
 // By a copy engine, between the device and pinned memory.
 void start_copy(void* to, const void* from, size_t bytes, Stream stream);
 
+// `target` is that of the code which will copy boxes of `box_rows` rows.
+Boxes boxes_of(Rows<const bf16> values, int rows, int columns, int box_rows, int target);
+
 // Returns the device's address for the range.
 uintptr_t pin(uintptr_t host, size_t bytes);
 void unpin(uintptr_t host);

@@ -18,7 +18,7 @@ constexpr int kTarget = __CUDA_ARCH__ / 10;
 #else
 constexpr int kTarget = 0;  // The host's pass compiles no device code.
 #endif
-constexpr bool kHasBulkCopies = kTarget >= 90;
+constexpr bool kHasBulkCopies = kTarget >= kFirstTargetWithBulkCopies;
 constexpr bool kHasDependentLaunch = kTarget >= kFirstTargetWithDependentLaunch;
 
 // For register limits only: the same kernel needs a few more registers on some cards than others.
@@ -57,6 +57,14 @@ __device__ inline int thread_index() {
   u32 index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index % 1024;
+}
+
+// True in one lane of the warp, from sm_90 on.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
 }
 
 // A block-wide barrier that warps may reach at different places in the code.
@@ -126,6 +134,16 @@ class MemoryBarrier {
     }
   }
 
+  // The box from `column` and `row` on, with zeros where it leaves the matrix. `boxes` must be a
+  // __grid_constant__ parameter, and `to` a multiple of 1,024.
+  __device__ void start_box_copy(void* to, const Boxes& boxes, int column, int row) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+        "l"(boxes.tensor_map), "r"(column), "r"(row), "r"(shared_address(this))
+        : "memory");
+  }
+
   __device__ void wait(u32 parity) {
 #define CAPY_WAIT(how)                                   \
   asm volatile(                                          \
@@ -154,16 +172,6 @@ __device__ inline void start_chunk_copy(void* to, const void* from) {
                : "memory");
 }
 
-// As one instruction, where a branch would keep the compiler from mixing it with those around it.
-__device__ inline void start_chunk_copy_if(bool wanted, void* to, const void* from) {
-  asm volatile(
-      "{ .reg .pred wanted;\n"
-      "setp.ne.u32 wanted, %2, 0;\n"
-      "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(shared_address(to)),
-      "l"(from), "r"(u32(wanted))
-      : "memory");
-}
-
 __device__ inline void start_word_copy(void* to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
                : "memory");
@@ -184,6 +192,10 @@ __device__ inline void prefetch_to_l2(const void* p, u32 bytes) {
   if constexpr (kHasBulkCopies) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(p), "r"(bytes));
   }
+}
+
+__device__ inline void prefetch_tensor_map(const Boxes& boxes) {
+  if constexpr (kHasBulkCopies) asm volatile("prefetch.tensormap [%0];" ::"l"(boxes.tensor_map));
 }
 
 // The two E4M3 values in the low half of `bytes`, neither of which may be NaN.

@@ -16,7 +16,7 @@ using i64 = int64_t;
 using u64 = uint64_t;
 
 // A target is a compute capability, such as 86 for sm_86.
-constexpr int kFirstTargetWithDependentLaunch = 90;
+constexpr int kFirstTargetWithDependentLaunch = 90, kFirstTargetWithBulkCopies = 90;
 
 __host__ __device__ constexpr int ceil_div(int value, int unit) {
   return (value + unit - 1) / unit;
@@ -66,6 +66,15 @@ struct Parts {
 
   // `sum_one` takes no more.
   bool few() const { return count <= kFew; }
+};
+
+// A matrix that kernels copy in boxes of kColumns columns; see `CopyBarrier::fill_box`.
+struct Boxes {
+  static constexpr int kColumns = 64, kRowBytes = kColumns * sizeof(bf16);
+  // The copy engine's own description of all the rest.
+  alignas(64) u8 tensor_map[128];
+  Rows<const bf16> values;
+  int rows, columns;
 };
 
 // One sequence's part in a pass; see `ops/batch.py`.

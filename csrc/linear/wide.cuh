@@ -93,7 +93,7 @@ __device__ __forceinline__ void multiply_pass(const Gemm& gemm, const Pass* pass
   const Place place;
   const Pass pass = passes[place.seat];
   if (place.chain == 0 && place.seat == Formats::kTiles - 1 && place.lane < Formats::kTiles) {
-    next[place.lane] = plan_pass(gemm, tile_after(gemm, pass), gemm.pass_tiles, place.lane);
+    next[place.lane] = plan_pass(gemm, tile_after(gemm, pass), place.lane);
   }
   if (gemm.table_bytes) await_all_copies(), __syncthreads();
   if (place.seat >= pass.tiles) return help_chain<Formats>(gemm, place, pass, shared);
@@ -117,8 +117,7 @@ __global__ void __launch_bounds__(Formats::kThreads, 1)
   static_assert(sizeof factors + sizeof passes <= kStaticSharedBytes);
 
   if (threadIdx.x < Formats::kTiles)
-    passes[0][threadIdx.x] =
-        plan_pass(gemm, blockIdx.y * gemm.block_tiles, gemm.pass_tiles, threadIdx.x);
+    passes[0][threadIdx.x] = plan_pass(gemm, blockIdx.y * gemm.block_tiles, threadIdx.x);
   __syncthreads();
   const Place start;
   start_pass<Formats>(gemm, start, passes[0][start.seat], shared, factors);
@@ -141,8 +140,8 @@ __global__ void __launch_bounds__(Formats::kThreads, 1)
     for (int half = 0; half < 2; ++half) {
       const int token = 8 * (half * Formats::kOctets / 2 + place.chain);
       if (!has_tile || place.chain >= Formats::kOctets / 2 || token >= token_count(gemm)) continue;
-      store(gemm, done.part, first_token(gemm) + token + place.lane % 4 * 2,
-            (done.first_tile + place.seat) * kTileRows + place.lane / 4, 1, totals[half]);
+      store<1>(gemm, done.part, first_token(gemm) + token + place.lane % 4 * 2,
+               (done.first_tile + place.seat) * kTileRows + place.lane / 4, 1, totals[half]);
     }
     if (!next.tiles) return;
   }
@@ -156,6 +155,7 @@ void launch_gemm(Gemm gemm, int sms, Stream stream) {
     gemm.table_bytes = std::max(gemm.table_bytes, sizes.table_bytes);
     gemm.buffer_bytes = std::max(gemm.buffer_bytes, sizes.buffer_bytes);
   }
+  gemm.copy_stride = InputCopier<Formats>::kTokenStep * gemm.x.stride * sizeof(bf16);
   const dim3 grid = share_out<Formats>(gemm, sms);
   const int unit = gemm.tile_unit();
   const int room = int(kSharedBytesLimit) - kStaticSharedBytes - buffer_offset<Formats>(gemm, 0, 0);

@@ -24,6 +24,45 @@ struct Shape {
   using Sums = float[2][kOctets][4];
 };
 
+// A token's eight 16-byte chunks are reordered by this, so that lanes meet no bank conflict whether
+// they read eight columns at a time or four.
+__device__ inline int chunk_swizzle(int token) { return (token & 1) << 2 | (token & 2); }
+
+// A lane's part in copying its chain's inputs. The warps fill one side while they read the other.
+template <class Shape>
+class InputCopier {
+ public:
+  static constexpr int kTokenStep = Shape::kChainThreads / 8;
+
+  __device__ InputCopier(const Gemm& gemm, const Place& place, u8* shared, int slab)
+      : gemm_(gemm), shared_(shared) {
+    const int token = 4 * place.seat + place.lane / 8, chunk = place.lane % 8;
+    const u32 row = (first_token(gemm) + token) * u32(gemm.x.stride);
+    from_ = row + slab * kSlabColumns + 8 * chunk, last_ = row + gemm.weight.inputs - 8;
+    to_ = place.chain * Shape::kChainBytes + token * kTokenBytes +
+          16 * (chunk ^ chunk_swizzle(token));
+    tokens_ = token_count(gemm) - token;
+  }
+
+  __device__ void advance(int slabs) { from_ += slabs * kSlabColumns, to_ ^= Shape::kSideBytes; }
+
+  // Absent columns repeat present ones, and meet zero weights. Absent tokens are never stored.
+  __device__ __forceinline__ void start() const {
+    const u8* from = reinterpret_cast<const u8*>(gemm_.x.data + min(from_, last_));
+#pragma unroll
+    for (int token = 0; token < 8 * Shape::kOctets; token += kTokenStep) {
+      if (token < tokens_) start_chunk_copy(shared_ + to_ + token * kTokenBytes, from);
+      from += gemm_.copy_stride;
+    }
+  }
+
+ private:
+  const Gemm& gemm_;
+  u8* shared_;
+  u32 from_, last_, to_;
+  int tokens_;
+};
+
 // Both addresses are this lane's own. The last copy overlaps the one before it, which costs less
 // than leaving lanes out.
 template <int kBytes>
@@ -116,6 +155,15 @@ class Piece {
   float2 scales_[2][kGroups], minimums_[2][kGroups];
 };
 
+// Afterwards none of the chain's warps still reads the last slab, and the copies of all have
+// arrived, but for each one's kPending latest groups.
+template <class Shape, int kPending = 0>
+__device__ __forceinline__ void meet_chain(const Place& place) {
+  if constexpr (kPending == 0) close_copy_group();
+  await_copy_groups<kPending>();
+  meet_warps(1 + place.chain, Shape::kChainThreads);
+}
+
 // A warp that has no tile in this pass still copies its share of the inputs.
 template <class Shape>
 __device__ __forceinline__ void help_chain(const Gemm& gemm, const Place& place, const Pass& pass,
@@ -140,10 +188,11 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Decoder& 
   using SlabPiece = Piece<Shape, decltype(decoder.slab(buffer, 0, 0)), Decoder::kLaneColumns>;
   constexpr int kSlabs = Decoder::kSlabs, kHeld = Decoder::kBufferSlabs;
   constexpr int kSlabBytes = Decoder::kStageBytes / kSlabs;
-  const int first = pass.first + place.chain;
+  const int first = pass.first + place.chain, token = place.lane / 4;
   InputCopier<Shape> copier(gemm, place, shared, first * kSlabs);
   const u8* weights = pass.weights + first * Decoder::kStageBytes + 16 * place.lane;
-  int offset = first_input<Shape>(place, Decoder::kLaneColumns);
+  int offset = place.chain * Shape::kChainBytes + token * kTokenBytes +
+               (place.lane % 4 * 2 * Decoder::kLaneColumns ^ 16 * chunk_swizzle(token));
 
   // Groups of copies take turns: a slab's inputs, and then its weights.
   close_copy_group(), close_copy_group();

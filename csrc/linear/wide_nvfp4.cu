@@ -27,38 +27,48 @@ struct Nvfp4Shape {
   }
 };
 
-__device__ inline const u8* weights_of(const Gemm& gemm, const Pass& pass, int tile, int stage) {
-  return pass.weights + u32(tile * gemm.weight.slabs() + stage * kSlabs) * kSlabBytes;
+__device__ inline u32 slab_offset(const Gemm& gemm, int tile, int slab) {
+  return u32(tile * gemm.weight.slabs() + slab) * kSlabBytes;
+}
+
+// Tells the compiler that all lanes agree, which it must know to start a bulk copy quickly.
+template <class T>
+__device__ inline T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
 }
 
 // Which half of a tile this lane's rows are in. Taking some from each avoids bank conflicts.
 __device__ inline int half_of(const Place& place) { return place.seat ^ place.lane / 16; }
 
-// A lane's part in copying its chain's weights. Eight lanes take a tile, a cache line at a time.
+// A chain's copies of a slab: one warp starts those of the weights, and the other those of the
+// inputs.
 template <class Shape>
-class WeightCopier {
- public:
-  __device__ WeightCopier(const Gemm& gemm, const Place& place, const Pass& pass, u8* shared)
-      : shared_(shared) {
-    const int tile = place.lane / 8 * 2 + place.seat, chunk = 16 * (place.lane % 8);
-    from_ = weights_of(gemm, pass, tile, pass.first + place.chain) + chunk;
-    to_ = Shape::weights_offset(place.chain, tile) + chunk;
-    has_tile_ = tile < pass.tiles;
-  }
+struct SlabCopier {
+  const Gemm& gemm;
+  const Boxes& x;
+  CopyBarrier* barriers;
+  u8* shared;
 
-  __device__ void advance(int slabs) { from_ += slabs * kSlabBytes; }
-
-  __device__ __forceinline__ void start(bool wanted) const {
+  __device__ __forceinline__ void weights(const Place& place, const u8* first_tile, int tiles,
+                                          int slab) const {
+    if (place.seat != 0) return;
+    barriers[place.chain].template fill<Reuse::kOften>(
+        elected_lane(place.lane), tiles * kSlabBytes, [&](auto copy) {
 #pragma unroll
-    for (int at = 0; at < kSlabBytes; at += 128)
-      start_chunk_copy_if(has_tile_ & wanted, shared_ + to_ + at, from_ + at);
+          for (int tile = 0; tile < kPassTiles; ++tile) {
+            if (tile < tiles)
+              copy(shared + Shape::weights_offset(place.chain, tile),
+                   first_tile + slab_offset(gemm, tile, slab), kSlabBytes);
+          }
+        });
   }
 
- private:
-  u8* shared_;
-  const u8* from_;
-  u32 to_;
-  bool has_tile_;
+  __device__ __forceinline__ void inputs(const Place& place, int slab) const {
+    if (place.seat != 1) return;
+    u8* side = shared + place.chain * Shape::kChainBytes + slab % 2 * Shape::kSideBytes;
+    barriers[place.chain].template fill_box<8 * Shape::kOctets>(
+        elected_lane(place.lane), side, x, slab * kSlabColumns, first_token(gemm));
+  }
 };
 
 // One buffer cannot hide DRAM's latency, so a warp brings one tile's weights as far as L2, for all
@@ -68,8 +78,8 @@ class Prefetcher {
   static constexpr int kTurnsAhead = 3;
 
   __device__ Prefetcher(const Gemm& gemm, const Pass& pass, int first_turn) {
-    const int tile = __shfl_sync(kAllLanes, thread_index() / 32, 0);
-    from_ = weights_of(gemm, pass, tile, pass.first);
+    const int tile = uniform(thread_index() / 32);
+    from_ = pass.weights + slab_offset(gemm, tile, pass.first * kSlabs);
     left_ = tile < pass.tiles ? (pass.stop - pass.first) * kStageBytes : 0;
     skip(first_turn);
   }
@@ -88,26 +98,28 @@ class Prefetcher {
   int left_;
 };
 
-// Adds this warp's chain to `sums`. The copies of its first weights and inputs have been started.
+// Adds this warp's chain to `sums`. The copies of its first slab have been started.
 //
-// A scheduler has only two warps, so each must keep the tensor cores busy by itself. The loop has
-// no branch, and multiplies one tile behind what it decodes: at a barrier there is still work in
-// hand.
+// A scheduler has only two warps, so each must keep the tensor cores busy by itself. It multiplies
+// one tile behind what it decodes, and so has work in hand while it loads the next slab.
 template <class Shape, int kTiles>
-__device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pass, u8* shared,
+__device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pass,
+                                               const SlabCopier<Shape>& copier, u8* shared,
                                                float (&sums)[kTiles][Shape::kOctets][4]) {
-  // With fewer tokens a slab takes too little time to hide a copy that starts halfway through it.
-  constexpr bool kCopiesEarly = Shape::kOctets < 8;
+  // A refill first waits for the warp's loads. By the second tile they have arrived.
+  constexpr int kRefillTile = std::min(1, kTiles - 1);
   const Place place;
   const int first = pass.first + place.chain;
-  InputCopier<Shape> inputs(gemm, place, shared, first * kSlabs);
-  WeightCopier<Shape> weights(gemm, place, pass, shared);
+  const u8* weights = reinterpret_cast<const u8*>(uniform(u64(pass.weights)));
+  int slab = uniform(first * kSlabs);
   Prefetcher prefetcher(gemm, pass, Prefetcher::kTurnsAhead);
   const u8* buffer = shared + Shape::weights_offset(place.chain, 0) + 4 * half_of(place);
   const auto word = [&](int tile, int at) {
     return *reinterpret_cast<const u32*>(buffer + tile * kSlabBytes + at);
   };
-  int offset = first_input<Shape>(place, 8);
+  // Columns 2t and 2t + 1 of the MMA are tokens t and t + 4, which lie in different banks.
+  const int token = place.lane / 8 + (place.lane & 4);
+  int offset = place.chain * Shape::kChainBytes + swizzled(token, place.lane % 4, kTokenBytes);
 
   // Half a slab of one tile, and of all the tokens. The first product is of zeros.
   u32 a[2][4] = {};
@@ -125,8 +137,8 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
   };
 
 #pragma unroll 1
-  for (int slabs = kSlabs * ceil_div(pass.stop - first, kChains); slabs > 0; --slabs) {
-    meet_chain<Shape>(place);
+  for (int slabs = uniform(kSlabs * ceil_div(pass.stop - first, kChains)); slabs > 0; --slabs) {
+    copier.barriers[place.chain].wait(slabs % 2);
     u32 codes[kTiles][4], scales[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -134,9 +146,7 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
 #pragma unroll
       for (int i = 0; i < 4; ++i) codes[tile][i] = word(tile, 8 * (32 * i + place.lane));
     }
-    const int step = slabs_to_next(slabs % kSlabs, kSlabs);
-    inputs.advance(step), weights.advance(step);
-    if (kCopiesEarly) inputs.start(slabs > 1);
+    slab += slabs_to_next(slabs % kSlabs, kSlabs);
 #pragma unroll
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int half_slab = i / kTiles, tile = i % kTiles;
@@ -145,17 +155,16 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
 #pragma unroll
       for (int j = 0; j < 2; ++j)
         decode_nvfp4(codes[tile][2 * half_slab + j], scales[tile], half_slab, a[j]);
-      if (i) continue;
+      if (i != kRefillTile) continue;
       meet_warps(1 + place.chain, Shape::kChainThreads);  // Both have the weights in registers.
-      weights.start(slabs > 1);
-      if (!kCopiesEarly) inputs.start(slabs > 1);
+      if (slabs > 1) copier.weights(place, weights, kTiles, slab), copier.inputs(place, slab);
       prefetcher.fetch(1);
     }
   }
   multiply(kTiles - 1, false);
 }
 
-// Adds the chains' sums through shared memory. Each warp gets an octet.
+// Adds the chains' sums through shared memory, and applies the factors. Each warp gets an octet.
 template <class Shape, int kTiles>
 __device__ __forceinline__ void add_chains(const Gemm& gemm, const Pass& next,
                                            const float (&sums)[kTiles][Shape::kOctets][4],
@@ -163,7 +172,8 @@ __device__ __forceinline__ void add_chains(const Gemm& gemm, const Pass& next,
                                            float (&totals)[kPassTiles][2][4]) {
   const Place place;
   const int own_octet = min(thread_index() / 32, Shape::kOctets - 1);
-  meet_chain<Shape>(place);
+  await_all_copies();
+  meet_warps(1 + place.chain, Shape::kChainThreads);
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     const auto operand = [&](int chain, int m, int octet) -> float4& {
@@ -187,17 +197,19 @@ __device__ __forceinline__ void add_chains(const Gemm& gemm, const Pass& next,
 
 // Starts to copy the pass's factors, and each chain's first weights and inputs.
 template <class Shape>
-__device__ __forceinline__ void start_pass(const Gemm& gemm, const Pass& pass, u8* shared,
-                                           float* factors, bool prefetches) {
+__device__ __forceinline__ void start_pass(const Gemm& gemm, const Pass& pass,
+                                           const SlabCopier<Shape>& copier, float* factors,
+                                           bool prefetches) {
   const Place place;
   const int stage = pass.first + place.chain, row = thread_index();
-  WeightCopier<Shape>(gemm, place, pass, shared).start(stage < pass.stop);
+  if (stage < pass.stop) copier.weights(place, pass.weights, pass.tiles, stage * kSlabs);
   if (prefetches) Prefetcher(gemm, pass, 0).fetch(Prefetcher::kTurnsAhead);
   if (row < pass.tiles * kTileRows)
     start_word_copy(&factors[row], gemm.weight.factors + pass.first_tile * kTileRows + row);
   await_previous_kernel();
   release_next_kernel();
-  InputCopier<Shape>(gemm, place, shared, stage * kSlabs).start(stage < pass.stop);
+  if (place.seat == 1) fence_global_for_copies();
+  if (stage < pass.stop) copier.inputs(place, stage * kSlabs);
 }
 
 // Calls `body` with a count from 1 to kMost as a compile-time constant.
@@ -209,34 +221,39 @@ __device__ __forceinline__ void with_count(int count, Body body) {
 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
-    nvfp4_gemm_kernel(const __grid_constant__ Gemm gemm) {
-  extern __shared__ __align__(128) u8 shared[];
+    nvfp4_gemm_kernel(const __grid_constant__ Gemm gemm, const __grid_constant__ Boxes x) {
+  extern __shared__ __align__(1024) u8 shared[];
+  __shared__ CopyBarrier barriers[kChains];
   __shared__ float factors[kPassTiles * kTileRows];
   // The present pass and the next take turns.
   __shared__ Pass passes[2];
 
-  constexpr int kMost = kPassTiles - (Shape::kOctets == 8) * CAPY_BY_TARGET(0, 0, 1);
-  if (threadIdx.x == 0) passes[0] = plan_pass(gemm, blockIdx.y * gemm.block_tiles, kMost, 0);
+  if (threadIdx.x == 0) passes[0] = plan_pass(gemm, blockIdx.y * gemm.block_tiles, 0);
+  if (threadIdx.x == 32) {
+    for (CopyBarrier& barrier : barriers) barrier.init(2);
+  }
+  if (threadIdx.x == 64) prefetch_tensor_map(x);
   __syncthreads();
-  start_pass<Shape>(gemm, passes[0], shared, factors, true);
+  const SlabCopier<Shape> copier{gemm, x, barriers, shared};
+  start_pass<Shape>(gemm, passes[0], copier, factors, true);
   for (int turn = 0;; turn ^= 1) {
     const Pass &pass = passes[turn], &next = passes[turn ^ 1];
     if (threadIdx.x == Shape::kThreads - 1)
-      passes[turn ^ 1] = plan_pass(gemm, tile_after(gemm, pass), kMost, 0);
+      passes[turn ^ 1] = plan_pass(gemm, tile_after(gemm, pass), 0);
     float totals[kPassTiles][2][4] = {};
-    with_count<kMost>(pass.tiles, [&]<int kTiles>() {
+    with_count<kPassTiles>(pass.tiles, [&]<int kTiles>() {
       float sums[kTiles][Shape::kOctets][4] = {};
-      multiply_chain<Shape>(gemm, pass, shared, sums);
+      multiply_chain<Shape>(gemm, pass, copier, shared, sums);
       add_chains<Shape>(gemm, next, sums, shared, factors, totals);
     });
 
     // The results are stored while the next pass's first copies travel.
     const Pass done = pass;
-    if (next.tiles) __syncthreads(), start_pass<Shape>(gemm, next, shared, factors, false);
+    if (next.tiles) __syncthreads(), start_pass<Shape>(gemm, next, copier, factors, false);
     const int token = thread_index() / 32 * 8, lane = thread_index() % 32;
     if (token < token_count(gemm)) {
-      store(gemm, done.part, first_token(gemm) + token + lane % 4 * 2,
-            done.first_tile * kTileRows + lane / 4, done.tiles, totals);
+      store<4>(gemm, done.part, first_token(gemm) + token + lane % 4,
+               done.first_tile * kTileRows + lane / 4, done.tiles, totals);
     }
     if (!next.tiles) return;
   }
@@ -245,9 +262,14 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 template <int kOctets>
 void launch_gemm(Gemm gemm, int sms, Stream stream) {
   std::fill_n(gemm.sizes, gemm.weight.segment_count, Sizes{kSlabs, kStageBytes});
-  const dim3 grid = share_out<Nvfp4Shape<kOctets>>(gemm, sms);
-  launch(nvfp4_gemm_kernel<Nvfp4Shape<kOctets>>, grid, Nvfp4Shape<kOctets>::kThreads,
-         Nvfp4Shape<kOctets>::weights_offset(kChains, 0), stream, gemm);
+  gemm.pass_tiles = kPassTiles;
+  using Shape = Nvfp4Shape<kOctets>;
+  const dim3 grid = share_out<Shape>(gemm, sms);
+  const auto kernel = nvfp4_gemm_kernel<Shape>;
+  const size_t bytes = Shape::weights_offset(kChains, 0);
+  const int target = prepare_launch(reinterpret_cast<const void*>(kernel), bytes);
+  launch(kernel, grid, Shape::kThreads, bytes, stream, gemm,
+         boxes_of(gemm.x, gemm.tokens, gemm.weight.inputs, 8 * kOctets, target));
 }
 
 }  // namespace

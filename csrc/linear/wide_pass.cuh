@@ -34,10 +34,10 @@ struct Gemm {
 
   // The launcher plans the rest.
   Sizes sizes[Weight::kMostSegments];
-  int block_tokens, block_tiles;
-  // For any format: the largest of `sizes`, and how many tiles shared memory then has room for.
-  int table_bytes, buffer_bytes, pass_tiles;
-  // The bytes of x between two tokens that one lane copies.
+  int block_tokens, block_tiles, pass_tiles;
+  // Only `wide.cuh` uses these: the largest of `sizes`, and the bytes of x between two tokens that
+  // one lane copies.
+  int table_bytes, buffer_bytes;
   u32 copy_stride;
 
   // Interleaved tiles go in pairs.
@@ -61,7 +61,7 @@ struct Pass {
 // The pass that starts at tile `first`, counted through all parts, as its tile number `own` sees
 // it. A pass stays within one segment, because formats differ in how they deal out K. After the
 // block's last comes one with no tiles.
-__device__ inline Pass plan_pass(const Gemm& gemm, u32 first, u32 most_tiles, u32 own) {
+__device__ inline Pass plan_pass(const Gemm& gemm, u32 first, u32 own) {
   const u32 all = gemm.weight.tiles(), part = first / all, first_tile = first % all;
   const u32 stop = min((blockIdx.y + 1) * gemm.block_tiles, gemm.parts * all);
   if (first >= stop) return {};
@@ -70,7 +70,7 @@ __device__ inline Pass plan_pass(const Gemm& gemm, u32 first, u32 most_tiles, u3
   const Segment& segment = gemm.weight.segments[index];
   const u32 end = gemm.interleaved ? all : segment.first_tile + segment.tiles;
   const u32 left = min(stop - first, end - first_tile);
-  const u32 passes = (left + most_tiles - 1) / most_tiles;
+  const u32 passes = (left + gemm.pass_tiles - 1) / gemm.pass_tiles;
   const u32 tiles = (left + passes - 1) / passes;
 
   const u32 tile = first_tile + own,
@@ -102,66 +102,9 @@ struct Place {
   }
 };
 
-// A token's eight 16-byte chunks are reordered by this, so that lanes meet no bank conflict whether
-// they read eight columns at a time or four.
-__device__ inline int chunk_swizzle(int token) { return (token & 1) << 2 | (token & 2); }
-
-// A lane's part in copying its chain's inputs. The warps fill one side while they read the other.
-template <class Shape>
-class InputCopier {
- public:
-  static constexpr int kTokenStep = Shape::kChainThreads / 8;
-
-  __device__ InputCopier(const Gemm& gemm, const Place& place, u8* shared, int slab)
-      : gemm_(gemm), shared_(shared) {
-    const int token = 4 * place.seat + place.lane / 8, chunk = place.lane % 8;
-    const u32 row = (first_token(gemm) + token) * u32(gemm.x.stride);
-    from_ = row + slab * kSlabColumns + 8 * chunk, last_ = row + gemm.weight.inputs - 8;
-    to_ = place.chain * Shape::kChainBytes + token * kTokenBytes +
-          16 * (chunk ^ chunk_swizzle(token));
-    tokens_ = token_count(gemm) - token;
-  }
-
-  __device__ void advance(int slabs) { from_ += slabs * kSlabColumns, to_ ^= Shape::kSideBytes; }
-
-  // Absent columns repeat present ones, and meet zero weights. Absent tokens are never stored.
-  __device__ __forceinline__ void start(bool wanted = true) const {
-    const u8* from = reinterpret_cast<const u8*>(gemm_.x.data + min(from_, last_));
-    const int tokens = wanted ? tokens_ : 0;
-#pragma unroll
-    for (int token = 0; token < 8 * Shape::kOctets; token += kTokenStep) {
-      start_chunk_copy_if(token < tokens, shared_ + to_ + token * kTokenBytes, from);
-      from += gemm_.copy_stride;
-    }
-  }
-
- private:
-  const Gemm& gemm_;
-  u8* shared_;
-  u32 from_, last_, to_;
-  int tokens_;
-};
-
-// Where this lane's first input lies in the first side.
-template <class Shape>
-__device__ inline int first_input(const Place& place, int lane_columns) {
-  const int token = place.lane / 4;
-  return place.chain * Shape::kChainBytes + token * kTokenBytes +
-         (place.lane % 4 * 2 * lane_columns ^ 16 * chunk_swizzle(token));
-}
-
 // How far it is from a stage's slab number `index` to the chain's next slab.
 __device__ inline int slabs_to_next(int index, int stage_slabs) {
   return index + 1 < stage_slabs ? 1 : 1 + (kChains - 1) * stage_slabs;
-}
-
-// Afterwards none of the chain's warps still reads the last slab, and the copies of all have
-// arrived, but for each one's kPending latest groups.
-template <class Shape, int kPending = 0>
-__device__ __forceinline__ void meet_chain(const Place& place) {
-  if constexpr (kPending == 0) close_copy_group();
-  await_copy_groups<kPending>();
-  meet_warps(1 + place.chain, Shape::kChainThreads);
 }
 
 // Adds the chains' C operands of 16 rows in order, and applies those rows' factors.
@@ -177,8 +120,9 @@ __device__ __forceinline__ void add_operands(OperandOf operand_of, const float* 
   for (int i = 0; i < 4; ++i) total[i] *= factors[i / 2 * 8 + lane / 4];
 }
 
-// Writes the C operands of some tiles' halves. This lane's first value is of `token` and `row`.
-template <int kTiles>
+// Writes the C operands of some tiles' halves. This lane's values are of `token` and the one
+// kTokenStep after it, from `row` on.
+template <int kTokenStep, int kTiles>
 __device__ __forceinline__ void store(const Gemm& gemm, int part, int token, int row, int tiles,
                                       const float (&values)[kTiles][2][4]) {
   const i64 start = (part * gemm.tokens + token) * gemm.out.stride;
@@ -187,9 +131,10 @@ __device__ __forceinline__ void store(const Gemm& gemm, int part, int token, int
 #pragma unroll
     for (int n = 0; n < kTiles * 4 * halves; ++n) {
       const int tile = n / (4 * halves), i = n % (4 * halves), down = i / 2 * 8;
+      const int later = i % 2 * kTokenStep;
       const float own = value(values[tile], i / 4, i % 4);
-      if (token + i % 2 < gemm.tokens && tile * kTileRows + down < rows)
-        out[i % 2 * gemm.out.stride + 16 * halves * tile + down] = own;
+      if (token + later < gemm.tokens && tile * kTileRows + down < rows)
+        out[later * gemm.out.stride + 16 * halves * tile + down] = own;
     }
   };
   const auto plain = [](const auto& tile, int m, int i) { return tile[m][i]; };
@@ -212,7 +157,6 @@ inline int block_tokens(int tokens, int most) {
 // weights in L2) by shares of the tiles.
 template <class Shape>
 dim3 share_out(Gemm& gemm, int sms) {
-  gemm.copy_stride = InputCopier<Shape>::kTokenStep * gemm.x.stride * sizeof(bf16);
   gemm.block_tokens = block_tokens(gemm.tokens, 8 * Shape::kOctets);
   const int groups = ceil_div(gemm.tokens, gemm.block_tokens);
   const int unit = gemm.tile_unit(), all = gemm.parts * gemm.weight.tiles();

@@ -89,6 +89,13 @@ def test_nvfp4_in_passes_of_every_size(tiles, tokens):
 
 @gpu
 @emulated
+def test_nvfp4_of_inputs_smaller_than_one_copy():
+    matrix, values = matrix_of(Format.NVFP4, 32, 48)
+    assert_product(weight_of([matrix], GPU), values, 17)
+
+
+@gpu
+@emulated
 @pytest.mark.parametrize(
     "runs",
     [

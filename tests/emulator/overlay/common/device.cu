@@ -17,6 +17,12 @@ void Event::hold_up(Stream) const {}
 void start_copy(void *to, const void *from, size_t bytes, Stream) {
   memcpy(to, from, bytes);
 }
+Boxes boxes_of(Rows<const bf16> values, int rows, int columns, int box_rows,
+               int) {
+  require(uintptr_t(values.data) % 16 == 0 && values.stride % 8 == 0,
+          "a tensor map's address and stride must be multiples of 16");
+  return {{u8(box_rows)}, values, rows, columns};
+}
 uintptr_t pin(uintptr_t host, size_t) { return host; }
 void unpin(uintptr_t) {}
 uintptr_t allocate_pinned(size_t bytes) {

@@ -27,6 +27,7 @@ inline void meet_block() { __syncthreads(); }
 inline void meet_warps(int id, int threads) {
   emulator::named_barrier(id, threads);
 }
+inline bool is_elected() { return threadIdx.x % 32 == 0; }
 inline void settle(float &) {}
 inline int thread_index() { return threadIdx.x; }
 
@@ -51,6 +52,19 @@ public:
     advance(0, -bytes);
   }
 
+  // The emulator's tensor map holds just the box's rows.
+  void start_box_copy(void *to, const Boxes &boxes, int column, int row) {
+    if (uintptr_t(to) % 1024)
+      emulator::fault("a swizzled box does not start at a multiple of 1,024");
+    const int rows = boxes.tensor_map[0];
+    for (int i = 0; i < rows * Boxes::kColumns; ++i) {
+      const int r = row + i / Boxes::kColumns, c = column + i % Boxes::kColumns;
+      static_cast<bf16 *>(to)[i ^ (i >> 3 & 0x38)] =
+          r < boxes.rows && c < boxes.columns ? boxes.values[r][c] : bf16(0.f);
+    }
+    advance(0, -rows * Boxes::kRowBytes);
+  }
+
   void wait(u32 parity) {
     while (phase_ == parity)
       emulator::yield();
@@ -73,11 +87,6 @@ inline void start_chunk_copy(void *to, const void *from) {
   memcpy(to, from, 16);
 }
 
-inline void start_chunk_copy_if(bool wanted, void *to, const void *from) {
-  if (wanted)
-    start_chunk_copy(to, from);
-}
-
 inline void close_copy_group() {}
 template <int> void await_copy_groups() {}
 inline __half2 e4m3_pair(u32 bytes) {
@@ -85,6 +94,7 @@ inline __half2 e4m3_pair(u32 bytes) {
 }
 inline void start_word_copy(void *to, const void *from) { memcpy(to, from, 4); }
 inline void await_all_copies() {}
+inline void prefetch_tensor_map(const Boxes &) {}
 inline void prefetch_to_l2(const void *p, u32 bytes) {
   require_sixteens(uintptr_t(p) | bytes);
 }

@@ -19,7 +19,7 @@ namespace {
 constexpr int kMostThreads = 1024, kSavedRegisters = 6;
 constexpr size_t kStackBytes = 32 * 1024 + 64;  // the odd part spreads them over the cache
 
-alignas(128) uint8_t shared[capy::kSharedBytesLimit];
+alignas(1024) uint8_t shared[capy::kSharedBytesLimit];
 alignas(64) uint8_t stacks[kMostThreads][kStackBytes];
 void *scheduler, *paused[kMostThreads];
 uint3 indices[kMostThreads];
