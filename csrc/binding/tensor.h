@@ -95,8 +95,8 @@ class Tensor {
     if (axes() != 3) return {rows<T>({tokens, columns}).data, item(strides_, 0)};
     require_shape({tokens, columns / kRunColumns, kRunColumns});
     const int run_stride = 8 * ceil_div(size(0), 8) * kRunColumns;
-    check(columns % kRunColumns == 0 && size(0) <= 16 && item(strides_, 0) == kRunColumns &&
-              item(strides_, 1) == run_stride,
+    check(columns % kRunColumns == 0 && size(0) <= kMostTiledTokens &&
+              item(strides_, 0) == kRunColumns && item(strides_, 1) == run_stride,
           "must be in plain rows, or tiled");
     return {data<T>(2), kRunColumns, run_stride};
   }

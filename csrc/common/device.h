@@ -35,7 +35,8 @@ class Event {
 // By a copy engine, between the device and pinned memory.
 void start_copy(void* to, const void* from, size_t bytes, Stream stream);
 
-// `target` is that of the code which will copy boxes of `box_rows` rows.
+// `target` is that of the code which will copy boxes of `box_rows` rows. The thread must have bound
+// its device.
 Boxes boxes_of(Rows<const bf16> values, int rows, int columns, int box_rows, int target);
 
 // Returns the device's address for the range.

@@ -1,7 +1,7 @@
 // Every PTX instruction that the kernels use, named once.
 //
-// Cards before sm_90 (RTX 30 and 40) lack dependent launch and bulk copies. Only this file and
-// `copy.cuh` know of that, so the kernels are the same on every card.
+// Cards before sm_90 (RTX 30 and 40) lack dependent launch and bulk copies. Only this folder
+// knows of that, so the kernels are the same on every card.
 #pragma once
 
 #include <cuda_fp16.h>

@@ -41,7 +41,7 @@ struct Rows {
   __host__ __device__ T* operator[](i64 row) const { return data + row * stride; }
 };
 
-constexpr int kRunColumns = 32;
+constexpr int kRunColumns = 32, kMostTiledTokens = 16;
 
 // Tokens' values in runs of kRunColumns, which in plain rows follow each other; see `ops/tiles.py`.
 template <class T>

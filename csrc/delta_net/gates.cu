@@ -125,8 +125,8 @@ bool launch_gates(const DeltaRound& op, int sequences, Stream stream) {
            dim3(heads, ceil_div(tokens, kGateTokens)), kGateThreads, 0, stream, op);
     return true;
   }
-  // Fewer tokens may be tiled, and their projection is over too soon to hide the wide kernel.
-  if (tokens <= 16) return false;
+  // The wide kernel cannot read tiles, and so short a projection would not hide it either.
+  if (tokens <= kMostTiledTokens) return false;
   launch(wide_gates_kernel, dim3(ceil_div(heads, kWideHeads), ceil_div(tokens, kWideTokens)),
          32 * kGateParts, 0, stream, op, tokens);
   return true;

@@ -263,7 +263,7 @@ void delta_round(Activations<const bf16> x, Rows<const bf16> projected, const De
            dim3(rule.value_heads, sequences), kStateThreads / kSlices,
            spreading_bytes(blocks, sizeof(Shared), bytes), stream, op);
   };
-  // An SM has registers for two whole states at most.
+  // No card's SM has registers for more than two whole blocks.
   if (op.gates_apart && width <= kStateTeams / 2 && blocks > 2 * sms)
     return launch_in.template operator()<2>();
   launch_in.template operator()<1>();

@@ -11,14 +11,18 @@ namespace {
 
 constexpr int kSlabs = stage_slabs(Format::kNvfp4), kSlabBytes = slab_bytes(Format::kNvfp4);
 constexpr int kStageBytes = kSlabs * kSlabBytes, kCodeBytes = kTileRows * kSlabColumns / 2;
-constexpr int kPassTiles = 5;
+constexpr int kPassTiles = 5, kWarps = 2 * kChains;
+// So every pass starts with side 0 and with phase 0 of the barriers, and slabs take them in turn.
+static_assert(kSlabs == 2);
+static_assert(Boxes::kColumns == kSlabColumns);
 
 // Dynamic shared memory holds two sides of inputs for each chain, and then a slab of each tile for
 // each chain. After a pass the sides take turns to hold a tile's sums.
 template <int kMostOctets>
 struct Nvfp4Shape {
   static constexpr int kOctets = kMostOctets;
-  static constexpr int kChainThreads = 64, kThreads = kChains * kChainThreads;
+  static constexpr int kChainThreads = 64, kThreads = 32 * kWarps;
+  static_assert(kPassTiles <= kWarps && kOctets <= kWarps, "a warp takes one of each");
   static constexpr int kSideBytes = std::bit_ceil(u32(8 * kOctets * kTokenBytes));
   static constexpr int kChainBytes = 2 * kSideBytes;
 
@@ -107,7 +111,7 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
                                                const SlabCopier<Shape>& copier, u8* shared,
                                                float (&sums)[kTiles][Shape::kOctets][4]) {
   // A refill first waits for the warp's loads. By the second tile they have arrived.
-  constexpr int kRefillTile = std::min(1, kTiles - 1);
+  constexpr int kRefillTile = std::min(CAPY_BY_TARGET(1, 1, 2), kTiles - 1);
   const Place place;
   const int first = pass.first + place.chain;
   const u8* weights = reinterpret_cast<const u8*>(uniform(u64(pass.weights)));
@@ -139,7 +143,7 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
 #pragma unroll 1
   for (int slabs = uniform(kSlabs * ceil_div(pass.stop - first, kChains)); slabs > 0; --slabs) {
     copier.barriers[place.chain].wait(slabs % 2);
-    u32 codes[kTiles][4], scales[kTiles];
+    u32 codes[kTiles][4], scales[kTiles];  // This lane's words of a `Slab`.
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       scales[tile] = word(tile, kCodeBytes + place.lane / 2 * 8);
@@ -151,6 +155,7 @@ __device__ __forceinline__ void multiply_chain(const Gemm& gemm, const Pass& pas
     for (int i = 0; i < 2 * kTiles; ++i) {
       const int half_slab = i / kTiles, tile = i % kTiles;
       multiply((tile + kTiles - 1) % kTiles, tile == 0);
+      // On to the slab's other half, and after that to the other side.
       if (tile == 0) offset ^= kTokenBytes / 2 + half_slab * Shape::kSideBytes;
 #pragma unroll
       for (int j = 0; j < 2; ++j)

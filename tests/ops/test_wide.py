@@ -90,8 +90,9 @@ def test_nvfp4_in_passes_of_every_size(tiles, tokens):
 @gpu
 @emulated
 def test_nvfp4_of_inputs_smaller_than_one_copy():
+    """Its one stage leaves the first part of K empty."""
     matrix, values = matrix_of(Format.NVFP4, 32, 48)
-    assert_product(weight_of([matrix], GPU), values, 17)
+    assert_product(weight_of([matrix], GPU), values, 17, parts=2)
 
 
 @gpu
@@ -101,8 +102,9 @@ def test_nvfp4_of_inputs_smaller_than_one_copy():
     [
         [(Format.Q4, 32), (Format.DENSE, 96), (Format.Q5, 9)],
         [("iq2_s", 32), ("iq1_m", 32), (Format.FP8, 32), ("q8_0", 9)],
+        [(Format.NVFP4, 96), (Format.NVFP4, 41)],
     ],
-    ids=["plain", "gguf"],
+    ids=["plain", "gguf", "nvfp4"],
 )
 def test_segments_of_several_formats(runs):
     matrices, values = zip(*(matrix_of(kind, rows, 512) for kind, rows in runs), strict=True)

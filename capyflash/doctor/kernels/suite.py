@@ -38,7 +38,9 @@ def _for_each(
 FAMILIES: dict[str, dict[str, Comparison]] = {
     "products": {
         **_for_each(PLAIN_FORMATS, linear.products, 41, 288),
-        "nvfp4, at the 27B's size": partial(linear.products, Format.NVFP4, 5120, 3072, (1, 8, 32)),
+        "nvfp4, at the 27B's size": partial(
+            linear.products, Format.NVFP4, 5120, 3072, (1, 8, 32, 48, 64)
+        ),
     },
     "SwiGLU, embedding": _for_each(PLAIN_FORMATS, linear.swiglu_and_embedding, 128, 288),
     "gguf products": _for_each(GGUF_FORMATS, linear.products, 41, 512),
