@@ -146,9 +146,10 @@ struct Merge {
 };
 
 // Grid: query heads, rows. Block: a head's lanes, ways. A block with fewer ways takes them in
-// turns.
+// turns. Unless it is told that one block is enough, ptxas spills on sm_120 with the smallest
+// heads.
 template <int kHeadDim, bool kPacked>
-__global__ void __launch_bounds__(kHeadDim / 8 * kWays)
+__global__ void __launch_bounds__(kHeadDim / 8 * kWays, CAPY_BY_TARGET(0, 0, kHeadDim == 64))
     merge_round_kernel(const __grid_constant__ Attend op, Rows<const bf16> gate, bf16* out) {
   __shared__ WeightedSum ways[kWays][kHeadDim / 8];
   release_next_kernel();
