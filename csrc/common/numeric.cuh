@@ -88,6 +88,12 @@ struct Eight {
   }
 };
 
+// Tells the compiler that all lanes agree on `value`, so it can branch and copy once for the warp.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
 // Over each aligned run of `lanes` lanes; `mask` names the lanes that take part.
 __device__ inline float lane_sum(float x, int lanes = 32, u32 mask = kAllLanes) {
   for (int step = 1; step < lanes; step *= 2) x += __shfl_xor_sync(mask, x, step);

@@ -91,7 +91,7 @@ template <class Shape, int kOctets>
 __device__ __forceinline__ void multiply(const Products& op, int expert, const int* visits,
                                          u8* rings, CopyRing<Shape::kDepth>* copies) {
   using Product = typename Shape::template Product<kOctets>;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int tile = blockIdx.x * Shape::kBlockTiles + warp / Shape::kSharers * Shape::kTiles;
   const int bank_tile = expert * op.tiles + tile, sharer = warp % Shape::kSharers;
   if (tile >= op.tiles) return;

@@ -79,7 +79,7 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(255, 168, 
   __shared__ float factors[kMostTeams][Block::kRows];
   static_assert(sizeof copies + sizeof factors <= kStaticSharedBytes);
 
-  int team = __shfl_sync(kAllLanes, threadIdx.y, 0);
+  int team = uniform(threadIdx.y);
   const auto out_tile = [&] { return (blockIdx.z * blockDim.y + team) * kTiles; };
   const auto rings = [&] { return shared + tables.bytes + team * kWarps * gemm.ring_bytes; };
   if (threadIdx.x < Block::kRows) {
@@ -97,7 +97,7 @@ __global__ void __maxnreg__(Block::kRows > kTileRows ? CAPY_BY_TARGET(255, 168, 
                    copies[team][block.warp]);
   });
 
-  team = __shfl_sync(kAllLanes, threadIdx.y, 0);  // Kept through the loop, it would spill.
+  team = uniform(threadIdx.y);  // Kept through the loop, it would spill.
   // Interleaved rows come from the teams in turn, 16 at a time.
   const int own = threadIdx.x % Block::kRows, row = team * Block::kRows + own;
   const int teams_away = row / 16 % 2 - team, rows_away = row / 32 * 16 + row % 16 - own;

@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3)
                   const __grid_constant__ RingSizes sizes, const bf16* peaks, Rounded out) {
   extern __shared__ __align__(128) u8 rings[];
   __shared__ CopyRing<kDepth> copies[kWarps];
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int index = blockIdx.x * kWarps + warp;
   const int first = blockIdx.y * kWarpSlabs, stop = min(first + kWarpSlabs, out.slabs());
   release_and_await();
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kWarps * 32, 3)
   }
 #pragma unroll 1
   for (int slab = first; slab < stop; ++slab) {
-    tile.rotate_next(gains, peaks ? tile.kCodeBias : 0, [&](int i, const float(&values)[16]) {
+    tile.rotate_next(gains, peaks ? tile.kCodeBias : 0, [&](int i, const float (&values)[16]) {
       if (peaks) {
         const uint4 codes = tile.to_codes(values);
         if (rows[i] < out.rows)

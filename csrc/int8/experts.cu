@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
   __shared__ int places[kGroupVisits];
   __shared__ float token_factors[kGroupVisits];
   release_and_await();
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int tile = blockIdx.x * kWarps + warp;
   const int expert = op.routing.group_experts[blockIdx.y], bank_tile = expert * op.tiles + tile;
   const int* visits = op.routing.group_visits + blockIdx.y * kGroupVisits;
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2)
       const int place = places[8 * o + lane / 4] ^ lane % 4 * 16;
       tokens[o] = *reinterpret_cast<const uint4*>(x.int8_chunk(slab, 0, 0) + place);
     }
-    weights.rotate_next(gains, weights.kCodeBias, [&](int i, const float(&values)[16]) {
+    weights.rotate_next(gains, weights.kCodeBias, [&](int i, const float (&values)[16]) {
       codes[i] = weights.to_codes(values);
     });
 #pragma unroll

@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 256 / Tile::kThreads)
   extern __shared__ __align__(128) u8 ring[];
   constexpr int kStages = Tile::kStages, kTokenBytes = Tile::kTokens * kSlabColumns;
   __shared__ BlockCopyBarrier<Tile::kThreads> barriers[kStages];
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int slabs = op.x.slabs();
   const int first_token = blockIdx.x * Tile::kTokens, first_row = blockIdx.y * Tile::kRows;
   const int warp_token = warp % 2 * 64, warp_row = warp / 2 * 64;

@@ -31,7 +31,7 @@ struct Block {
   using Product = WarpProduct<kTiles, kOctets, kSlabsAhead, kDepth, kSpacing, kTiled>;
 
   const Gemm& gemm;
-  const int lane = threadIdx.x % 32, warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+  const int lane = threadIdx.x % 32, warp = uniform(threadIdx.x / 32);
   const int first_token = blockIdx.x * kTokens;
   int first_tile = blockIdx.z * kTiles;
   float sums[kTiles][2][kOctets][4] = {};

@@ -10,14 +10,12 @@ struct Decoder : PlainDecoder<F, F == Format::kNvfp4> {
   static constexpr int kBufferSlabs = 1;
 };
 
-wide::Sizes plain_sizes(const Segment& segment) {
-  const Format format = segment.format;
-  return {stage_slabs(format), stage_bytes(format), slab_bytes(format), 0};
-}
-
 // Scales that follow the MMAs need registers, which leave room for three tiles.
 struct AnyFormats : wide::Shape<3, 8> {
-  static constexpr auto sizes = plain_sizes;
+  static wide::Sizes sizes(const Segment& segment) {
+    const Format format = segment.format;
+    return {stage_slabs(format), stage_bytes(format), slab_bytes(format), 0};
+  }
 
   template <class Body>
   __device__ __forceinline__ static void with_decoder(const Segment& segment, const u8*, u32,

@@ -35,12 +35,6 @@ __device__ inline u32 slab_offset(const Gemm& gemm, int tile, int slab) {
   return u32(tile * gemm.weight.slabs() + slab) * kSlabBytes;
 }
 
-// Tells the compiler that all lanes agree, which it must know to start a bulk copy quickly.
-template <class T>
-__device__ inline T uniform(T value) {
-  return __shfl_sync(kAllLanes, value, 0);
-}
-
 // Which half of a tile this lane's rows are in. Taking some from each avoids bank conflicts.
 __device__ inline int half_of(const Place& place) { return place.seat ^ place.lane / 16; }
 

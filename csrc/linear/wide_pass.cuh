@@ -97,7 +97,7 @@ struct Place {
   int lane, seat, chain;
 
   __device__ Place() {
-    const u32 warp = __shfl_sync(kAllLanes, thread_index() / 32, 0);
+    const u32 warp = uniform(thread_index() / 32);
     lane = thread_index() % 32, seat = warp / kChains, chain = (warp + seat) % kChains;
   }
 };
