@@ -1,5 +1,6 @@
 """A mailbox's large exchanges, which travel on streams of their own; see `csrc/comm/bulk.h`."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from capyflash.comm.routes import Route
 from capyflash.device.extension import native, stream
+from capyflash.device.graphs import between_graphs
 from capyflash.sizes import ceil_div, round_up
 
 _SLOTS = 2
@@ -19,7 +21,7 @@ _EXCHANGES_A_MARK = 8
 
 
 class BulkChannel:
-    """Exchanges take the two ends of the boxes in turn, so two may be under way if both fit."""
+    """An exchange takes one end of the boxes, so two may be under way if both fit."""
 
     def __init__(self, route: Route, rank: int, peer: int):
         self._capacity, self._inbox_on_card = route.bulk_bytes, route.inbox
@@ -45,12 +47,11 @@ class BulkChannel:
         return _SLOTS * native.BULK_SIGNALS
 
     def swap(self, x: Tensor) -> Callable[[], Tensor]:
-        slot, size = self._count % _SLOTS, round_up(x.nbytes, _ALIGNMENT)
+        # The first that is free, so that every replay of a pass finds its slot the same.
+        slot, size = int(self._bytes_under_way[0] > 0), round_up(x.nbytes, _ALIGNMENT)
         if self._bytes_under_way[slot] or self._bytes_under_way[1 - slot] + size > self._capacity:
             raise ValueError("the share does not fit the mailbox beside those that are under way")
         self._bytes_under_way[slot] = size
-        self._count += 1
-        self._keep_pace()
         offset = slot * (self._capacity - size)
         if self._inbox_on_card is None:
             other = copy = torch.empty_like(x)
@@ -58,14 +59,7 @@ class BulkChannel:
         else:
             other = self._inbox_on_card[offset : offset + x.nbytes].view(x.dtype).view(x.shape)
             copy, pieces = None, 1
-        self._slots[slot].start(
-            own=x,
-            outbox=self._outbox + offset,
-            inbox=self._inbox + offset,
-            other=copy,
-            pieces=pieces,
-            stream=stream(),
-        )
+        between_graphs(functools.partial(self._start, slot, offset, pieces), x, copy)
 
         def receive(in_flight: Tensor = x) -> Tensor:
             self._slots[slot].finish(stream=stream())
@@ -78,6 +72,18 @@ class BulkChannel:
         """Waits for the copies, of which an interrupted step may have left some unfinished."""
         for side in self._streams:
             side.synchronize()
+
+    def _start(self, slot: int, offset: int, pieces: int, own: Tensor, copy: Tensor | None) -> None:
+        self._count += 1
+        self._keep_pace()
+        self._slots[slot].start(
+            own=own,
+            outbox=self._outbox + offset,
+            inbox=self._inbox + offset,
+            other=copy,
+            pieces=pieces,
+            stream=stream(),
+        )
 
     def _keep_pace(self) -> None:
         """Keeps the host from filling the card's queue behind a wait for a lost rank.

@@ -6,11 +6,11 @@ import socket
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from capyflash.device.addresses import bytes_at
 from capyflash.device.extension import native
 from capyflash.errors import EngineError
 from capyflash.sizes import round_up
@@ -92,7 +92,7 @@ class PeerMemory(Route):
                 own = native.create_shareable(size=size)
                 descriptors.callback(os.close, own)
                 self._boxes = {1 - rank: self._map(own, size)}
-                inbox = _as_tensor(self._boxes[1 - rank], size).zero_()
+                inbox = bytes_at(self._boxes[1 - rank], size).zero_()
                 torch.cuda.current_stream().synchronize()
                 other = _trade(own, rank, folder)
                 descriptors.callback(os.close, other)
@@ -125,11 +125,6 @@ def _unpin(address: int) -> None:
 
 def _cell_bytes(width: int) -> int:
     return round_up(native.mailbox_bytes(width=width), mmap.PAGESIZE)
-
-
-def _as_tensor(address: int, size: int) -> Tensor:
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
 def _trade(descriptor: int, rank: int, folder: Path) -> int:

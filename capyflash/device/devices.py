@@ -5,14 +5,14 @@ import gc
 import logging
 import os
 import resource
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 
 from capyflash.device.extension import native, sm_count
-from capyflash.device.graphs import Graphs
+from capyflash.device.graphs import Graphs, Replay, run_directly
 from capyflash.device.host_memory import free_host_bytes
 from capyflash.device.targets import built_targets, code_for
 
@@ -26,9 +26,6 @@ _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 # that needs more. Its default of 1 KiB takes 105 MiB of an RTX 5070 Ti, and our kernels use none.
 _STACK_BYTES = 128
 _FIRST_CAPABILITY_WITH = {"nvfp4": (10, 0), "fp8": (8, 9), "int8": (8, 0)}
-
-Replay = Callable[[Hashable, Callable[[], None]], None]
-"""Runs work that is the same for every call with this key."""
 
 
 def release_caches() -> None:
@@ -74,7 +71,7 @@ class Device:
         return float("inf")
 
     def replayer(self, graphs: bool) -> Replay:
-        return lambda key, work: work()
+        return run_directly
 
     def synchronize(self) -> None:
         """Waits for all work so far."""

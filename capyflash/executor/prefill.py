@@ -7,13 +7,16 @@ from torch import Tensor
 
 from capyflash.comm.group import Group
 from capyflash.comm.int8 import Int8Sums
-from capyflash.device.devices import Device, Replay
+from capyflash.device.devices import Device
+from capyflash.device.graphs import Replay
 from capyflash.device.uploads import Uploads
 from capyflash.executor.assembly import Assembly
 from capyflash.executor.features import KeptFeatures
+from capyflash.executor.medium_prefill import MAX_MEDIUM_TOKENS, MediumPrefill
 from capyflash.executor.picture_encoder import PictureEncoder
 from capyflash.executor.short_prefill import ShortPrefill
 from capyflash.executor.tables import UNKNOWN
+from capyflash.model.look_ahead import room_bytes
 from capyflash.model.text import Features, Tokens
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Kind, Span
 from capyflash.ops.delta_net import delta_blocks
@@ -40,8 +43,11 @@ class Prefiller:
         sums = Int8Sums(group) if settings.tp_ar_payload == "int8" else group
         self._forward = functools.partial(assembly.model, group=sums, tap_layers=taps)
         self._encoder = PictureEncoder(assembly.tower) if assembly.tower else None
-        short = ShortPrefill(self._forward, kept, upload, self._max_sequences, device.torch)
-        self._graphs = short if device.has_graphs else None
+        self._has_graphs = device.has_graphs
+        self._short = ShortPrefill(self._forward, kept, upload, self._max_sequences, device.torch)
+        copy_bytes = room_bytes(assembly.model.sublayers, group.ranks)
+        features = (1 + len(taps), assembly.model.config.hidden_size)
+        self._medium = MediumPrefill(self._forward, copy_bytes, features, upload, device.torch)
 
     def __call__(self, pieces: list[m.Piece], replay: Replay) -> Tensor:
         """Returns the hidden states of all the pieces' tokens, if a piece is sampled or scored."""
@@ -49,14 +55,17 @@ class Prefiller:
         cuts = [self._open_snapshots(piece) for piece in pieces]
         ids = [token for piece in pieces for token in piece.tokens]
         tokens = self._tokens(pieces[0], ids)
-        if spans[0].count > EXPAND_ABOVE_TOKENS:
+        is_padded = self._has_graphs and not pieces[0].pictures
+        if is_padded and spans[0].count <= EXPAND_ABOVE_TOKENS:
+            features = self._short(spans, delta_blocks(spans, cuts), ids, replay)
+        elif is_padded and spans[0].count <= MAX_MEDIUM_TOKENS:
+            features = self._medium(spans[0], delta_blocks(spans, cuts), ids, replay)
+        elif spans[0].count > EXPAND_ABOVE_TOKENS:
             drafter = self._assembly.drafter
             needed = (
                 pieces[0].sample or pieces[0].scored or bool(drafter and not drafter.tap_layers)
             )
             features = self._forward(self._lanes(spans[0], cuts[0], tokens), needs_hidden=needed)
-        elif self._graphs and not pieces[0].pictures:
-            features = self._graphs(spans, delta_blocks(spans, cuts), ids, replay)
         else:
             tables = self._upload(spans), self._upload(delta_blocks(spans, cuts))
             batch = Batch(tables[0], len(ids), Kind.SHORT_PREFILL, blocks=tables[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group
-from capyflash.device.devices import Replay
+from capyflash.device.graphs import Replay
 from capyflash.executor.assembly import Assembly
 from capyflash.executor.features import KeptFeatures
 from capyflash.executor.sampler import Sample

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from capyflash.comm.group import Group
-from capyflash.device.devices import Device, Replay
+from capyflash.device.devices import Device
+from capyflash.device.graphs import Replay
 from capyflash.device.marker import Marker
 from capyflash.device.uploads import Uploads
 from capyflash.executor.assembly import Assembly

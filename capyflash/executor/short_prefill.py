@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from capyflash.device.devices import Replay
+from capyflash.device.graphs import Replay
 from capyflash.device.uploads import Uploads
 from capyflash.executor.features import KeptFeatures
 from capyflash.model.text import Features, Tokens
@@ -48,6 +48,25 @@ def short_shapes(max_sequences: int) -> list[Shape]:
     return alone + [Shape(size, width) for size in shared for width in _SHARED_WIDTHS]
 
 
+class PaddedInputs:
+    """Where the graphs of prefills read their spans, DeltaNet's blocks and their tokens."""
+
+    def __init__(self, largest: Shape, upload: Uploads, device: torch.device):
+        self._memory = torch.zeros(sum(largest.sections), dtype=torch.int32, device=device)
+        self._upload = upload
+
+    def fill(
+        self, shape: Shape, spans: list[Span], blocks: list[Block], tokens: list[int]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        values: list[int] = []
+        tables = ([*itertools.chain(*spans)], [*itertools.chain(*blocks)])
+        for numbers, size in zip(tables, shape.sections[:2], strict=True):
+            values += numbers + [0] * (size - len(numbers))
+        values += tokens + [_PADDING] * (shape.width - len(tokens))
+        parts = self._memory[: len(values)].copy_(self._upload(values)).split(shape.sections)
+        return parts[0].view(-1, SPAN_INTS), parts[1].view(-1, BLOCK_INTS), parts[2]
+
+
 class ShortPrefill:
     def __init__(
         self,
@@ -57,9 +76,9 @@ class ShortPrefill:
         max_sequences: int,
         device: torch.device,
     ):
-        self._forward, self._kept, self._upload = forward, kept, upload
+        self._forward, self._kept = forward, kept
         self._shapes = short_shapes(max_sequences)
-        self._inputs = torch.zeros(sum(self._shapes[-1].sections), dtype=torch.int32, device=device)
+        self._inputs = PaddedInputs(self._shapes[-1], upload, device)
 
     def __call__(
         self, spans: list[Span], blocks: list[Block], tokens: list[int], replay: Replay
@@ -68,16 +87,10 @@ class ShortPrefill:
         shape = next(
             s for s in self._shapes if s.sequences >= len(spans) and s.width >= len(tokens)
         )
-        values: list[int] = []
-        tables = ([*itertools.chain(*spans)], [*itertools.chain(*blocks)])
-        for numbers, size in zip(tables, shape.sections[:2], strict=True):
-            values += numbers + [0] * (size - len(numbers))
-        values += tokens + [_PADDING] * (shape.width - len(tokens))
-        inputs = self._inputs[: len(values)].copy_(self._upload(values))
-        replay(("prefill", shape), functools.partial(self._enqueue, *inputs.split(shape.sections)))
+        inputs = self._inputs.fill(shape, spans, blocks, tokens)
+        replay(("prefill", shape), functools.partial(self._enqueue, *inputs))
         return self._kept.first(len(tokens))
 
     def _enqueue(self, spans: Tensor, blocks: Tensor, tokens: Tensor) -> None:
-        spans, blocks = spans.view(-1, SPAN_INTS), blocks.view(-1, BLOCK_INTS)
         batch = Batch(spans, len(tokens), Kind.SHORT_PREFILL, blocks=blocks)
         self._kept.keep(self._forward([(Tokens(tokens[None]), batch)]))

@@ -1,6 +1,7 @@
 """The steps that a start runs, largest first, so that they claim all the memory ever needed."""
 
 from capyflash.executor.assembly import Assembly
+from capyflash.executor.medium_prefill import MAX_MEDIUM_TOKENS
 from capyflash.formats.kv_cache import PAGE_TOKENS
 from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
@@ -17,6 +18,8 @@ def warm_up_steps(settings: Settings, assembly: Assembly, plan: m.Plan) -> list[
     steps: list[m.Step] = [m.Admit(seq_id, Sampling()) for seq_id in range(sequences)]
     steps.append(m.MapPages(0, 0, list(range(ceil_div(chunk, PAGE_TOKENS)))))
     passes: list[m.Step] = [m.Prefill([m.Piece(0, 0, [0] * chunk, sample=True)])]
+    if chunk > MAX_MEDIUM_TOKENS:
+        passes.append(m.Prefill([m.Piece(0, 0, [0] * MAX_MEDIUM_TOKENS, sample=True)]))
     # Every sequence's table starts with page 0, so these pieces must stay within one page.
     length = min(
         chunk, MAX_ROUND_TOKENS // sequences, PAGE_TOKENS if sequences > 1 else EXPAND_ABOVE_TOKENS

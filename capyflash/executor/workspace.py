@@ -6,6 +6,7 @@ import torch
 
 from capyflash.device.extension import activation_dtype
 from capyflash.executor.features import most_kept_rows
+from capyflash.executor.medium_prefill import medium_shapes
 from capyflash.executor.short_prefill import short_shapes
 from capyflash.model.look_ahead import most_prefill_bytes
 from capyflash.model.text import TextModel
@@ -31,7 +32,7 @@ class Workspace:
     prefill: int
     """One block that serves both a prefill chunk and the vision tower, which never run at once."""
     graphs: int
-    """The graphs of rounds and of short prefills, and the memory that they share."""
+    """The graphs of rounds and of short and medium prefills, and the memory that they share."""
     picture: int
     """How much of `prefill` the vision tower needs."""
 
@@ -76,19 +77,22 @@ def estimate_workspace(
         layer.prefill_bytes(EXPAND_ABOVE_TOKENS) + padded * layer.bytes_per_token
         for layer in model.sublayers
     )
+    # A medium prefill's copies, and attention's splits, are not in the graphs' memory.
+    widest = max((shape.width for shape in medium_shapes(chunk)), default=0)
+    medium = widest * (stream + max(layer.bytes_per_token for layer in model.sublayers))
     a_round = round_tokens * per_token + logits
     a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
     kept = logits + 2 * scale * most_kept_rows(speculation) * (1 + taps) * hidden
-    passes, drafts = count_graphs(speculation)
+    passes, drafts = count_graphs(speculation, chunk)
     # The driver keeps this much, once every shape has been captured.
     sublayers = passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
     captured = _BYTES_PER_CAPTURED_SUBLAYER * sublayers
-    return Workspace(prefill, kept + max(short, a_round) + captured, picture)
+    return Workspace(prefill, kept + max(short, medium, a_round) + captured, picture)
 
 
-def count_graphs(speculation: Speculation) -> tuple[int, int]:
+def count_graphs(speculation: Speculation, chunk: int) -> tuple[int, int]:
     """The most that a rank captures: of passes through the model, and of drafts."""
     batches = len(speculation.batch_sizes)
     passes = len(short_shapes(speculation.max_sequences)) + batches * len(speculation.widths)
-    passes += speculation.is_plain  # for running ahead
+    passes += len(medium_shapes(chunk)) + speculation.is_plain  # the last is for running ahead
     return passes, 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)

@@ -10,6 +10,7 @@ from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch
 from capyflash.ops.experts import mix_experts
 from capyflash.ops.linear import linear_logits, linear_parts
 from capyflash.ops.norm import Norm, sum_parts
+from capyflash.ops.room import Room
 from capyflash.ops.rounded import Activations, unrounded
 from capyflash.ops.weight import Weight
 from capyflash.weights.architecture import TextConfig
@@ -69,7 +70,9 @@ class Experts(Sublayer):
     def bytes_per_token(self) -> int:
         return (self.chosen + 1) * (3 * self.output.inputs + 4 * self.input.inputs)
 
-    def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:
+    def prepare(
+        self, prefill_tokens: int, on: int | None = None, room: Room | None = None
+    ) -> Forward:
         return self._forward
 
     def _forward(self, x: Activations, batch: Batch, group: Group) -> Reduction:

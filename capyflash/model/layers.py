@@ -40,6 +40,7 @@ from capyflash.ops.linear import (
     rounded_swiglu,
 )
 from capyflash.ops.norm import Norm
+from capyflash.ops.room import Room
 from capyflash.ops.rounded import Activations, Rounding, unrounded
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS, expanded
 from capyflash.ops.weight import Weight
@@ -87,6 +88,10 @@ class Sublayer:
         """An upper estimate of its temporaries on a GPU."""
         return 6 * self.input.outputs
 
+    @property
+    def room_bytes(self) -> int:
+        return sum(weight.room_bytes for weight in self.expandable)
+
     def copy_bytes(self, tokens: int) -> int:
         return sum(w.expanded_bytes for w in self.expandable) * (tokens > EXPAND_ABOVE_TOKENS)
 
@@ -116,9 +121,11 @@ class Sublayer:
             return self.norm
         return Norm(self.norm.gain, self.norm.eps, rounding, self.reads_unrounded)
 
-    def prepare(self, prefill_tokens: int, on: int | None = None) -> Forward:
+    def prepare(
+        self, prefill_tokens: int, on: int | None = None, room: Room | None = None
+    ) -> Forward:
         """Expands the weights, if a prefill of this length needs that, once for any calls."""
-        input, output = (expanded(weight, prefill_tokens, on) for weight in self.expandable)
+        input, output = (expanded(w, prefill_tokens, on, room) for w in self.expandable)
 
         def forward(x: Activations, batch: Batch, group: Group) -> Reduction:
             return group.all_reduce(linear_parts(self.mix(x, batch, input), output))

@@ -115,11 +115,14 @@ class TextModel:
         group: Group,
         tap_layers: list[int],
         needs_hidden: bool = True,
+        room: Tensor | None = None,
     ) -> Features:
         """Two inputs are halves of a prefill chunk: one computes while the other's sums travel.
 
         If nothing reads the last layer's result, that layer only caches its keys and values, and
         the hidden states have no columns.
+
+        A pass that graphs will replay expands its weights into a `room` of `room_bytes`.
         """
         lanes = [Lane(batch, self.embed(tokens, group)) for tokens, batch in inputs]
         prefill_tokens = sum(batch.prefill_tokens for _, batch in inputs)
@@ -138,7 +141,7 @@ class TextModel:
         is_read = needs_hidden or len(sublayers) in tap_points
         remembering = last_mixer if isinstance(last_mixer, Attention) and not is_read else None
         sublayers = sublayers[:-2] if remembering else sublayers
-        prepared = self._look_ahead.prepare(sublayers, prefill_tokens, group)
+        prepared = self._look_ahead.prepare(sublayers, prefill_tokens, group, room)
         for index, sublayer in enumerate(sublayers):
             norm = sublayer.round_norm if is_round else sublayer.norm_for(prefill_tokens)
             forward = next(prepared)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
+from capyflash.device.graphs import between_graphs
 from capyflash.formats.kv_cache import PAGE_TOKENS, TILE_TOKENS, Codec, KvFormat, round_trip
 from capyflash.ops.attention_bytes import attend_in_bytes
 from capyflash.ops.batch import MAX_ROUND_TOKENS, Batch, Kind, Span, kept_columns
@@ -212,40 +213,18 @@ def attend(
 
     `eight_bits` lets a long prefill over a quantised cache round as `attention_bytes.py` says.
     """
-    eight_bits &= batch.kind is Kind.LONG_PREFILL and cache.format.key is not Codec.BF16
-    tokens, heads, head_dim = queries.shape
+    is_long = batch.kind is Kind.LONG_PREFILL
+    eight_bits &= is_long and cache.format.key is not Codec.BF16
     if queries.is_cuda:
-        splits = _divide(batch, heads, cache, queries.device)
-        results = splits.spans_at_once * splits.span_results + tokens * splits.row_results
-        shape = (tokens, heads * head_dim)
+        shape = (len(queries), queries.shape[1] * queries.shape[2])
         result = room_to_round(rounding, *shape, queries) or queries.new_empty(shape)
-        first = max(0, batch.start - window + 1) if window else 0
-        pages = range(first // PAGE_TOKENS, ceil_div(batch.start + tokens, PAGE_TOKENS))
-        native.attend(
-            queries=queries,
-            gate=gate,
-            factors=None if gate is None else handle_of(factors),
-            spans=batch.spans,
-            width=batch.width,
-            prefill=batch.is_prefill,
-            skipped=batch.skipped,
-            cache=cache.handle,
-            window=window or 0,
-            causal=causal,
-            byte_pages=_room_for(pages, cache) if eight_bits else None,
-            first_page=pages.start,
-            stop_page=pages.stop,
-            splits=splits.count,
-            blocks=splits.blocks,
-            spans_at_once=splits.spans_at_once,
-            span_results=splits.span_results,
-            row_results=splits.row_results,
-            partials=queries.new_empty(results, head_dim),
-            log_sums=queries.new_empty(results, dtype=torch.float32),
-            out=result if isinstance(result, Tensor) else None,
-            rounded=None if isinstance(result, Tensor) else result.handle,
-            stream=stream(),
-        )
+        plain, rounded = (result, None) if isinstance(result, Tensor) else (None, result.handle)
+        handles = (None if gate is None else handle_of(factors), rounded)
+        launch = functools.partial(_launch, batch, cache, window, causal, eight_bits, *handles)
+        if is_long:  # Its launches follow the length of the cache.
+            between_graphs(launch, queries, gate, plain)
+        else:
+            launch(queries, gate, plain)
         return result
     out = torch.zeros_like(queries)
     for span, rows in batch:
@@ -261,6 +240,50 @@ def attend(
             )[0]
         out[rows] = attended.transpose(0, 1)
     return out.flatten(1) if gate is None else out.flatten(1) * gate.sigmoid()
+
+
+def _launch(
+    batch: Batch,
+    cache: KvCache,
+    window: int | None,
+    causal: bool,
+    eight_bits: bool,
+    factors: "native.Factors | None",
+    rounded: "native.Rounded | None",
+    queries: Tensor,
+    gate: Tensor | None,
+    out: Tensor | None,
+) -> None:
+    tokens, heads, head_dim = queries.shape
+    splits = _divide(batch, heads, cache, queries.device)
+    results = splits.spans_at_once * splits.span_results + tokens * splits.row_results
+    first = max(0, batch.start - window + 1) if window else 0
+    pages = range(first // PAGE_TOKENS, ceil_div(batch.start + tokens, PAGE_TOKENS))
+    native.attend(
+        queries=queries,
+        gate=gate,
+        factors=factors,
+        spans=batch.spans,
+        width=batch.width,
+        prefill=batch.is_prefill,
+        skipped=batch.skipped,
+        cache=cache.handle,
+        window=window or 0,
+        causal=causal,
+        byte_pages=_room_for(pages, cache) if eight_bits else None,
+        first_page=pages.start,
+        stop_page=pages.stop,
+        splits=splits.count,
+        blocks=splits.blocks,
+        spans_at_once=splits.spans_at_once,
+        span_results=splits.span_results,
+        row_results=splits.row_results,
+        partials=queries.new_empty(results, head_dim),
+        log_sums=queries.new_empty(results, dtype=torch.float32),
+        out=out,
+        rounded=rounded,
+        stream=stream(),
+    )
 
 
 def byte_page_bytes(head_dim: int) -> int:

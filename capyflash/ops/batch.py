@@ -35,10 +35,10 @@ class Kind(Enum):
     """The spans' rows follow each other, and padding fills up to `width`. Weights stay packed. A
     token's bits depend on its own span alone, and the launches on nothing but the shape."""
     LONG_PREFILL = auto()
-    """One span of `width` tokens, for which the weights are expanded."""
+    """One span, padded to `width` tokens if need be, for which the weights are expanded."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Batch:
     """Kernels read the spans from device memory, so one CUDA graph serves every length."""
 
@@ -47,7 +47,8 @@ class Batch:
     width: int
     kind: Kind = Kind.ROUND
     start: int = 0
-    """A long prefill's first position, by which the host divides the work."""
+    """A long prefill's first position, by which the host divides attention's work. In a graph
+    it is read again at every replay."""
     skipped: Tensor | None = None
     """A round's trees, int32 `[sequences, width]`. Bit `j` of column `c` is set if `j < c` is not
     among its ancestors, so a chain is all zeros, as None is. A column's position is the span's

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from capyflash.device.extension import native, stream
 from capyflash.formats.matrix import Format
+from capyflash.ops.room import Room
 from capyflash.ops.rounded import (
     LEAST_PEAK,
     MAX_COLUMNS,
@@ -38,15 +39,15 @@ class Fp8Prefill:
     def takes(weight: Weight) -> bool:
         return weight.inputs <= MAX_COLUMNS
 
-    def __call__(self, on: int | None = None) -> Product:
+    def __call__(self, on: int | None = None, room: Room | None = None) -> Product:
         if (dense := self._weight.dense) is not None:
             rounded = round_to_fp8(dense)
             return lambda x: vendor_gemm(round_to_fp8(x), rounded)
-        return Fp8Product(self.codes(on), self._scales_as_row)
+        return Fp8Product(self.codes(on, room), self._scales_as_row)
 
-    def codes(self, on: int | None = None) -> Tensor:
-        weight = self._weight
-        codes = self.scales.new_empty((weight.outputs, weight.inputs), dtype=torch.float8_e4m3fn)
+    def codes(self, on: int | None = None, room: Room | None = None) -> Tensor:
+        weight, beside = self._weight, room or self.scales
+        codes = beside.new_empty((weight.outputs, weight.inputs), dtype=torch.float8_e4m3fn)
         native.expand_fp8(
             weight=weight.handle, scales=self.scales, out=codes, stream=on or stream()
         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from capyflash.device.extension import native, shared_bytes_per_sm, sm_count, stream
 from capyflash.formats.packing import SLAB_COLUMNS
+from capyflash.ops.room import Room
 from capyflash.ops.rounded import (
     LEAST_PEAK,
     MAX_COLUMNS,
@@ -49,19 +50,19 @@ class Int8Prefill:
     def takes(weight: Weight) -> bool:
         return weight.outputs % 16 == 0 and weight.inputs <= MAX_COLUMNS
 
-    def __call__(self, on: int | None = None) -> Product:
+    def __call__(self, on: int | None = None, room: Room | None = None) -> Product:
         if self._weight.dense is not None:
             return self.product_on_cpu(slice(None))
-        return Int8Product(self.expand(on))
+        return Int8Product(self.expand(on, room))
 
     def product_on_cpu(self, rows: slice) -> Product:
         assert self._weight.dense is not None
         rounded = _round(rotate(self._weight.dense[rows]), self.peaks[rows].float())
         return lambda x: vendor_gemm(round_to_int8(x), rounded)
 
-    def expand(self, on: int | None = None) -> Rounded:
+    def expand(self, on: int | None = None, room: Room | None = None) -> Rounded:
         weight = self._weight
-        out = Rounded("int8", weight.outputs, weight.inputs, self.peaks)
+        out = Rounded("int8", weight.outputs, weight.inputs, room or self.peaks)
         native.expand_int8(
             weight=weight.handle, peaks=self.peaks, out=out.handle, stream=on or stream()
         )

@@ -10,6 +10,7 @@ from capyflash.device.extension import native, stream
 from capyflash.formats.matrix import Format
 from capyflash.formats.packing import SLAB_COLUMNS, TILE_ROWS
 from capyflash.ops.fp8 import E4M3_MAX
+from capyflash.ops.room import Room
 from capyflash.ops.rounded import (
     LEAST_PEAK,
     MAX_COLUMNS,
@@ -39,10 +40,10 @@ class Nvfp4Prefill:
         formats = [segment.format for segment in weight.segments]
         return whole and weight.inputs <= MAX_COLUMNS and formats == [Format.NVFP4]
 
-    def __call__(self, on: int | None = None) -> Product:
+    def __call__(self, on: int | None = None, room: Room | None = None) -> Product:
         if (dense := self._weight.dense) is not None:
             return lambda x: vendor_gemm(round_to_nvfp4(x), dense)
-        return Nvfp4Product(repack(self._weight, on))
+        return Nvfp4Product(repack(self._weight, on, room))
 
 
 class Nvfp4Product(RoundedProduct):
@@ -65,8 +66,8 @@ class Nvfp4Product(RoundedProduct):
         return torch._scaled_mm(*operands, out_dtype=torch.bfloat16)
 
 
-def repack(weight: Weight, on: int | None = None) -> Rounded:
-    rows = Rounded("nvfp4", weight.outputs, weight.inputs, weight.factors)
+def repack(weight: Weight, on: int | None = None, room: Room | None = None) -> Rounded:
+    rows = Rounded("nvfp4", weight.outputs, weight.inputs, room or weight.factors)
     native.repack_fp4(weight=weight.handle, out=rows.handle, stream=on or stream())
     return rows
 

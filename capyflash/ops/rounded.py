@@ -11,6 +11,7 @@ from torch import Tensor
 
 from capyflash.device.extension import native, stream
 from capyflash.formats.packing import SLAB_COLUMNS
+from capyflash.ops.room import ROOM_ALIGNMENT, Room
 from capyflash.sizes import round_up
 
 Rounding = Literal["int8", "fp8", "nvfp4"]
@@ -38,8 +39,8 @@ class Rounded:
     unrounded: Tensor | None = None
     """The same tokens in BF16, if their maker was asked for those too."""
 
-    def __init__(self, rounding: Rounding, rows: int, columns: int, beside: Tensor):
-        """It is allocated on the device of `beside`."""
+    def __init__(self, rounding: Rounding, rows: int, columns: int, beside: Tensor | Room):
+        """It is allocated on the device of `beside`, or in that room."""
         self.rounding, self.rows, self.columns = rounding, rows, columns
         row_bytes, dtype = columns, _CODE_DTYPES[rounding]
         if rounding == "int8":
@@ -47,7 +48,7 @@ class Rounded:
         elif rounding == "nvfp4":
             row_bytes = columns // 2
             groups = round_up(rows, _FP4_SCALE_ROWS) * columns // _FP4_GROUP
-            self.group_scales = beside.new_empty(groups, dtype=torch.float8_e4m3fn)
+            self.group_scales = beside.new_empty((groups,), dtype=torch.float8_e4m3fn)
         self.codes = beside.new_empty((rows, row_bytes), dtype=dtype)
         self.factors = beside.new_empty((rows, 1), dtype=torch.float32)
         self.handle = native.Rounded(
@@ -60,6 +61,12 @@ class Rounded:
 
     def __len__(self) -> int:
         return self.rows
+
+    @staticmethod
+    def most_bytes(rows: int, columns: int) -> int:
+        """What it takes of a `Room`, in any rounding."""
+        row_bytes = round_up(columns, SLAB_COLUMNS) + 4
+        return round_up(rows, _FP4_SCALE_ROWS) * row_bytes + 3 * ROOM_ALIGNMENT
 
 
 Activations = Tensor | Rounded

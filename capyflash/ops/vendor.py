@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from capyflash.ops.room import Room
 from capyflash.ops.weight import Product, Weight
 
 EXPAND_ABOVE_TOKENS = 128
@@ -19,14 +20,19 @@ def vendor_gemm(x: Tensor, dense: Tensor) -> Tensor:
     return F.linear(x, dense)
 
 
-def expanded(weight: Weight, prefill_tokens: int, on: int | None = None) -> Weight | Product:
+def expanded(
+    weight: Weight, prefill_tokens: int, on: int | None = None, room: Room | None = None
+) -> Weight | Product:
     """What a prefill of this length multiplies by: the weight itself, or for a long one a product
-    that holds a copy in the vendor's layout. The copy is freed with the product.
+    that holds a copy in the vendor's layout. The copy is in the `room`, or else is freed with
+    the product.
 
     A lossy copy is written `on` that stream, if one is given.
     """
     if prefill_tokens <= EXPAND_ABOVE_TOKENS:
         return weight
     if weight.lossy:
-        return weight.lossy(on)
-    return functools.partial(vendor_gemm, dense=weight.expand()) if weight.dense is None else weight
+        return weight.lossy(on, room)
+    if weight.dense is not None:
+        return weight
+    return functools.partial(vendor_gemm, dense=weight.expand(room))

@@ -13,8 +13,9 @@ from capyflash.formats.gguf_layouts import LAYOUTS
 from capyflash.formats.gguf_packing import lookup_table, pack_blocks
 from capyflash.formats.matrix import Format, Matrix
 from capyflash.formats.packing import TILE_ROWS, pack, tile_bytes
-from capyflash.ops.rounded import RoundedProduct, Rounding
-from capyflash.sizes import ceil_div
+from capyflash.ops.room import ROOM_ALIGNMENT, Room
+from capyflash.ops.rounded import Rounded, RoundedProduct, Rounding
+from capyflash.sizes import ceil_div, round_up
 
 MAX_SEGMENTS = 4
 
@@ -27,8 +28,8 @@ class LossyPrefill(Protocol):
 
     name: Rounding
 
-    def __call__(self, on: int | None = None) -> Product:
-        """A GPU writes its copy of the weight `on` that stream, or else on the current one."""
+    def __call__(self, on: int | None = None, room: Room | None = None) -> Product:
+        """A GPU writes its copy of the weight `on` that stream and into that `room`, if given."""
 
 
 @dataclass(frozen=True)
@@ -146,8 +147,14 @@ class Weight:
         """The most that a long prefill's copy of it takes."""
         return 2 * self.elements if self._packed else 0
 
-    def expand(self) -> Tensor:
+    @property
+    def room_bytes(self) -> int:
+        """What that copy takes of a `Room`, in the precision that was chosen."""
+        rounded = Rounded.most_bytes(self.outputs, self.inputs)
+        return round_up(rounded if self.rounding else self.expanded_bytes, ROOM_ALIGNMENT)
+
+    def expand(self, room: Room | None = None) -> Tensor:
         """A GPU weight's values, rounded to BF16."""
-        dense = self.factors.new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
+        dense = (room or self.factors).new_empty((self.outputs, self.inputs), dtype=torch.bfloat16)
         native.expand(weight=self.handle, out=dense, stream=stream())
         return dense

@@ -69,7 +69,13 @@ void set_stack_bytes(size_t bytes) { check(cudaDeviceSetLimit(cudaLimitStackSize
 Event::Event() { check(cudaEventCreateWithFlags(&handle_, cudaEventDisableTiming)); }
 Event::~Event() { cudaEventDestroy(handle_); }
 void Event::record(Stream stream) { check(cudaEventRecord(handle_, stream.handle)); }
-void Event::hold_up(Stream stream) const { check(cudaStreamWaitEvent(stream.handle, handle_)); }
+
+void Event::hold_up(Stream stream) const {
+  cudaStreamCaptureStatus status;
+  check(cudaStreamIsCapturing(stream.handle, &status));
+  const bool in_graph = status != cudaStreamCaptureStatusNone;
+  check(cudaStreamWaitEvent(stream.handle, handle_, in_graph ? cudaEventWaitExternal : 0));
+}
 
 void start_copy(void* to, const void* from, size_t bytes, Stream stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.handle));

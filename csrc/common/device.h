@@ -18,7 +18,8 @@ void set_stack_bytes(size_t bytes);
 // target of that code, such as 86.
 int load_kernels();
 
-// A point in a stream's work. A wait refers to the latest `record` before it.
+// A point in a stream's work. A wait refers to the latest `record` before it, or if a graph holds
+// the wait, before that graph's launch.
 class Event {
  public:
   Event();

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from capyflash.device.extension import kernels
-from capyflash.device.graphs import Graphs
 from capyflash.ranks.spawn import spawn
 from tests.emulator.build import extension
 from tests.emulator.cublas import STAND_INS
+from tests.emulator.graph import Graph, captured_module
 
 SMS = 4
 GPU = torch.device("cuda", 0)
@@ -49,8 +49,6 @@ def is_device(value):
 class Placement(TorchFunctionMode):
     """Follows where tensors are, and refuses what CUDA would refuse."""
 
-    capturing = False
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
         if name in ("__get__", "device", "as_subclass") and not (
@@ -62,7 +60,7 @@ class Placement(TorchFunctionMode):
         on_host = any(t.dim() and not isinstance(t, OnGpu) for t in tensors)
         if on_gpu and on_host and name not in MIXES_DEVICES:
             raise RuntimeError(f"{name} was given tensors on the GPU and on the host")
-        if on_gpu and (name == "numpy" or (Placement.capturing and name in READS_BACK)):
+        if on_gpu and (name == "numpy" or (Graph.capturing and name in READS_BACK)):
             raise RuntimeError(f"{name} cannot read the GPU's memory here")
 
         target = {"cuda": GPU, "cpu": "cpu"}.get(name, kwargs.get("device"))
@@ -84,7 +82,7 @@ class Placement(TorchFunctionMode):
         if name in MIXES_DEVICES or name in ("cuda", "cpu"):
             on_gpu = isinstance(args[0], OnGpu)
         function = STAND_INS.get(name, function)
-        result = function(*args, **kwargs)
+        result = Graph.call(name, function, args, kwargs)
         if target is not None and on_gpu != (on_gpu := torch.device(target).type == "cuda"):
             result = result.clone()
         if pins:
@@ -121,11 +119,6 @@ def at_address(address, size):
     return mark(torch.from_numpy(np.ctypeslib.as_array(array)))
 
 
-def replay(self, shape, enqueue):
-    with mock.patch.object(Placement, "capturing", True):
-        enqueue()
-
-
 def spawn_emulated(target, *args, **options):
     return spawn(functools.partial(call_emulated, target), *args, **options)
 
@@ -156,12 +149,14 @@ def emulated_gpu():
         "max_memory_reserved": lambda device=0: 0,
         "Event": lambda **kwargs: SimpleNamespace(record=ignore, synchronize=ignore),
         "Stream": lambda *args, **kwargs: stream,
-        "is_current_stream_capturing": lambda: Placement.capturing,
+        "is_current_stream_capturing": lambda: bool(Graph.capturing),
+        "CUDAGraph": Graph,
         "current_device": lambda: 0,
         "current_stream": lambda device=0: stream,
         "stream": on_stream,
         **dict.fromkeys(("set_device", "synchronize", "empty_cache"), ignore),
         **dict.fromkeys(("reset_peak_memory_stats", "graph_pool_handle"), ignore),
+        "current_blas_handle": ignore,
     }
     with (
         mock.patch.multiple(torch.cuda, **cuda),
@@ -171,12 +166,12 @@ def emulated_gpu():
         mock.patch.object(torch, "Generator", HostGenerator),
         mock.patch.object(torch.Tensor, "is_pinned", lambda t: t.untyped_storage() in pinned),
         mock.patch.object(torch, "frombuffer", pinning(torch.frombuffer)),
-        mock.patch("capyflash.comm.routes._as_tensor", at_address),
+        mock.patch("capyflash.comm.routes.bytes_at", at_address),
+        mock.patch("capyflash.device.addresses.bytes_at", at_address),
         mock.patch("capyflash.ranks.peer.spawn", spawn_emulated),
-        mock.patch.object(Graphs, "run", replay),
         on_stream(),
     ):
-        sys.modules["capyflash._C"] = extension()
+        sys.modules["capyflash._C"] = captured_module(extension())
         kernels.cache_clear()
         try:
             yield

@@ -211,15 +211,16 @@ def test_so_does_the_shortlist_of_a_converted_file(capy_tiny, spec, recipe, tmp_
 def test_the_plan_counts_every_graph_that_serving_captures(capy_tiny, monkeypatch):
     keys, rng = set(), random.Random(0)
     monkeypatch.setattr(Device, "has_graphs", True)
-    monkeypatch.setattr(Device, "replayer", lambda *_: lambda key, work: keys.add(key) or work())
+    monkeypatch.setattr(Device, "replayer", lambda *_: lambda key, work, *_: keys.add(key) or work())
     settings = {"spec": "mtp", "draft_tree": 5, "ngram_draft_tokens": 12, "max_concurrency": 3}
     with start(capy_tiny / "model", device="cpu", **settings) as core:
         prompts = [rng.choices(range(300, 305), k=rng.randrange(1, 150)) for _ in range(30)]
+        prompts += [[310 + n] * n for n in (200, 500)]
         for reply in [submit(core, prompt, rng.randrange(1, 12)) for prompt in prompts[:12]]:
             reply.wait()
         for prompt in prompts[12:]:
             generate(core, prompt, 3)
-        passes, drafts = count_graphs(core._ranks.speculation)
+        passes, drafts = count_graphs(core._ranks.speculation, 1024)
     kinds = Counter(key[0] for key in keys)
     assert kinds["prefill"] > 5 and kinds["verify"] > 1 and 2 < kinds["draft"] <= drafts
     assert kinds["prefill"] + kinds["verify"] <= passes

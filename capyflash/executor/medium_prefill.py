@@ -1,0 +1,77 @@
+"""A piece of a few hundred tokens, replayed from graphs.
+
+It expands the weights as any long piece does, but a GPU is through with it sooner than the host
+could launch it kernel by kernel. Only attention and the large sums between ranks are still
+launched one by one.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capyflash.device.extension import activation_dtype
+from capyflash.device.graphs import Replay
+from capyflash.device.uploads import Uploads
+from capyflash.executor.short_prefill import PaddedInputs, Shape
+from capyflash.model.text import Features, Tokens
+from capyflash.ops.batch import Batch, Kind, Span
+from capyflash.ops.delta_net import Block
+from capyflash.ops.room import Room
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
+
+MAX_MEDIUM_TOKENS = 512
+_WIDTH_STEP = 64
+
+
+def medium_shapes(chunk: int) -> list[Shape]:
+    """Smallest first. A chunk is a multiple of the step."""
+    most = min(chunk, MAX_MEDIUM_TOKENS)
+    return [Shape(1, n + _WIDTH_STEP) for n in range(EXPAND_ABOVE_TOKENS, most, _WIDTH_STEP)]
+
+
+class MediumPrefill:
+    def __init__(
+        self,
+        forward: Callable[..., Features],
+        copy_bytes: int,
+        features: tuple[int, int],
+        upload: Uploads,
+        device: torch.device,
+    ):
+        """`features` are how many a token has, with its hidden state, and their size."""
+        self._forward, self._copy_bytes, self._features = forward, copy_bytes, features
+        self._shapes = medium_shapes(MAX_MEDIUM_TOKENS)
+        self._inputs = PaddedInputs(self._shapes[-1], upload, device)
+        self._device, self._dtype = device, activation_dtype(device)
+        self._batches: dict[Shape, Batch] = {}
+
+    def __call__(
+        self, span: Span, blocks: list[Block], tokens: list[int], replay: Replay
+    ) -> Features:
+        shape = next(s for s in self._shapes if s.width >= len(tokens))
+        spans, padded_blocks, ids = self._inputs.fill(shape, [span], blocks, tokens)
+        # The graphs keep the batch with which they were captured.
+        batch = self._batches.setdefault(
+            shape, Batch(spans, shape.width, Kind.LONG_PREFILL, blocks=padded_blocks)
+        )
+        batch.start = span.start
+        room, (count, size) = self._claim_room(), self._features
+        # Once the copies are dead, the results take their place.
+        results = Room(room).new_empty((count, shape.width, size), dtype=self._dtype)
+        enqueue = functools.partial(self._enqueue, Tokens(ids[None]), batch, room, results)
+        replay(("prefill", shape), enqueue, room.data_ptr())
+        hidden, *taps = (rows[: span.count].clone() for rows in results)
+        return Features(hidden, taps)
+
+    def _claim_room(self) -> Tensor:
+        """It is cut from the workspace of longer pieces, as a rule at the same address. In the
+        graphs' pool, the copies would take that much memory a second time."""
+        results = math.prod(self._features) * MAX_MEDIUM_TOKENS * self._dtype.itemsize
+        return torch.empty(max(self._copy_bytes, results), dtype=torch.uint8, device=self._device)
+
+    def _enqueue(self, tokens: Tokens, batch: Batch, room: Tensor, results: Tensor) -> None:
+        features = self._forward([(tokens, batch)], room=room)
+        torch.stack((features.hidden, *features.taps), out=results)
