@@ -138,7 +138,7 @@ def _measure(core: Core, precision: str) -> Measured:
     with (
         mock.patch.object(Nvfp4Product, "_multiply", lambda p, x: results(len(x), len(p._weight))),
         # Two ranks expand on one stream. On two, kernels would be charged for each other's time.
-        mock.patch.object(look_ahead, "_BOUND_BY_HOST_TOKENS", CHUNK),
+        mock.patch.object(look_ahead, "EXPAND_ABOVE_TOKENS", CHUNK),
     ):
         generate(core, CHUNK, 1, 1)
         kernels = kernel_times(lambda: generate(core, CHUNK, 1, 1))

@@ -171,6 +171,7 @@ class Assembly:
         return estimate_workspace(
             self.model,
             self.loader.device,
+            ranks=settings.tp,
             chunk=settings.prefill_chunk,
             speculation=self.speculation,
             taps=len(self.drafter.tap_layers) if self.drafter else 0,

@@ -20,16 +20,15 @@ from capyflash.model.text import Features, Tokens
 from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.delta_net import Block
 from capyflash.ops.room import Room
-from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 
 MAX_MEDIUM_TOKENS = 512
-_WIDTH_STEP = 64
+# Padding costs products little, as they take up to 128 tokens at a time, but it crosses the link.
+_SHAPES = [Shape(1, width) for width in (160, 208, 256, 320, 384, MAX_MEDIUM_TOKENS)]
 
 
 def medium_shapes(chunk: int) -> list[Shape]:
-    """Smallest first. A chunk is a multiple of the step."""
-    most = min(chunk, MAX_MEDIUM_TOKENS)
-    return [Shape(1, n + _WIDTH_STEP) for n in range(EXPAND_ABOVE_TOKENS, most, _WIDTH_STEP)]
+    """Those that are needed, smallest first."""
+    return [shape for shape in _SHAPES if shape.width <= chunk]
 
 
 class MediumPrefill:
@@ -43,15 +42,14 @@ class MediumPrefill:
     ):
         """`features` are how many a token has, with its hidden state, and their size."""
         self._forward, self._copy_bytes, self._features = forward, copy_bytes, features
-        self._shapes = medium_shapes(MAX_MEDIUM_TOKENS)
-        self._inputs = PaddedInputs(self._shapes[-1], upload, device)
+        self._inputs = PaddedInputs(_SHAPES[-1], upload, device)
         self._device, self._dtype = device, activation_dtype(device)
         self._batches: dict[Shape, Batch] = {}
 
     def __call__(
         self, span: Span, blocks: list[Block], tokens: list[int], replay: Replay
     ) -> Features:
-        shape = next(s for s in self._shapes if s.width >= len(tokens))
+        shape = next(s for s in _SHAPES if s.width >= len(tokens))
         spans, padded_blocks, ids = self._inputs.fill(shape, [span], blocks, tokens)
         # The graphs keep the batch with which they were captured.
         batch = self._batches.setdefault(

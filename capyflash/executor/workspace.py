@@ -11,6 +11,7 @@ from capyflash.executor.short_prefill import short_shapes
 from capyflash.model.look_ahead import most_prefill_bytes
 from capyflash.model.text import TextModel
 from capyflash.model.vision import VisionTower
+from capyflash.ops.batch import MAX_ROUND_TOKENS
 from capyflash.ops.delta_net import BLOCK_TOKENS
 from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 from capyflash.runtime.speculation import Speculation
@@ -22,6 +23,7 @@ LIBRARY_BYTES = 256 << 20
 # the sum that is being finished and the one that is being made.
 _STREAM_BYTES = 4 + 3 * 2
 _BYTES_PER_CAPTURED_SUBLAYER = 18 << 10
+_BYTES_PER_INTERRUPTION = 128 << 10
 _DRAFT_SUBLAYERS = 24
 _UNFUSED_FLOAT32 = 4
 """How many times more the CPU's ops take: they work in float32, and fuse nothing."""
@@ -45,6 +47,7 @@ def estimate_workspace(
     model: TextModel,
     device: torch.device,
     *,
+    ranks: int,
     chunk: int,
     speculation: Speculation,
     taps: int,
@@ -87,6 +90,7 @@ def estimate_workspace(
     # The driver keeps this much, once every shape has been captured.
     sublayers = passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
     captured = _BYTES_PER_CAPTURED_SUBLAYER * sublayers
+    captured += _BYTES_PER_INTERRUPTION * count_interruptions(model, ranks, chunk)
     return Workspace(prefill, kept + max(short, medium, a_round) + captured, picture)
 
 
@@ -96,3 +100,10 @@ def count_graphs(speculation: Speculation, chunk: int) -> tuple[int, int]:
     passes = len(short_shapes(speculation.max_sequences)) + batches * len(speculation.widths)
     passes += len(medium_shapes(chunk)) + speculation.is_plain  # the last is for running ahead
     return passes, 2 * batches * sum(effort.depth > 0 for effort in speculation.efforts)
+
+
+def count_interruptions(model: TextModel, ranks: int, chunk: int) -> int:
+    """How often one graph ends and another begins, in all medium prefills together."""
+    widths = [shape.width for shape in medium_shapes(chunk)]
+    large_sums = (1 + len(model.sublayers)) * sum(width > MAX_ROUND_TOKENS for width in widths)
+    return len(widths) * len(model.attentions) + large_sums * (ranks > 1)

@@ -147,7 +147,7 @@ def _read_message(message: _Message) -> Message:
         message.thinking,
     )
     spellings = (*fields, inline, message.thinking_blocks, message.reasoning_details)
-    reasoning = next(filter(None, map(read_thoughts, spellings)), "")
+    reasoning = next(filter(None, map(read_thoughts, filter(None, spellings))), "")
     return Message(role, parts, reasoning, calls, message.tool_call_id)
 
 

@@ -80,6 +80,8 @@ def validate(value: Any, kind: type[T], path: str = "", hint: str = "") -> T:
 
 
 def _tidied(value: Any, info: types.Type, path: str) -> Any:
+    if isinstance(value, str):  # A long chat holds thousands, and none needs tidying.
+        return value
     for option in _options(info):
         match option, value:
             case types.StructType(), dict():

@@ -89,6 +89,8 @@ class Options:
     def __post_init__(self) -> None:
         for name, kind in _VALIDATED.items():
             value = getattr(self, name)
+            if value is None and name in _MAY_BE_OPEN:  # Most are, and each check takes time.
+                continue
             if kind is Phrases and isinstance(value, str):
                 value = [value]
             hint = _HINTS.get(name, "")
@@ -127,6 +129,7 @@ _VALIDATED: dict[str, Any] = {
     for option in dataclasses.fields(Options)
     if option.type not in (bool, bool | None, dict[str, Any], OutputFormat | None)
 }
+_MAY_BE_OPEN = {option.name for option in dataclasses.fields(Options) if option.default is None}
 
 
 def _builtin(value: Any) -> Any:

@@ -45,6 +45,8 @@ class Marks:
         openers = sorted({control[0] for control in controls})
         self._whole = {opener: chr(_FIRST_WHOLE_MARK + i) for i, opener in enumerate(openers)}
         self._partial = {opener: chr(_FIRST_PARTIAL_MARK + i) for i, opener in enumerate(openers)}
+        pairs = (*self._whole.items(), *self._partial.items())
+        self._openers = {mark: opener for opener, mark in pairs}
         longest_first = sorted(controls, key=len, reverse=True)
         self._control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         # A piece that opens with a letter could as well be a key or an ordinary word.
@@ -61,18 +63,16 @@ class Marks:
 
     def plain(self, value: Any) -> Any:
         """Without marks. Each is one character for one, so positions stay as they are."""
-        if type(value) in (list, tuple):
-            return type(value)(map(self.plain, value))
-        if isinstance(value, str) and not value.isascii():
-            for opener, mark in (*self._whole.items(), *self._partial.items()):
+        if not isinstance(value, str):
+            return type(value)(map(self.plain, value)) if type(value) in (list, tuple) else value
+        if not value.isascii():
+            for mark, opener in self._openers.items():
                 value = value.replace(mark, opener)
         return value
 
-    def controls_in(self, output: str) -> Iterator[tuple[re.Match[str], bool]]:
+    def controls_in(self, output: str, plain: str) -> Iterator[tuple[re.Match[str], bool]]:
         """Each control token that begins at a mark, and whether a literal held all of it."""
-        plain = self.plain(output)
-        marks = (*self._whole.values(), *self._partial.values())
-        for start in sorted(start for mark in marks for start in _places(mark, output)):
+        for start in sorted(start for mark in self._openers for start in _places(mark, output)):
             if control := self._control.match(plain, start):
                 yield control, ord(output[start]) < _FIRST_PARTIAL_MARK
 

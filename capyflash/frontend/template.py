@@ -122,7 +122,7 @@ class Template:
 
     def _as_markup(self, output: str) -> str:
         plain, pieces, start = self._marks.plain(output), [], 0
-        for control, is_whole in self._marks.controls_in(output):
+        for control, is_whole in self._marks.controls_in(output, plain):
             # A piece such as "<" may have been completed by a user's text.
             if control.start() >= start and (is_whole or control[0] in self._assembled_controls):
                 pieces += [self._tokenizer.escape(plain[start : control.start()]), control[0]]
@@ -134,7 +134,8 @@ class Template:
     @cached_property
     def _assembled_controls(self) -> set[str]:
         """The control tokens that it puts together from pieces, as in `'<|' + role + '|>'`."""
-        return {found[0] for out in self._samples for found, _ in self._marks.controls_in(out)}
+        found = (self._marks.controls_in(out, self._marks.plain(out)) for out in self._samples)
+        return {control[0] for controls in found for control, _ in controls}
 
     @cached_property
     def _samples(self) -> list[str]:

@@ -13,11 +13,7 @@ from capyflash.model.layers import Attention, Forward, Sublayer
 from capyflash.ops.batch import Batch
 from capyflash.ops.room import Room
 from capyflash.ops.rounded import Activations
-
-_BOUND_BY_HOST_TOKENS = 512
-"""Without graphs, the host is about as busy as the GPU up to here, and a second stream adds to its
-work."""
-AHEAD = [True]
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 
 
 class LookAhead:
@@ -40,7 +36,7 @@ class LookAhead:
             own = Room(room[first : first + sublayer.room_bytes])
             return sublayer.prepare(prefill_tokens, on, own)
 
-        if group.ranks > 1 or (room is None and prefill_tokens <= _BOUND_BY_HOST_TOKENS):
+        if group.ranks > 1 or prefill_tokens <= EXPAND_ABOVE_TOKENS:
             return map(prepare, range(len(sublayers)))
         main = functools.cache(torch.cuda.current_stream)
         # A list, so that no name here keeps a copy alive once it has been used.
@@ -53,9 +49,7 @@ class LookAhead:
             else:
                 ready.append(prepare(index))
             # A graph ends at attention, which it cannot do while the streams are apart.
-            ends_graph = room is not None and (
-                isinstance(sublayers[index], Attention) or not AHEAD[0]
-            )
+            ends_graph = room is not None and isinstance(sublayers[index], Attention)
             if _are_narrow(sublayers[index : index + 2]) and not ends_graph:
                 # The copy is allocated for the main stream, which the fork has let finish with it.
                 ready.append(prepare(index + 1, self._side.fork(main())))

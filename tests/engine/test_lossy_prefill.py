@@ -142,7 +142,6 @@ def test_a_copy_written_ahead_is_awaited_before_its_product(emulator, model, mon
     def launch(stream, **args):
         queued.append(args) if stream == side else expand(**args, stream=stream)
 
-    monkeypatch.setattr("capyflash.model.look_ahead._BOUND_BY_HOST_TOKENS", 128)
     monkeypatch.setattr(SideStream, "fork", lambda *_: side)
     monkeypatch.setattr(SideStream, "join", join)
     monkeypatch.setattr(kernels(), "expand_int8", launch)

@@ -8,8 +8,9 @@ import torch
 from capyflash.device import graphs
 from capyflash.doctor.kernels.deviation import error
 from capyflash.doctor.kernels.samples import GPU
-from capyflash.executor.medium_prefill import MediumPrefill
+from capyflash.executor.medium_prefill import MediumPrefill, medium_shapes
 from capyflash.executor.product_check import products_work
+from capyflash.executor.workspace import count_interruptions
 from tests import tiny_models
 from tests.capy_tiny import text_cases
 from tests.driver import as_row, generate, setups, start
@@ -53,7 +54,7 @@ def test_a_replay_serves_another_length_at_another_start(model, precision, captu
     # The emulator has no allocator that hands out the same memory again.
     monkeypatch.setattr(MediumPrefill, "_claim_room", functools.cache(MediumPrefill._claim_room))
     settings = {"quantize": "nvfp4", "prefill_precision": precision, "kv_dtype": "int8"}
-    read = functools.partial(last_rows, model, (131, 256 + 170), prefill_chunk=256, **settings)
+    read = functools.partial(last_rows, model, (131, 256 + 150), prefill_chunk=256, **settings)
     replayed = read(device=0)
     assert len(captures) == 2
     assert torch.equal(replayed, read(device=0, cuda_graph=False))
@@ -84,11 +85,23 @@ def test_two_ranks_exchange_large_sums_between_graphs(model, setup, payload):
     assert error(replayed, read(device="cpu", tp=2)) < 0.02
 
 
+@setups("gpu-tp1", "gpu-mailbox", emulated=["gpu-tp1", "gpu-mailbox"])
+def test_the_plan_counts_where_graphs_are_interrupted(model, setup, monkeypatch):
+    monkeypatch.setattr("capyflash.ranks.leader.warm_up_steps", lambda *_: [])
+    with start(model, prefix_reuse=False, prefill_chunk=384, **setup) as core:
+        for shape in medium_shapes(384):
+            generate(core, PROMPT[: shape.width], 1)
+        worker = core._ranks.worker
+        recordings = worker.runner._replay.__self__._recordings.values()
+        counted = count_interruptions(worker.assembly.model, core.settings.tp, 384)
+        assert sum(len(recording.steps) // 2 for recording in recordings) == counted > 0
+
+
 @pytest.mark.parametrize("experts", [0, 4])
 @setups(*GPUS[:3])
 def test_every_width_in_any_order_between_longer_pieces(tmp_path, setup, experts):
     model = tiny_models.write_qwen(tmp_path, experts=experts)
-    widths = [129, 192, 193, 256, 257, 320, 383, 448, 449, 512]
+    widths = [129, 160, 161, 209, 256, 257, 383, 385, 512]
     lengths = [before + width for before in (0, 2048, 1024) for width in widths]
     settings = {"prefill_precision": "int8", "kv_dtype": "int8", "max_context": 4096}
     read = functools.partial(last_rows, model, lengths, **settings)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from capyflash.runtime import messages as m
 
+_DEVICE = m.Store.PAGE
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class Page:
     """Written only by the sequence that took it. While any sequence uses it, it is on the GPU."""
 
@@ -18,10 +20,12 @@ class Page:
 
     @property
     def on_device(self) -> bool:
-        return self.place[0] is m.Store.PAGE
+        return self.place[0] is _DEVICE
 
 
 class PagePool:
+    """A long chat passes thousands of pages through here at each turn, so loops make few calls."""
+
     def __init__(self, plan: m.Plan, run: Callable[[m.Step], None]):
         self.free = {
             store: list(reversed(range(count)))
@@ -35,15 +39,17 @@ class PagePool:
         self.available -= 1
         return Page((m.Store.PAGE, self.free[m.Store.PAGE].pop()))
 
-    def use(self, page: Page) -> None:
-        self.available -= not page.users
-        page.users += 1
+    def use(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            self.available -= not page.users
+            page.users += 1
 
     def release(self, pages: Iterable[Page]) -> None:
         for page in pages:
             page.users -= 1
             self.available += not page.users
-            self._free_if_unused(page)
+            if not (page.holders or page.users):
+                self._free(page)
 
     def hold(self, pages: Iterable[Page]) -> None:
         for page in pages:
@@ -52,16 +58,16 @@ class PagePool:
     def unhold(self, pages: Iterable[Page]) -> None:
         for page in pages:
             page.holders -= 1
-            self._free_if_unused(page)
+            if not (page.holders or page.users):
+                self._free(page)
 
     def move(self, pages: list[Page], store: m.Store) -> None:
         targets = [(store, self.free[store].pop()) for _ in pages]
         if pages:
             self._run(m.Copy([(page.place, to) for page, to in zip(pages, targets, strict=True)]))
         for page, target in zip(pages, targets, strict=True):
-            self.free[page.place[0]].append(page.place[1])
+            self._free(page)
             page.place = target
 
-    def _free_if_unused(self, page: Page) -> None:
-        if not page.users and not page.holders:
-            self.free[page.place[0]].append(page.place[1])
+    def _free(self, page: Page) -> None:
+        self.free[page.place[0]].append(page.place[1])

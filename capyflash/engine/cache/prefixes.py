@@ -104,20 +104,18 @@ class PrefixCache:
         """How many available pages a sequence of `total` needs in order to start from it."""
         shared = snapshot.pages[:-1]
         # The last page is copied, so for a moment it exists twice.
-        return max(total, len(shared) + 2) - sum(page.users > 0 for page in shared)
+        return max(total, len(shared) + 2) - len([page for page in shared if page.users])
 
     def restore(self, snapshot: Snapshot, seq_id: int) -> list[Page]:
         """Copies the state into a sequence, and returns its pages. Only the last is a copy."""
         self._run(m.Copy([(snapshot.state, (m.Store.SEQUENCE, seq_id))]))
         snapshot.reused = True
-        # Making room may drop this very snapshot.
-        held = list(snapshot.pages)
-        self.pool.hold(held)
-        *shared, last = held
+        *shared, last = snapshot.pages
         on_host = [page for page in shared if not page.on_device]
-        for page in held:
-            if page.on_device:
-                self.pool.use(page)
+        # Making room may drop this very snapshot, and so each page that is not yet in use.
+        self.pool.hold([*on_host, last])
+        self.pool.use([page for page in shared if page.on_device] if on_host else shared)
+        self.pool.use([last] if last.on_device else [])
         (copy,) = self.take_pages(1)
         self._run(m.Copy([(last.place, copy.place)]))
         self.pool.release([last] if last.on_device else [])
@@ -128,9 +126,8 @@ class PrefixCache:
             some, on_host = on_host[:count], on_host[count:]
             self._make_room(len(some))
             self.pool.move(some, m.Store.PAGE)
-            for page in some:
-                self.pool.use(page)
-        self.pool.unhold(shared)
+            self.pool.use(some)
+            self.pool.unhold(some)
         return [*shared, copy]
 
     def take_pages(self, count: int) -> list[Page]:
