@@ -19,6 +19,7 @@ from capyflash.cli.bench import Stopwatch, generate, measure
 from capyflash.cli.profile import apply_profile
 from capyflash.engine.core import Core
 from capyflash.engine.request import Request
+from capyflash.executor.medium_prefill import medium_shapes
 from capyflash.planning.memory import device_bytes
 from capyflash.planning.planner import CUDA_CONTEXT_MIB
 from capyflash.runtime.picture import TOKEN_PIXELS, Picture
@@ -89,10 +90,12 @@ def _mib_by_process() -> dict[int, int]:
 
 
 def hold_engine(encoded_settings: str, prompt_tokens: str) -> None:
-    """Runs full chunks, the largest picture, rounds and any long prompt; stays until input ends."""
+    """Runs full and medium chunks, the largest picture, rounds and any long prompt; then waits."""
     settings = msgspec.json.decode(encoded_settings, type=Settings)
     with Core(msgspec.structs.replace(settings, devices=(0,) * settings.tp)) as core:
         generate(core, 2 * settings.prefill_chunk + 1, 4, 1)
+        for shape in medium_shapes(settings.prefill_chunk):
+            generate(core, shape.width, 1, 1)
         if settings.vision:
             _read_largest_picture(core)
         long = int(prompt_tokens)
