@@ -47,7 +47,8 @@ class BulkChannel:
         return _SLOTS * native.BULK_SIGNALS
 
     def swap(self, x: Tensor) -> Callable[[], Tensor]:
-        # The first that is free, so that every replay of a pass finds its slot the same.
+        # The first that is free. None is under way between passes, so a replay, which skips this,
+        # finds the same one free.
         slot, size = int(self._bytes_under_way[0] > 0), round_up(x.nbytes, _ALIGNMENT)
         if self._bytes_under_way[slot] or self._bytes_under_way[1 - slot] + size > self._capacity:
             raise ValueError("the share does not fit the mailbox beside those that are under way")

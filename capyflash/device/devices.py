@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from capyflash.device.extension import native, sm_count
-from capyflash.device.graphs import Graphs, Replay, run_directly
+from capyflash.device.graphs import Graphs, Replay
 from capyflash.device.host_memory import free_host_bytes
 from capyflash.device.targets import built_targets, code_for
 
@@ -25,6 +25,8 @@ _SYNC_FLAGS = {"auto": 0, "spin": 1, "yield": 2, "blocking": 4}
 # The driver sets aside a stack for every thread that the card can hold, and grows it for any kernel
 # that needs more. Its default of 1 KiB takes 105 MiB of an RTX 5070 Ti, and our kernels use none.
 _STACK_BYTES = 128
+BLAS_WORKSPACE_BYTES = 32 << 20
+"""The most that torch gives cuBLAS for one thread."""
 _FIRST_CAPABILITY_WITH = {"nvfp4": (10, 0), "fp8": (8, 9), "int8": (8, 0)}
 
 
@@ -71,7 +73,7 @@ class Device:
         return float("inf")
 
     def replayer(self, graphs: bool) -> Replay:
-        return run_directly
+        return lambda key, work: work()
 
     def synchronize(self) -> None:
         """Waits for all work so far."""
@@ -82,8 +84,14 @@ class Device:
     def trim(self) -> None:
         """Gives back memory that no tensor is using."""
 
-    def reserve(self, size: int) -> None:
-        """Claims one block, from which later temporaries are cut."""
+    def reserve(self, size: int, hands_over: bool) -> None:
+        """Claims one block, from which later temporaries are cut.
+
+        If this thread `hands_over` the steps to another, that must first call `take_over`.
+        """
+
+    def take_over(self) -> None:
+        """Takes what libraries keep for each thread, which must not come out of that block."""
 
     def peak_mib(self) -> float:
         """On the CPU, peak resident memory; on a GPU, all that was ever reserved for tensors."""
@@ -136,13 +144,19 @@ class _Gpu(Device):
     def trim(self) -> None:
         torch.cuda.empty_cache()
 
-    def reserve(self, size: int) -> None:
-        # cuBLAS takes its workspace at its first product, and keeps it. Here it splits no block.
-        square = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.torch)
-        torch.nn.functional.linear(square, square)
+    def reserve(self, size: int, hands_over: bool) -> None:
+        self.take_over()
+        spare = BLAS_WORKSPACE_BYTES * hands_over
+        self._for_next_thread = torch.empty(spare, dtype=torch.uint8, device=self.torch)
         # Torch keeps the freed block. Left alone, it would claim new ones for each size of tensor,
         # and the vision tower could not reuse what a prefill had left.
         torch.empty(size, dtype=torch.uint8, device=self.torch)
+
+    def take_over(self) -> None:
+        # cuBLAS takes its workspace at a thread's first product, from the smallest block that fits.
+        square = torch.zeros(16, 16, dtype=torch.bfloat16, device=self.torch)
+        self._for_next_thread = torch.empty(0)
+        torch.nn.functional.linear(square, square)
 
     def peak_mib(self) -> float:
         return torch.cuda.max_memory_reserved(self.torch) / 2**20

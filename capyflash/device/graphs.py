@@ -3,31 +3,22 @@
 import functools
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from capyflash.device.addresses import borrowed
 
-
-class Replay(Protocol):
-    def __call__(self, shape: Hashable, enqueue: Callable[[], None], address: int = 0, /) -> None:
-        """Runs work that is the same for every call with this shape.
-
-        Work that uses a temporary of the caller's names its `address`, as that may change.
-        """
-
-
-def run_directly(shape: Hashable, enqueue: Callable[[], None], address: int = 0) -> None:
-    enqueue()
+Replay = Callable[[Hashable, Callable[[], None]], None]
+"""Runs work that is the same for every call with this key."""
 
 
 def between_graphs(work: Callable[..., object], *tensors: Tensor | None) -> None:
     """Calls `work(*tensors)`: now, or during a capture at this point of every replay.
 
     It is for launches that differ from one replay to the next. Kernels must come before and after
-    it, and no other stream may be forked. `work` itself must hold none of the pass's temporaries.
+    it, and no other stream may be forked. `work` itself must own none of the pass's temporaries,
+    though it may hold their handles, which are only addresses.
     """
     if recording := _capturing.get():
         recording.interrupt(work, tensors)
@@ -36,25 +27,27 @@ def between_graphs(work: Callable[..., object], *tensors: Tensor | None) -> None
 
 
 class Graphs:
-    """All share one memory pool: only one runs at a time, and none leaves results there."""
+    """All share one memory pool: only one runs at a time, and none leaves results there.
+
+    None may be destroyed before the rest, as torch then frees cuBLAS's workspace, which they share.
+    """
 
     def __init__(self) -> None:
         self._recordings: dict[Hashable, _Recording] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, shape: Hashable, enqueue: Callable[[], None], address: int = 0) -> None:
-        recording = self._recordings.get(shape)
-        if recording is None or recording.address != address:
-            recording = self._recordings[shape] = _Recording(enqueue, self._pool, address)
-        for step in recording.steps:
+    def run(self, shape: Hashable, enqueue: Callable[[], None]) -> None:
+        if shape not in self._recordings:
+            self._recordings[shape] = _Recording(enqueue, self._pool)
+        for step in self._recordings[shape].steps:
             step()
 
 
 class _Recording:
     """One graph, or several with the host's own launches between them."""
 
-    def __init__(self, enqueue: Callable[[], None], pool: "torch.cuda._POOL_HANDLE", address: int):
-        self.address, self._pool = address, pool
+    def __init__(self, enqueue: Callable[[], None], pool: "torch.cuda._POOL_HANDLE"):
+        self._pool = pool
         self.steps: list[Callable[[], object]] = []
         torch.cuda.current_blas_handle()  # Each thread has its own, which no capture may make.
         self._begin()

@@ -238,6 +238,7 @@ class Core:
     def _drive(self) -> None:
         try:
             with self._ranks.bound():
+                self._ranks.worker.device.take_over()
                 self._serve()
         except Exception as error:
             if not self._closing:

@@ -6,12 +6,13 @@ launched one by one.
 """
 
 import functools
-import math
+import logging
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from capyflash.device.devices import BLAS_WORKSPACE_BYTES
 from capyflash.device.extension import activation_dtype
 from capyflash.device.graphs import Replay
 from capyflash.device.uploads import Uploads
@@ -21,6 +22,8 @@ from capyflash.ops.batch import Batch, Kind, Span
 from capyflash.ops.delta_net import Block
 from capyflash.ops.room import Room
 
+log = logging.getLogger(__name__)
+
 MAX_MEDIUM_TOKENS = 512
 # Padding costs products little, as they take up to 128 tokens at a time, but it crosses the link.
 _SHAPES = [Shape(1, width) for width in (160, 208, 256, 320, 384, MAX_MEDIUM_TOKENS)]
@@ -29,6 +32,12 @@ _SHAPES = [Shape(1, width) for width in (160, 208, 256, 320, 384, MAX_MEDIUM_TOK
 def medium_shapes(chunk: int) -> list[Shape]:
     """Those that are needed, smallest first."""
     return [shape for shape in _SHAPES if shape.width <= chunk]
+
+
+def room_size(copy_bytes: int, feature_bytes: int) -> int:
+    """For the weights' copies, and then for each token's features. Even a small model's is too
+    large for any block but the workspace, so that the allocator has no choice."""
+    return max(copy_bytes, MAX_MEDIUM_TOKENS * feature_bytes, BLAS_WORKSPACE_BYTES + (1 << 20))
 
 
 class MediumPrefill:
@@ -41,9 +50,12 @@ class MediumPrefill:
         device: torch.device,
     ):
         """`features` are how many a token has, with its hidden state, and their size."""
-        self._forward, self._copy_bytes, self._features = forward, copy_bytes, features
+        self._forward, self._features = forward, features
         self._inputs = PaddedInputs(_SHAPES[-1], upload, device)
         self._device, self._dtype = device, activation_dtype(device)
+        self._room_size = room_size(copy_bytes, features[0] * features[1] * self._dtype.itemsize)
+        self._home: int | None = None
+        """The room's address in the graphs."""
         self._batches: dict[Shape, Batch] = {}
 
     def __call__(
@@ -60,15 +72,19 @@ class MediumPrefill:
         # Once the copies are dead, the results take their place.
         results = Room(room).new_empty((count, shape.width, size), dtype=self._dtype)
         enqueue = functools.partial(self._enqueue, Tokens(ids[None]), batch, room, results)
-        replay(("prefill", shape), enqueue, room.data_ptr())
+        self._home = self._home or room.data_ptr()
+        if room.data_ptr() == self._home:
+            replay(("prefill", shape), enqueue)
+        else:  # The launches are the same, so the other rank need not know.
+            log.debug("no graphs for this piece: a picture or the like is in their workspace")
+            enqueue()
         hidden, *taps = (rows[: span.count].clone() for rows in results)
         return Features(hidden, taps)
 
     def _claim_room(self) -> Tensor:
         """It is cut from the workspace of longer pieces, as a rule at the same address. In the
         graphs' pool, the copies would take that much memory a second time."""
-        results = math.prod(self._features) * MAX_MEDIUM_TOKENS * self._dtype.itemsize
-        return torch.empty(max(self._copy_bytes, results), dtype=torch.uint8, device=self._device)
+        return torch.empty(self._room_size, dtype=torch.uint8, device=self._device)
 
     def _enqueue(self, tokens: Tokens, batch: Batch, room: Tensor, results: Tensor) -> None:
         features = self._forward([(tokens, batch)], room=room)

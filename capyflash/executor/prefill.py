@@ -55,10 +55,10 @@ class Prefiller:
         cuts = [self._open_snapshots(piece) for piece in pieces]
         ids = [token for piece in pieces for token in piece.tokens]
         tokens = self._tokens(pieces[0], ids)
-        is_padded = self._has_graphs and not pieces[0].pictures
-        if is_padded and spans[0].count <= EXPAND_ABOVE_TOKENS:
+        has_graphs = self._has_graphs and not pieces[0].pictures
+        if has_graphs and spans[0].count <= EXPAND_ABOVE_TOKENS:
             features = self._short(spans, delta_blocks(spans, cuts), ids, replay)
-        elif is_padded and spans[0].count <= MAX_MEDIUM_TOKENS:
+        elif has_graphs and spans[0].count <= MAX_MEDIUM_TOKENS:
             features = self._medium(spans[0], delta_blocks(spans, cuts), ids, replay)
         elif spans[0].count > EXPAND_ABOVE_TOKENS:
             drafter = self._assembly.drafter

@@ -134,7 +134,8 @@ class Runner:
 
     def _prefill(self, pieces: list[m.Piece]) -> None:
         assert self._replay
-        self._prefill_hidden = torch.empty(0)  # Kept any longer, it would fragment the workspace.
+        # Kept any longer, these would fragment the workspace.
+        self._prefill_hidden = self.gathered_logits = torch.empty(0)
         self._prefill_hidden = hidden = self._prefiller(pieces, self._replay)
         self._sample, self._in_round = None, False
         if not any(piece.sample for piece in pieces):

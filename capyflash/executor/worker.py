@@ -122,7 +122,7 @@ class Worker:
         workspace = self.assembly.workspace()
         # By peer access the other rank's sums arrive in the inbox, and so need no temporaries.
         spared = self._inbox_bytes() if self.group.transport == "peer-access" else 0
-        self.device.reserve(max(workspace.prefill - spared, workspace.picture))
+        self.device.reserve(max(workspace.prefill - spared, workspace.picture), self._rank == 0)
         earlier = None
         if self._settings.stores_files:
             earlier = precisions_without_int8(model.expandable, asked, self.device)

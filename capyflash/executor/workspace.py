@@ -6,7 +6,7 @@ import torch
 
 from capyflash.device.extension import activation_dtype
 from capyflash.executor.features import most_kept_rows
-from capyflash.executor.medium_prefill import medium_shapes
+from capyflash.executor.medium_prefill import medium_shapes, room_size
 from capyflash.executor.short_prefill import short_shapes
 from capyflash.model.look_ahead import most_prefill_bytes
 from capyflash.model.text import TextModel
@@ -64,6 +64,13 @@ def estimate_workspace(
         taps * hidden * (2 * chunk + 2 * hidden * len(model.vocabulary) // model.config.vocab_size)
     )
     prefill = scale * (chunk * stream + max(in_a_layer, after_layers))
+    widest = max((shape.width for shape in medium_shapes(chunk)), default=0)
+    if widest and device.type != "cpu":
+        # A medium prefill holds its room throughout. Its other temporaries are the graphs'.
+        copies = max(sublayer.copy_bytes(widest) for sublayer in model.sublayers)
+        features = 2 * (1 + taps) * hidden
+        beside = max([widest * features, *(a.scratch_bytes(widest) for a in model.attentions)])
+        prefill = max(prefill, room_size(copies, features) + beside)
     picture = tower.workspace_bytes(picture_tokens) if tower else 0
     if tower:
         embeddings = scale * 2 * hidden * (picture_tokens + chunk)
@@ -80,14 +87,12 @@ def estimate_workspace(
         layer.prefill_bytes(EXPAND_ABOVE_TOKENS) + padded * layer.bytes_per_token
         for layer in model.sublayers
     )
-    # A medium prefill's copies, and attention's splits, are not in the graphs' memory.
-    widest = max((shape.width for shape in medium_shapes(chunk)), default=0)
     medium = widest * (stream + max(layer.bytes_per_token for layer in model.sublayers))
     a_round = round_tokens * per_token + logits
     a_round += max(sublayer.round_bytes(round_tokens) for sublayer in model.sublayers)
     kept = logits + 2 * scale * most_kept_rows(speculation) * (1 + taps) * hidden
     passes, drafts = count_graphs(speculation, chunk)
-    # The driver keeps this much, once every shape has been captured.
+    # The driver keeps this much on an H200, once every shape has been captured.
     sublayers = passes * len(model.sublayers) + drafts * _DRAFT_SUBLAYERS
     captured = _BYTES_PER_CAPTURED_SUBLAYER * sublayers
     captured += _BYTES_PER_INTERRUPTION * count_interruptions(model, ranks, chunk)

@@ -206,11 +206,15 @@ class Attention(Sublayer):
             queries, gate, batch, self.cache, *options, factors, self._output_rounding(batch)
         )
 
-    def prefill_bytes(self, tokens: int) -> int:
+    def scratch_bytes(self, tokens: int) -> int:
+        """What `attend` takes in a prefill."""
         partials = self._partial_bytes(max(tokens, 2 * SPLIT_PREFILL_TOKENS))
         in_bytes = self.cache.format.key is not Codec.BF16 and tokens > EXPAND_ABOVE_TOKENS
         pages = in_bytes * BYTE_PAGES_AT_ONCE * self.kv_heads * byte_page_bytes(self.head_size)
-        return super().prefill_bytes(tokens) + partials + pages
+        return partials + pages
+
+    def prefill_bytes(self, tokens: int) -> int:
+        return super().prefill_bytes(tokens) + self.scratch_bytes(tokens)
 
     def round_bytes(self, tokens: int) -> int:
         return super().round_bytes(tokens) + self._partial_bytes(tokens * MAX_DECODE_SPLITS)

@@ -211,9 +211,7 @@ def test_so_does_the_shortlist_of_a_converted_file(capy_tiny, spec, recipe, tmp_
 def test_the_plan_counts_every_graph_that_serving_captures(capy_tiny, monkeypatch):
     keys, rng = set(), random.Random(0)
     monkeypatch.setattr(Device, "has_graphs", True)
-    monkeypatch.setattr(
-        Device, "replayer", lambda *_: lambda key, work, *_: keys.add(key) or work()
-    )
+    monkeypatch.setattr(Device, "replayer", lambda *_: lambda key, work: keys.add(key) or work())
     settings = {"spec": "mtp", "draft_tree": 5, "ngram_draft_tokens": 12, "max_concurrency": 3}
     with start(capy_tiny / "model", device="cpu", **settings) as core:
         prompts = [rng.choices(range(300, 305), k=rng.randrange(1, 150)) for _ in range(30)]
