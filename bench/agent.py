@@ -119,18 +119,18 @@ class Client:
         """The time of a round that accepts so many drafts, from a short and a long reply.
 
         Their difference leaves out the prefill and the first rounds, where n-grams find no match.
+        Each has new prompts, or one might find in the cache what the other had to read.
         """
-        chats = [self.prompt(64) for _ in range(requests)]
 
         def run(rounds: int) -> tuple[float, float, float]:
-            tokens = rounds * (1 + accepted)
+            tokens, chats = rounds * (1 + accepted), [self.prompt(64) for _ in range(requests)]
             started, replies = self.ask_all(chats, max_tokens=tokens, seed=1, **fields)
             if short := [reply for reply in replies if reply.tokens != tokens]:
                 raise RuntimeError(f"a reply ended before its {tokens} tokens: {short[0]}")
             seconds = max(reply.ended_at for reply in replies) - started
             return seconds, statistics.mean(reply.rounds for reply in replies), tokens
 
-        run(12)  # This caches the prompts, and builds what the server makes on first use.
+        run(12)  # This builds what the server makes on first use.
         short, long = run(12), run(12 + 96)
         seconds, rounds, tokens = (b - a for a, b in zip(short, long, strict=True))
         if tokens / rounds - 1 < 0.98 * accepted:
@@ -212,7 +212,9 @@ def _median(measurement: Callable[[], float], repeats: int) -> float:
 
 
 def _wide_round(client: Client) -> Figures:
-    yield f"a round of {_BATCH} requests with DFlash2", client.round_ms(_PLAIN, _BATCH), "ms"
+    times = [client.round_ms(_PLAIN, _BATCH) for _ in range(_REPEATS)]
+    yield f"a round of {_BATCH} requests with DFlash2", statistics.median(times), "ms"
+    yield f"the slowest of {_REPEATS} such measurements", max(times), "ms"
 
 
 def _long_chat(client: Client, tokens: int) -> Figures:
