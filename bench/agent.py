@@ -119,18 +119,20 @@ class Client:
         """The time of a round that accepts so many drafts, from a short and a long reply.
 
         Their difference leaves out the prefill and the first rounds, where n-grams find no match.
-        Each has new prompts, or one might find in the cache what the other had to read.
         """
+        lone = [self.prompt(64)]
 
         def run(rounds: int) -> tuple[float, float, float]:
-            tokens, chats = rounds * (1 + accepted), [self.prompt(64) for _ in range(requests)]
+            # The cache may keep only some of many prompts, so those are new for every reply.
+            chats = lone if requests == 1 else [self.prompt(64) for _ in range(requests)]
+            tokens = rounds * (1 + accepted)
             started, replies = self.ask_all(chats, max_tokens=tokens, seed=1, **fields)
             if short := [reply for reply in replies if reply.tokens != tokens]:
                 raise RuntimeError(f"a reply ended before its {tokens} tokens: {short[0]}")
             seconds = max(reply.ended_at for reply in replies) - started
             return seconds, statistics.mean(reply.rounds for reply in replies), tokens
 
-        run(12)  # This builds what the server makes on first use.
+        run(12)  # This caches a lone prompt, and builds what the server makes on first use.
         short, long = run(12), run(12 + 96)
         seconds, rounds, tokens = (b - a for a, b in zip(short, long, strict=True))
         if tokens / rounds - 1 < 0.98 * accepted:
