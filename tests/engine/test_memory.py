@@ -1,5 +1,8 @@
 """The memory plan, and the options that save memory."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -73,6 +76,21 @@ def test_the_27b_plan_needs_no_gpu_and_no_weights(tmp_path, capsys):
     rows = {line[:28].strip(): line[28:].split() for line in capsys.readouterr().out.splitlines()}
     assert rows["KV cache, 262144 tokens"] == [str(262144 * 33792 // 2 // MIB)] * 2
     assert main([*command, "--vram-mib", "16303"]) and "--tp 2" in capsys.readouterr().err
+
+
+def test_the_readme_promises_the_contexts_that_the_plan_gives(tmp_path, capsys):
+    quasar = tmp_path / "quasar.toml"
+    quasar.write_text("base = 'nvfp4'\n[formats]\n'dflash2/layers/.*/mlp/(gate|up)' = 'nvfp4'\n")
+    model, drafter = (str(write_config(f"Qwen3.8-27B{n}", tmp_path)) for n in ("", "-DFlash2"))
+    weights = {"QUASAR": [str(quasar), "--drafter", drafter], "`unsloth": ["nvfp4-fp8"]}
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    rows = re.findall(r"\| (QUASAR|`unsloth)[^|]*\| ([\d,]+) \| ([\d,]+) \|", readme)
+    assert len(rows) == 6
+    for name, context, cards in rows:
+        flags = ["--profile", "auto", "--vram-mib", cards, "--random-weights", *weights[name]]
+        assert not main(["plan", model, *flags])
+        planned = int(re.search(r"KV cache, (\d+) tokens", capsys.readouterr().out)[1])
+        assert f"{min(planned, 262144):,}" == context
 
 
 @setups("cpu-tp1", "gpu-tp1")
