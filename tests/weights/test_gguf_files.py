@@ -181,14 +181,16 @@ def test_capy_tiny_chats_calls_tools_drafts_and_sees(capy_gguf):
     assert [(c.name, c.arguments["city"]) for c in call.tool_calls] == [("get_weather", "Paris")]
 
 
-def test_commands_take_a_gguf_file(command, capy_tiny, capy_gguf, tmp_path):
+def test_commands_take_a_gguf_file(command, capy_tiny, capy_gguf, tmp_path, monkeypatch):
     runs = command("inspect", capy_gguf, "--json")["runs"]
     assert {flags: trial["error"] for flags, trial in runs.items()} == dict.fromkeys(
         ("--tp 1", "--tp 2", "--spec mtp", "--vision")
     )
     tower = vision_draft(capy_tiny / "model").write(tmp_path / "tower.gguf")
     line = ["plan", capy_gguf, "--vram-mib", 8000, "--vision"]
-    assert command(*line, "--mmproj", tower) != command(*line)
+    # The unquantised tower is larger, but by less than the MiB to which a plan is rounded.
+    monkeypatch.setattr("capyflash.cli.plan.describe", lambda *args: args[2][0].weights)
+    assert int(command(*line, "--mmproj", tower)) > int(command(*line))
     assert "holds no vision tower" in command(*line, "--mmproj", capy_gguf, fails=True)
 
 
