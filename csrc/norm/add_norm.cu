@@ -39,23 +39,35 @@ __global__ void __launch_bounds__(1024) sum_parts_kernel(Parts parts, bf16* out)
   sum_eight(parts, token, column).store(out + size_t(token) * parts.width + column);
 }
 
+// A thread takes eight channels. Usually they are all in one group.
+template <bool kOneGroup>
 __global__ void block_convolution_kernel(Parts z, Parts offsets, const float* base, int lags,
-                                         int side, int width, bf16* out) {
-  release_and_await();
+                                         int groups, int side, int width, bf16* out) {
+  constexpr int kAtOnce = 2;
+  release_next_kernel();
   const int channel = 8 * (blockIdx.x * blockDim.x + threadIdx.x), token = blockIdx.y;
+  const int group_size = z.width / groups, group = channel / group_size;
+  const int present = min(lags, token % width + 1);
+  await_previous_kernel();
   if (channel >= z.width) return;
-  const int groups = offsets.width / (2 * lags), group_size = z.width / groups;
   Eight sum = {};
-  for (int lag = 0; lag < lags && lag <= token % width; ++lag) {
-    const int tap = side * lags + lag;
-    const auto offset = [&](int i) {
-      return sum_one(offsets, token, tap * groups + (channel + i) / group_size);
-    };
-    const Eight values = sum_eight(z, token - lag, channel);
-    const Eight fixed = Eight::load(base + tap * z.width + channel);
-    const float first = offset(0);
-    const Eight own = group_size % 8 ? Eight::of(offset) : Eight::of([&](int) { return first; });
-    sum = sum + (fixed + own) * values;
+#pragma unroll 1
+  for (int first = 0; first < present; first += kAtOnce) {
+    Eight values[kAtOnce], fixed[kAtOnce], own[kAtOnce];  // all in flight before the first is used
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      const int lag = min(first + n, present - 1), tap = side * lags + lag;
+      values[n] = sum_eight(z, token - lag, channel);
+      fixed[n] = Eight::load(base + tap * z.width + channel);
+      own[n] = Eight::of([&](int i) {
+        return sum_one(offsets, token,
+                       tap * groups + (kOneGroup ? group : (channel + i) / group_size));
+      });
+    }
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      if (first + n < present) sum = sum + (fixed[n] + own[n]) * values[n];
+    }
   }
   sum.store(out + size_t(token) * z.width + channel);
 }
@@ -87,8 +99,10 @@ void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, 
   constexpr int kThreads = 128;
   require(offsets.few(), "block_convolution: too many parts");
   require(z.width % 8 == 0, "block_convolution: the width must be a multiple of 8");
-  launch(block_convolution_kernel, dim3(ceil_div(z.width, 8 * kThreads), z.tokens), kThreads, 0,
-         stream, z, offsets, base, lags, side, width, out);
+  const int groups = offsets.width / (2 * lags);
+  launch(z.width / groups % 8 ? block_convolution_kernel<false> : block_convolution_kernel<true>,
+         dim3(ceil_div(z.width, 8 * kThreads), z.tokens), kThreads, 0, stream, z, offsets, base,
+         lags, groups, side, width, out);
 }
 
 }  // namespace capy

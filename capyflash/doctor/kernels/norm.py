@@ -35,12 +35,13 @@ def norms(width: int) -> Iterator[Deviation]:
 
 
 def convolution(hidden: int) -> Iterator[Deviation]:
-    z, base = normal(1, 15, hidden), normal(2, 2, hidden)
-    for side, ours, group in ((0, z.cuda().bfloat16(), 16), (1, z.cuda(), 16), (1, z.cuda(), 4)):
-        offsets = normal(3, 15, 4 * hidden // group)
+    z = normal(1, 15, hidden)
+    cases = ((0, z.cuda().bfloat16(), 16, 2), (1, z.cuda(), 16, 3), (1, z.cuda(), 4, 2))
+    for side, ours, group, lags in cases:
+        base, offsets = normal(2, lags, hidden), normal(3, 15, 2 * lags * hidden // group)
         got = block_convolution(ours, offsets.cuda(), base.cuda(), side, 5)
         want = block_convolution(z, offsets, base, side, 5)
-        yield near(f"side {side}, groups of {group}", got, want, 4e-3)
+        yield near(f"side {side}, groups of {group}, {lags} lags", got, want, 4e-3)
 
 
 def looped_back_mailbox(width: int) -> Iterator[Deviation]:
