@@ -244,6 +244,7 @@ def delta_prefill(
     state: DeltaState,
     spans: Tensor,
     blocks: Tensor,
+    is_short: bool,
     scratch: Tensor,
     out: Tensor,
     rounded: Rounded | None,

@@ -136,6 +136,9 @@ def delta_net(
     Padding gives zeros. In a round on the GPU, replayed state has the same bits as the state
     that the recording round had reached, so results depend neither on where rounds were cut
     nor on a tree's other branches. There `x` may be tiled, and then the result is too.
+
+    Unless the prefill is long, the gates are made while the projection still runs. So that must
+    be the last kernel launched, and it may read nothing that has since been freed.
     """
     shape = (len(x), rule.value_heads * HEAD_DIM)
     if x.is_cuda:
@@ -165,6 +168,7 @@ def delta_net(
             state=state.handle,
             spans=batch.spans,
             blocks=batch.blocks,
+            is_short=not batch.prefill_tokens,
             scratch=x.new_empty(size, dtype=torch.uint8),
             out=out,
             rounded=rounded.handle if rounded else None,

@@ -58,8 +58,8 @@ inline void bind_delta_net(py::module_& m) {
   bind(
       m, "delta_prefill",
       [](Tensor x, Tensor projected, const Factors* factors, const DeltaRule& rule,
-         const DeltaState& state, Tensor spans, Tensor blocks, Tensor scratch, Tensor out,
-         const Rounded* rounded, Stream stream) {
+         const DeltaState& state, Tensor spans, Tensor blocks, bool is_short, Tensor scratch,
+         Tensor out, const Rounded* rounded, Stream stream) {
         const i64 tokens = x.size(0), values = rule.value_heads * kDeltaDim, count = blocks.size(0);
         if (rounded) require_operand(*rounded, rounded->rounding, tokens, values);
         delta_prefill(x.ptr<const bf16>({tokens, rule.hidden}),
@@ -67,11 +67,11 @@ inline void bind_delta_net(py::module_& m) {
                       factors_for(factors, tokens, rule.channels() + values), rule, state,
                       spans_of(spans), spans.size(0),
                       blocks.ptr<const DeltaBlock>({count, sizeof(DeltaBlock) / sizeof(int)}),
-                      count, tokens, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
+                      count, tokens, is_short, scratch.flat<u8>(delta_prefill_bytes(rule, count)),
                       out.ptr<bf16>({tokens, values}), rounded, stream);
       },
-      "x", "projected", "factors", "rule", "state", "spans", "blocks", "scratch", "out", "rounded",
-      "stream");
+      "x", "projected", "factors", "rule", "state", "spans", "blocks", "is_short", "scratch", "out",
+      "rounded", "stream");
 }
 
 }  // namespace capy::binding

@@ -40,10 +40,12 @@ struct DeltaBlock {
 
 size_t delta_prefill_bytes(const DeltaRule& rule, int blocks);
 
-// The result goes to `rounded` if there is one, and `out` is then only scratch.
+// The result goes to `rounded` if there is one, and `out` is then only scratch. If the prefill
+// `is_short`, `projected` must come straight from `gemm`.
 void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factors,
                    const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans,
                    int sequences, Ptr<const DeltaBlock> blocks, int chunks, int tokens,
-                   Ptr<u8> scratch, Ptr<bf16> out, const Rounded* rounded, Stream stream);
+                   bool is_short, Ptr<u8> scratch, Ptr<bf16> out, const Rounded* rounded,
+                   Stream stream);
 
 }  // namespace capy

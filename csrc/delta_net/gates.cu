@@ -8,11 +8,6 @@ namespace {
 
 constexpr int kGateThreads = 128;
 
-// The last block keeps the chain of dependent launches whole. The others make room.
-__device__ inline void await_in_last_block() {
-  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) await_previous_kernel();
-}
-
 // For one sequence. Its blocks are small enough to run beside the projection's, which those of the
 // round are not. Grid: value heads, groups of tokens.
 template <bool kHalf>

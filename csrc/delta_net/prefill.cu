@@ -16,7 +16,7 @@ namespace capy {
 namespace {
 
 constexpr int kChunk = 32, kRowBytes = 2 * kDeltaDim;
-constexpr int kConvolveTokens = 16, kScanWarps = 4, kScanStages = 3, kSolveWarps = 4;
+constexpr int kScanWarps = 4, kScanStages = 3, kSolveWarps = 4;
 constexpr int kGateWarps = 8, kGateRows = 32, kNormPieces = 3;
 
 struct Vectors {
@@ -38,6 +38,7 @@ struct Prefill {
   const Span* spans;
   const DeltaBlock* blocks;
   int sequences, chunks;
+  bool is_short;
   Vectors* vectors;  // [convolved head][chunk]
   Solved* solved;    // [value head][chunk]
   float* gates;      // [chunk][a, b][value head][token]
@@ -84,10 +85,14 @@ struct Prefill {
 
 // The gates a and b of a block's tokens: 32 of their rows to a thread block, whose warps share out
 // the columns. The vendor's GEMM would let a token's bits depend on the size of the batch.
+//
+// They do not need the projection, so in a short prefill they run beside it, on the SMs that it
+// leaves. A long one's products may still be reading temporaries whose memory is now the scratch.
 __global__ void __launch_bounds__(32 * kGateWarps, 1)
     gates_kernel(const __grid_constant__ Prefill op) {
   __shared__ float sums[kGateWarps][kGateRows][kChunk + 2];
-  release_and_await();
+  release_next_kernel();
+  if (!op.is_short) await_previous_kernel();
   const DeltaBlock block = op.blocks[blockIdx.y];
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int first_row = blockIdx.x * kGateRows, rows = 2 * op.rule.value_heads,
@@ -126,35 +131,38 @@ __global__ void __launch_bounds__(32 * kGateWarps, 1)
     for (int w = 0; w < kGateWarps; ++w) sum += sums[w][row][threadIdx.x % 32];
     op.gates[(blockIdx.y * rows + first_row + row) * kChunk + threadIdx.x % 32] = sum;
   }
+  await_in_last_block();
 }
 
+// A thread takes eight channels of kTokens tokens.
+template <int kTokens>
 __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ Prefill op) {
-  release_and_await();
+  release_next_kernel();
   const int head = (blockIdx.x * blockDim.x + threadIdx.x) / kHeadLanes,
             lane = threadIdx.x % kHeadLanes;
-  if (head >= op.rule.convolved_heads()) return;
-  const int channel = head * kDeltaDim + 8 * lane, chunk = blockIdx.y * kConvolveTokens / kChunk,
-            first = blockIdx.y * kConvolveTokens % kChunk;
+  const int channel = head * kDeltaDim + 8 * lane, chunk = blockIdx.y * kTokens / kChunk,
+            first = blockIdx.y * kTokens % kChunk;
   const DeltaBlock block = op.blocks[chunk];
-  if (!block.count) return;
+  if (head >= op.rule.convolved_heads() || !block.count) return await_in_last_block();
   const Span span = op.spans[block.span];
-
-  uint4 inputs[kConvolveTokens + kTaps - 1];
-#pragma unroll
-  for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i)
-    inputs[i] = op.input(block, span, first + i - (kTaps - 1), channel);
-  if (op.factors.of_tokens) {
-#pragma unroll
-    for (int i = 0; i < kConvolveTokens + kTaps - 1; ++i)
-      inputs[i] = op.completed(inputs[i], block, first + i - (kTaps - 1), channel);
-  }
   Eight taps[kTaps];
 #pragma unroll
   for (int j = 0; j < kTaps; ++j)
     taps[j] = Eight::load(op.rule.convolution + j * op.rule.channels() + channel);
+  await_previous_kernel();
+
+  uint4 inputs[kTokens + kTaps - 1];
+#pragma unroll
+  for (int i = 0; i < kTokens + kTaps - 1; ++i)
+    inputs[i] = op.input(block, span, first + i - (kTaps - 1), channel);
+  if (op.factors.of_tokens) {
+#pragma unroll
+    for (int i = 0; i < kTokens + kTaps - 1; ++i)
+      inputs[i] = op.completed(inputs[i], block, first + i - (kTaps - 1), channel);
+  }
   u8* out = op.vectors[head * op.chunks + chunk].bytes;
 #pragma unroll
-  for (int i = 0; i < kConvolveTokens; ++i) {
+  for (int i = 0; i < kTokens; ++i) {
     Eight sum = {};
 #pragma unroll
     for (int j = 0; j < kTaps; ++j) sum = sum + Eight::unpack(inputs[i + j]) * taps[j];
@@ -171,18 +179,20 @@ __global__ void __launch_bounds__(128) convolve_kernel(const __grid_constant__ P
 __global__ void __launch_bounds__(32 * kSolveWarps)
     solve_kernel(const __grid_constant__ Prefill op) {
   __shared__ __align__(16) float couplings[kSolveWarps][kChunk][kChunk + 4];
-  release_and_await();
+  release_next_kernel();
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const int head = blockIdx.x * kSolveWarps + threadIdx.x / 32, chunk = blockIdx.y;
   const int count = op.blocks[chunk].count;
-  if (head >= op.rule.value_heads || !count) return;
+  if (head >= op.rule.value_heads || !count) return await_in_last_block();
+  const float decay_rate = op.rule.decay_rate[head], dt_bias = op.rule.dt_bias[head];
+  await_previous_kernel();
   auto& coupling = couplings[threadIdx.x / 32];
   Solved& out = op.solved[head * op.chunks + chunk];
 
   float total = 0, beta = 0;
   if (lane < count) {
     const float* gates = op.gates + (chunk * 2 * op.rule.value_heads + head) * kChunk + lane;
-    total = log_decay(gates[0], op.rule.decay_rate[head], op.rule.dt_bias[head]);
+    total = log_decay(gates[0], decay_rate, dt_bias);
     beta = sigmoid(gates[op.rule.value_heads * kChunk]);
   }
 
@@ -466,18 +476,22 @@ size_t delta_prefill_bytes(const DeltaRule& rule, int blocks) {
 void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factors,
                    const DeltaRule& rule, const DeltaState& state, Ptr<const Span> spans,
                    int sequences, Ptr<const DeltaBlock> blocks, int chunks, int tokens,
-                   Ptr<u8> scratch, Ptr<bf16> out, const Rounded* rounded, Stream stream) {
+                   bool is_short, Ptr<u8> scratch, Ptr<bf16> out, const Rounded* rounded,
+                   Stream stream) {
   Vectors* vectors = reinterpret_cast<Vectors*>(scratch.data);
   Solved* solved = reinterpret_cast<Solved*>(vectors + rule.convolved_heads() * chunks);
   float* gates = reinterpret_cast<float*>(solved + rule.value_heads * chunks);
-  const Prefill op{x,         projected, factors, rule,   state, spans, blocks,
-                   sequences, chunks,    vectors, solved, gates, out};
+  const Prefill op{x,         projected, factors,  rule,    state,  spans, blocks,
+                   sequences, chunks,    is_short, vectors, solved, gates, out};
   launch(gates_kernel, dim3(ceil_div(2 * rule.value_heads, kGateRows), chunks), 32 * kGateWarps, 0,
          stream, op);
-  launch(
-      convolve_kernel,
-      dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kConvolveTokens),
-      128, 0, stream, op);
+  const auto convolve = [&]<int kTokens>() {
+    launch(convolve_kernel<kTokens>,
+           dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kTokens), 128,
+           0, stream, op);
+  };
+  // Threads that take fewer tokens read more of them twice, but even a short prefill fills the GPU.
+  is_short ? convolve.template operator()<4>() : convolve.template operator()<16>();
   launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0,
          stream, op);
   launch(state.is_half ? scan_kernel<true> : scan_kernel<false>,

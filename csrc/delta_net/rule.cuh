@@ -9,6 +9,11 @@ namespace capy {
 constexpr float kQueryScale = 0.08838834764f;  // 1 / sqrt(kDeltaDim)
 constexpr int kHeadLanes = kDeltaDim / 8;
 
+// The last block keeps the chain of dependent launches whole. The others make room.
+__device__ inline void await_in_last_block() {
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y) await_previous_kernel();
+}
+
 __device__ inline u32 half_warp_mask() { return 0xffffu << (threadIdx.x & 16); }
 
 __device__ inline float log_decay(float a, float decay_rate, float dt_bias) {

@@ -13,6 +13,7 @@ from capyflash.ops.batch import Batch, Kind, Span, path_to
 from capyflash.ops.delta_net import DeltaRule, DeltaState, delta_blocks, delta_net, record_floats
 from capyflash.ops.norm import Norm
 from capyflash.ops.rounded import unrounded
+from capyflash.ops.vendor import EXPAND_ABOVE_TOKENS
 
 Heads = tuple[int, int, int]
 """Key heads, value heads and the model's width."""
@@ -64,9 +65,8 @@ class Layer:
         own = [Span(*span) for span in spans]
         blocks = [*delta_blocks(own, [cuts or {}, *[{}] * (len(own) - 1)]), (0,) * 5]
         tables = [torch.tensor(t, dtype=torch.int32, device=self.device) for t in (own, blocks)]
-        return self._run(
-            inputs, Batch(tables[0], len(inputs), Kind.SHORT_PREFILL, blocks=tables[1])
-        )
+        kind = Kind.LONG_PREFILL if own[0].count > EXPAND_ABOVE_TOKENS else Kind.SHORT_PREFILL
+        return self._run(inputs, Batch(tables[0], len(inputs), kind, blocks=tables[1]))
 
     def _run(self, inputs: Tensor, batch: Batch) -> Tensor:
         x, projected = activations(inputs, self.device).tensor_split((self.hidden,), dim=1)
