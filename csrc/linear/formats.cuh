@@ -71,6 +71,15 @@ __device__ inline u32 byte_pair(u32 bytes) {
   return subtract_pairs(low, sign);
 }
 
+// The E4M3 values at the low or the high end of each half, in BF16. Their bits, moved to the low
+// end of BF16's exponent, are worth value * 2^-120.
+__device__ __forceinline__ u32 fp8_pair(u32 w, bool is_high) {
+  using Pair = __nv_bfloat162;
+  const u32 high = is_high ? w : w << 8, moved = is_high ? w >> 4 : w << 4;
+  const u32 tiny = mask_or(high, 0x8000 * kBothHalves, moved & 0x07f0 * kBothHalves);
+  return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBothHalves)));
+}
+
 // Puts each code's sign in BF16's place, and its size at the low end of the exponent.
 __device__ __forceinline__ void spread_e2m1(u32 w, u32 (&a)[4]) {
   a[0] = w;
@@ -172,10 +181,7 @@ class Slab {
     if constexpr (F == Format::kDense) {
       return w;
     } else if constexpr (F == Format::kFp8 || F == Format::kFp8Groups) {
-      // E4M3's bits, moved to the low end of BF16's exponent, are worth value * 2^-120.
-      const u32 high = shift ? w : w << 8, moved = shift ? w >> 4 : w << 4;
-      const u32 tiny = mask_or(high, 0x8000 * kBothHalves, moved & 0x07f0 * kBothHalves);
-      return bits_as<u32>(__hmul2(bits_as<Pair>(tiny), bits_as<Pair>(0x7b80 * kBothHalves)));
+      return fp8_pair(w, shift);
     } else if constexpr (F == Format::kQ8) {
       return byte_pair(w >> shift);
     } else if constexpr (F == Format::kQ4) {

@@ -24,21 +24,21 @@ struct AnyFormats : wide::Shape<3, 8> {
   }
 };
 
-bool is_all_nvfp4(const Weight& weight) {
+bool is_all(const Weight& weight, Format format) {
   return std::all_of(weight.segments, weight.segments + weight.segment_count,
-                     [](const Segment& segment) { return segment.format == Format::kNvfp4; });
+                     [&](const Segment& segment) { return segment.format == format; });
 }
 
 }  // namespace
 
 bool suits_wide_gemm(const Weight& weight, int tokens) {
-  return tokens > (is_all_nvfp4(weight) ? 16 : 32);
+  return tokens > (is_all(weight, Format::kNvfp4) ? 16 : 32);
 }
 
 void wide_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out,
                Epilogue epilogue, int parts, int sms, Stream stream) {
-  if (is_all_nvfp4(weight))
-    return wide_nvfp4_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
+  if (is_all(weight, Format::kNvfp4) || is_all(weight, Format::kFp8))
+    return wide_float_gemm(weight, x, tokens, out, epilogue, parts, sms, stream);
   wide::launch_gemm<AnyFormats>({weight, false, x, tokens, out, epilogue, parts}, sms, stream);
 }
 

@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(Formats::kThreads, 1)
   static_assert(sizeof factors + sizeof passes <= kStaticSharedBytes);
 
   if (threadIdx.x < Formats::kTiles)
-    passes[0][threadIdx.x] = plan_pass(gemm, blockIdx.y * gemm.block_tiles, threadIdx.x);
+    passes[0][threadIdx.x] = plan_pass(gemm, first_tile_of_block(gemm), threadIdx.x);
   __syncthreads();
   const Place start;
   start_pass<Formats>(gemm, start, passes[0][start.seat], shared, factors);
@@ -156,8 +156,8 @@ void launch_gemm(Gemm gemm, int sms, Stream stream) {
     gemm.buffer_bytes = std::max(gemm.buffer_bytes, sizes.buffer_bytes);
   }
   gemm.copy_stride = InputCopier<Formats>::kTokenStep * gemm.x.stride * sizeof(bf16);
-  const dim3 grid = share_out<Formats>(gemm, sms);
-  const int unit = gemm.tile_unit();
+  const int unit = 1 + gemm.interleaved;  // Interleaved tiles go in pairs.
+  const dim3 grid = share_out<Formats>(gemm, sms, 2 * unit);
   const int room = int(kSharedBytesLimit) - kStaticSharedBytes - buffer_offset<Formats>(gemm, 0, 0);
   gemm.pass_tiles = std::min(Formats::kTiles, room / (kChains * gemm.buffer_bytes)) / unit * unit;
   require(gemm.pass_tiles > 0, "gemm: too little shared memory");

@@ -12,8 +12,8 @@ constexpr int kWideGroupTokens = 64;
 bool suits_wide_gemm(const Weight& weight, int tokens);
 void wide_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out,
                Epilogue epilogue, int parts, int sms, Stream stream);
-// Every segment must be NVFP4.
-void wide_nvfp4_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out,
+// Every segment must be NVFP4, or every one FP8.
+void wide_float_gemm(const Weight& weight, Rows<const bf16> x, int tokens, Rows<void> out,
                      Epilogue epilogue, int parts, int sms, Stream stream);
 
 namespace gguf {

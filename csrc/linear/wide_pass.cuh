@@ -1,4 +1,4 @@
-// What the wide GEMMs (`wide.cuh`, `wide_nvfp4.cu`) share. They multiply many tokens with packed
+// What the wide GEMMs (`wide.cuh`, `wide_float.cu`) share. They multiply many tokens with packed
 // weights, and give each the bits that it would get alone.
 //
 // The decode GEMM (`block.cuh`) deals the stages of K out to four chains, and adds the chains' sums
@@ -34,19 +34,20 @@ struct Gemm {
 
   // The launcher plans the rest.
   Sizes sizes[Weight::kMostSegments];
-  int block_tokens, block_tiles, pass_tiles;
+  int block_tokens, pass_tiles;
+  int block_halves;  // A block's share of the tiles, in halves.
   // Only `wide.cuh` uses these: the largest of `sizes`, and the bytes of x between two tokens that
   // one lane copies.
   int table_bytes, buffer_bytes;
   u32 copy_stride;
-
-  // Interleaved tiles go in pairs.
-  int tile_unit() const { return 1 + interleaved; }
 };
 
 __device__ inline int first_token(const Gemm& gemm) { return blockIdx.x * gemm.block_tokens; }
 __device__ inline int token_count(const Gemm& gemm) {
   return min(gemm.block_tokens, gemm.tokens - first_token(gemm));
+}
+__device__ inline int first_tile_of_block(const Gemm& gemm) {
+  return blockIdx.y * gemm.block_halves / 2;
 }
 
 // Neighbouring tiles of the output, in one part of K, as one of those tiles sees them.
@@ -63,7 +64,7 @@ struct Pass {
 // block's last comes one with no tiles.
 __device__ inline Pass plan_pass(const Gemm& gemm, u32 first, u32 own) {
   const u32 all = gemm.weight.tiles(), part = first / all, first_tile = first % all;
-  const u32 stop = min((blockIdx.y + 1) * gemm.block_tiles, gemm.parts * all);
+  const u32 stop = min(((blockIdx.y + 1) * gemm.block_halves + 1) / 2, gemm.parts * all);
   if (first >= stop) return {};
   const int index =
       gemm.interleaved ? own % 2 : &segment_of(gemm.weight, first_tile) - gemm.weight.segments;
@@ -153,15 +154,15 @@ inline int block_tokens(int tokens, int most) {
   return 16 * ceil_div(tokens, 16 * ceil_div(tokens, most));
 }
 
-// Gives each block its tokens and tiles. The grid is groups of tokens (adjacent, so that they share
-// weights in L2) by shares of the tiles.
+// Gives each block its tokens, and at least one tile in steps of `unit` halves. The grid is groups
+// of tokens (adjacent, so that they share weights in L2) by shares of the tiles.
 template <class Shape>
-dim3 share_out(Gemm& gemm, int sms) {
+dim3 share_out(Gemm& gemm, int sms, int unit) {
   gemm.block_tokens = block_tokens(gemm.tokens, 8 * Shape::kOctets);
   const int groups = ceil_div(gemm.tokens, gemm.block_tokens);
-  const int unit = gemm.tile_unit(), all = gemm.parts * gemm.weight.tiles();
-  gemm.block_tiles = unit * ceil_div(all, unit * std::max(1, sms / groups));
-  return dim3(groups, ceil_div(all, gemm.block_tiles));
+  const int all = 2 * gemm.parts * gemm.weight.tiles();
+  gemm.block_halves = std::max(2, unit * ceil_div(all, unit * std::max(1, sms / groups)));
+  return dim3(groups, ceil_div(all, gemm.block_halves));
 }
 
 }  // namespace capy::wide

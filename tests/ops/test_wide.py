@@ -65,7 +65,7 @@ def test_every_format(kind):
 
 @gpu
 @emulated
-@pytest.mark.parametrize("format", [Format.NVFP4, Format.Q4], ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [Format.NVFP4, Format.FP8, Format.Q4], ids=lambda f: f.name)
 @pytest.mark.parametrize(
     ("tokens", "epilogue", "parts", "sms"),
     [
@@ -85,6 +85,21 @@ def test_nvfp4_in_passes_of_every_size(tiles, tokens):
     """Six stages give two chains a second one, and the others none."""
     matrix, values = matrix_of(Format.NVFP4, 32 * tiles - 7, 6 * 128 - 16)
     assert_product(weight_of([matrix], GPU), values, tokens, "BF16", every=9)
+
+
+@gpu
+@emulated
+@pytest.mark.parametrize("format", [Format.NVFP4, Format.FP8], ids=lambda format: format.name)
+@pytest.mark.parametrize(
+    ("tiles", "parts", "sms", "epilogue"),
+    [(3, 1, 2, "SWIGLU"), (11, 1, 2, "BF16"), (9, 1, 2, "SWIGLU"), (5, 2, 7, "FLOAT")],
+)
+def test_blocks_that_share_a_tile(format, tiles, parts, sms, epilogue):
+    """Each gets an odd number of halves. In FP8 a chain's slabs are odd in number too, so its
+    barrier starts the next pass in the other phase. Parts leave some shared tiles alone in a pass.
+    """
+    matrix, values = matrix_of(format, 32 * tiles - 7 * (epilogue != "SWIGLU"), 6 * 64)
+    assert_product(weight_of([matrix], GPU), values, 40, epilogue, parts, sms, every=9)
 
 
 @gpu
@@ -130,5 +145,5 @@ def test_long_products_on_many_sms(kind):
     """Only a real card can show a race."""
     matrix, values = matrix_of(kind, 1280, 5120)
     weight = weight_of([matrix], GPU, 5120)
-    for tokens, parts, sms in ((24, 1, 3), (64, 4, 33), (100, 1, 9), (256, 2, 70)):
+    for tokens, parts, sms in ((24, 1, 3), (64, 4, 33), (64, 1, 9), (100, 1, 9), (256, 2, 70)):
         assert_product(weight, values, tokens, parts=parts, sms=sms)
