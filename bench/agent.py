@@ -32,7 +32,7 @@ Chat = list[dict[str, str]]
 
 _LONG_TOKENS, _EXCHANGE_TOKENS = 131072, 1024
 _DRAFTS, _BURST, _BATCH = 8, 16, 8
-_REPEATS = 5
+_REPEATS, _PROMPT_REPEATS = 5, 15
 _FLAGS = (
     "--random-weights nvfp4 --kv-dtype int8 --no-thinking --presence-penalty 0 "
     "--host-state-slots 0 --host-kv-mib 0"
@@ -205,11 +205,11 @@ def _short_prompts(client: Client) -> Figures:
         return lambda: client.first_token_ms([client.prompt(length) for _ in range(count)], length)
 
     for length in (64, 256, 512):
-        yield f"first token of a {length}-token prompt", _median(times(length), _REPEATS), "ms"
+        yield f"first token of a {length}-token prompt", _median(times(length)), "ms"
     yield f"first tokens of {_BURST} 100-token prompts", _median(times(100, _BURST), 3), "ms"
 
 
-def _median(measurement: Callable[[], float], repeats: int) -> float:
+def _median(measurement: Callable[[], float], repeats: int = _PROMPT_REPEATS) -> float:
     return statistics.median(measurement() for _ in range(repeats))
 
 
@@ -237,7 +237,7 @@ def _long_chat(client: Client, tokens: int) -> Figures:
     yield "that long prompt", 1e3 * length / reading.result(), "tok/s"
 
     turns, added = [], 64 - client.opening
-    for cached in range(tokens, tokens + _REPEATS * added, added):
+    for cached in range(tokens, tokens + _PROMPT_REPEATS * added, added):
         chat += client.exchange(added)
         turns.append(client.first_token_ms([chat], 64, cached))
     yield f"first token of 64 new tokens after {tokens:,}", statistics.median(turns), "ms"
