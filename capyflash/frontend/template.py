@@ -207,6 +207,8 @@ def _as_mapping(message: Message, vision: bool) -> Turn:
 
 def _content(parts: list[Part], vision: bool) -> str | list[dict[str, str]]:
     """A string wherever that is enough, since a template for text may take nothing else."""
+    if len(parts) == 1 and isinstance(parts[0], str):  # A long chat has hundreds of these.
+        return parts[0]
 
     def seen_kind(part: Part) -> str:
         return part.kind if vision and isinstance(part, Media) and part.visual else "text"

@@ -1,7 +1,8 @@
 """What runs inside a request worker, under limits on its processor time and memory.
 
 For each request the server sends an `Order` and the body's chunks. The worker answers with one or
-more `Phase`s, then the size of its result, and then, if the server has room, the result.
+more `Phase`s, then the size of its result, and then the result: at once if it is small, and else if
+the server says that it has room.
 """
 
 import io
@@ -26,6 +27,8 @@ from capyflash.server.body import parse_body
 from capyflash.server.failures import BugError
 from capyflash.server.memory_budget import TRIM_AFTER_BYTES, trim_heap
 
+FREE_RESULT_BYTES = 64 * 1024
+"""A result up to this size is charged to no budget."""
 GRAMMAR_CPU_SECONDS = 5
 REQUEST_CPU_SECONDS = 30
 MEDIA_CPU_SECONDS = 180
@@ -82,7 +85,7 @@ class _Worker:
         self._pipe.send(Phase.GENERAL)
         result, size = self._run(order, b"".join(iter(self._pipe.recv_bytes, b"")))
         self._pipe.send(size)
-        if self._pipe.recv():
+        if size <= FREE_RESULT_BYTES or self._pipe.recv():
             with open(self._pipe.fileno(), "wb", closefd=False) as stream:
                 pickle.dump(result, stream)
         del result

@@ -15,7 +15,14 @@ from capyflash.errors import EngineError, RequestError
 from capyflash.ranks.spawn import spawn
 from capyflash.server.body import Body
 from capyflash.server.failures import BugError
-from capyflash.server.worker_main import GRAMMAR_CPU_SECONDS, Order, Phase, too_complex, work
+from capyflash.server.worker_main import (
+    FREE_RESULT_BYTES,
+    GRAMMAR_CPU_SECONDS,
+    Order,
+    Phase,
+    too_complex,
+    work,
+)
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +66,10 @@ class _Worker:
             self._pipe.send_bytes(b"")
             while isinstance(message := self._pipe.recv(), Phase):
                 self.phase = message
-            self._pipe.send(has_room := reserve(message))
-            if not has_room:
-                raise NoRoomError(message)
+            if message > FREE_RESULT_BYTES:
+                self._pipe.send(has_room := reserve(message))
+                if not has_room:
+                    raise NoRoomError(message)
             # Unlike `recv`, this reads pixels into place without holding the interpreter lock.
             with open(self._pipe.fileno(), "rb", closefd=False) as stream:
                 return pickle.load(stream)
@@ -136,7 +144,7 @@ class WorkerPool:
                 raise EngineError(self.failure or "the server is stopping")
 
     def call(self, order: Order, body: Body, reserve: Callable[[int], bool]) -> Any:
-        """Returns the job's result or its error. `reserve` is asked for the result's memory.
+        """Returns the job's result or its error. `reserve` is asked for a large result's memory.
 
         A worker may die for reasons that have nothing to do with its request, so another one
         tries again. Even a second death is our fault, unless the request met one of its limits.

@@ -20,7 +20,7 @@ from capyflash.frontend.prepare import Frontend
 from capyflash.server.body import Body
 from capyflash.server.memory_budget import MemoryBudget
 from capyflash.server.settings import ServerSettings
-from capyflash.server.worker_main import HoldsMediaError, Order
+from capyflash.server.worker_main import FREE_RESULT_BYTES, HoldsMediaError, Order
 from capyflash.server.worker_pool import NoRoomError, WorkerPool
 
 P = ParamSpec("P")
@@ -30,7 +30,6 @@ WORKERS = 3
 _LARGE_BODY_BYTES = 64 * 1024
 
 # Prepared requests are charged to one of two budgets, so that text never waits behind pictures.
-_FREE_RESULT_BYTES = 64 * 1024
 _LARGE_RESULT_BYTES = 16 * 2**20
 SMALL_RESULTS_BUDGET = 256 * 2**20
 LARGE_RESULTS_BUDGET = 512 * 2**20
@@ -84,8 +83,6 @@ class Workers:
         loop = asyncio.get_running_loop()
 
         def reserve(size: int) -> bool:
-            if size <= _FREE_RESULT_BYTES:
-                return True
             return asyncio.run_coroutine_threadsafe(lease.try_cover(size), loop).result()
 
         def call() -> Any:
@@ -132,7 +129,7 @@ class _Lease:
 
     async def try_cover(self, size: int) -> bool:
         # A result that is computed again can be a little longer, for example by a new seed.
-        if size <= self._size + _FREE_RESULT_BYTES:
+        if size <= self._size + FREE_RESULT_BYTES:
             return True
         self._release()
         if self._ended or not self._budget(size).try_reserve(size):

@@ -162,6 +162,9 @@ def test_bodies_past_a_limit_are_refused(scripted):
     assert code_of(send(b"")) == code_of(send(b'{"a": ')) == (400, "invalid_json")
     assert code_of(send(b'{"a": 1' + b"0" * 9999 + b"}")) == (400, "invalid_json")
     assert code_of(send(b"[]")) == (400, "invalid_request")
+    assert code_of(send(b"[" * 1000 + b"]" * 1000)) == (400, "invalid_request")
+    assert code_of(send(b"[" * 1001 + b"]" * 1001)) == (400, "request_json_too_deep")
+    assert code_of(send(b"[" + b"0," * 2 * 10**6 + b"0]")) == (413, "request_too_large")
     assert send(nested(996)).status_code == 200
     assert (
         code_of(send(nested(997))) == code_of(send(b"[" * 10**6)) == (400, "request_json_too_deep")
