@@ -111,7 +111,7 @@ def parse_body(data: bytes, compressed: bool, settings: ServerSettings) -> Any:
 def _check_structure(text: bytes, max_depth: int) -> None:
     """Counts the values and their nesting before any is built."""
     if len(text) <= MAX_JSON_VALUES and text.count(b"[") + text.count(b"{") <= max_depth:
-        return  # Most bodies could pass neither limit, whatever is inside their strings.
+        return  # Most bodies are within both limits even if their strings count.
     marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     quotes = depth = values = 0
     for start in range(0, len(marks), _SCAN_BYTES):

@@ -21,7 +21,7 @@ constexpr int kTarget = 0;  // The host's pass compiles no device code.
 constexpr bool kHasBulkCopies = kTarget >= kFirstTargetWithBulkCopies;
 constexpr bool kHasDependentLaunch = kTarget >= kFirstTargetWithDependentLaunch;
 
-// For register limits only: the same kernel needs a few more registers on some cards than others.
+// For tuning that changes no result, mostly because some cards need a few more registers.
 #if __CUDA_ARCH__ < 900
 #define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_8x
 #elif __CUDA_ARCH__ == 900

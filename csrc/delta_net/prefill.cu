@@ -490,7 +490,7 @@ void delta_prefill(Ptr<const bf16> x, Rows<const bf16> projected, Factors factor
            dim3(ceil_div(rule.convolved_heads() * kHeadLanes, 128), chunks * kChunk / kTokens), 128,
            0, stream, op);
   };
-  // Threads that take fewer tokens read more of them twice, but even a short prefill fills the GPU.
+  // With fewer tokens to a thread more are read twice, but a short prefill then fills the GPU.
   is_short ? convolve.template operator()<4>() : convolve.template operator()<16>();
   launch(solve_kernel, dim3(ceil_div(rule.value_heads, kSolveWarps), chunks), 32 * kSolveWarps, 0,
          stream, op);

@@ -21,7 +21,8 @@ struct FloatShape {
   static constexpr int kSlabs = stage_slabs(F), kSlabBytes = slab_bytes(F);
   static constexpr int kOctets = kMostOctets, kPassTiles = F == Format::kNvfp4 ? 5 : 4;
   static constexpr int kChainThreads = 64, kThreads = 32 * kWarps;
-  static_assert(kPassTiles <= kWarps && kOctets <= kWarps, "a warp takes one of each");
+  static_assert(kPassTiles <= kWarps, "a warp prefetches one tile");
+  static_assert(kOctets <= kWarps, "a warp stores one octet");
   static constexpr int kSideBytes = std::bit_ceil(u32(8 * kOctets * kTokenBytes));
   static constexpr int kChainBytes = 2 * kSideBytes;
 
@@ -49,8 +50,8 @@ struct SeatRows {
       : half(place.lane / 16), lane(16 * place.seat + place.lane % 16) {}
 };
 
-// The tiles of a pass that are left to one seat of this block. A lone tile is never shared, and
-// both blocks then write the same values.
+// The tiles of a pass that are left to one seat of this block. A tile that is alone in its pass is
+// computed whole. A neighbour that has half of it then writes the same values.
 struct SeatTiles {
   int first, count;
 

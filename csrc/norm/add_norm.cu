@@ -99,7 +99,8 @@ void block_convolution(Parts z, Parts offsets, Ptr<const float> base, int lags, 
   constexpr int kThreads = 128;
   require(offsets.few(), "block_convolution: too many parts");
   require(z.width % 8 == 0, "block_convolution: the width must be a multiple of 8");
-  const int groups = offsets.width / (2 * lags);
+  const int groups = lags ? offsets.width / (2 * lags) : 0;
+  require(groups && z.width % groups == 0, "block_convolution: the groups must divide the width");
   launch(z.width / groups % 8 ? block_convolution_kernel<false> : block_convolution_kernel<true>,
          dim3(ceil_div(z.width, 8 * kThreads), z.tokens), kThreads, 0, stream, z, offsets, base,
          lags, groups, side, width, out);

@@ -69,8 +69,10 @@ class Layer:
         return self._run(inputs, Batch(tables[0], len(inputs), kind, blocks=tables[1]))
 
     def _run(self, inputs: Tensor, batch: Batch) -> Tensor:
-        x, projected = activations(inputs, self.device).tensor_split((self.hidden,), dim=1)
-        x = tiled(x.contiguous()) if x.is_cuda and not batch.is_prefill else x.contiguous()
+        x = activations(inputs[:, : self.hidden].contiguous(), self.device)
+        x = tiled(x) if x.is_cuda and not batch.is_prefill else x
+        # As in a model, this comes last: the gates read `x` without waiting.
+        projected = activations(inputs, self.device)[:, self.hidden :]
         return unrounded(delta_net(x, projected, self.rule, batch, self.state)).flatten(1)
 
 

@@ -11,7 +11,7 @@
 
 namespace capy {
 
-#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) sm_90
+#define CAPY_BY_TARGET(sm_8x, sm_90, sm_120) (kTarget < 90 ? (sm_8x) : (sm_90))
 
 constexpr int kTarget = emulator::kTarget;
 constexpr bool kHasBulkCopies = kTarget >= 90;
