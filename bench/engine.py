@@ -15,13 +15,12 @@ def _run(context: Context, prompt: int = PROMPT_TOKENS, **settings: Any) -> dict
 
 
 def decode(context: Context) -> Figures:
-    with Core(context.settings()) as core:
-        figures = measure(core, PROMPT_TOKENS, NEW_TOKENS, 1, context.ceiling)
-        busy = round_graph_ms(core)
+    figures = _run(context)
     yield "nvfp4", figures["decode_tok_s"], "tok/s"
     yield "nvfp4, of the read ceiling", 100 * figures["ceiling_share"], "%"
-    yield "GPU idle between rounds", 100 * (1 - busy / figures["round_ms"]), "%"
     yield "prefill, chunks of 1024", figures["prefill_tok_s"], "tok/s"
+    busy = round_graph_ms(context.settings())
+    yield "GPU idle between rounds", 100 * (1 - busy / figures["round_ms"]), "%"
 
 
 def formats(context: Context) -> Figures:

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,9 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.context import PROMPT_TOKENS
 from capyflash.cli.bench import generate
+from capyflash.device.graphs import Graphs
 from capyflash.engine.core import Core
+from capyflash.runtime.settings import Settings
 
-_REPEATS = 9
+_REPEATS, _ROUNDS = 9, 32
 
 
 def repeated_ms(enqueue: Callable[[], object]) -> float:
@@ -26,21 +28,22 @@ def repeated_ms(enqueue: Callable[[], object]) -> float:
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:]))
 
 
-def round_graph_ms(core: Core) -> float:
-    """How long rank 0's GPU is busy in a round: from its graph's start to its end."""
+def round_graph_ms(settings: Settings) -> float:
+    """How long rank 0's GPU is busy in a plain round: from its graph's start to its end."""
     marks: list[tuple[torch.cuda.Event, ...]] = []
-    replay = torch.cuda.CUDAGraph.replay
+    run = Graphs.run
 
-    def marked(graph: torch.cuda.CUDAGraph) -> None:
+    def marked(graphs: Graphs, shape: Hashable, enqueue: Callable[[], None]) -> None:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        replay(graph)
+        run(graphs, shape, enqueue)
         end.record()
         marks.append((start, end))
 
-    with mock.patch.object(torch.cuda.CUDAGraph, "replay", marked):
-        generate(core, PROMPT_TOKENS, 64, 1)
-    return statistics.median(start.elapsed_time(end) for start, end in marks)
+    # An engine keeps the method that it finds when it starts.
+    with mock.patch.object(Graphs, "run", marked), Core(settings) as core:
+        generate(core, PROMPT_TOKENS, 2 * _ROUNDS, 1)
+    return statistics.median(start.elapsed_time(end) for start, end in marks[-_ROUNDS:])
 
 
 def graph_ms(enqueue: Callable[[], object]) -> float:

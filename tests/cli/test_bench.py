@@ -1,9 +1,11 @@
 """`capyflash bench`, and what its JSON tells of the machine."""
 
 import json
+from types import SimpleNamespace
 
 import torch
 
+from bench import timing
 from capyflash.cli.bench_setup import describe_setup
 from capyflash.runtime.settings import Settings
 from tests import tiny_models
@@ -45,3 +47,16 @@ def test_each_ranks_card_is_described_without_its_serial_number(monkeypatch, tmp
     names = [setup["settings"][name] for name in ("model", "mmproj", "slot_save_path")]
     assert names == ["owner/repository:file", "eyes.gguf", True]
     assert not any(private in json.dumps(setup) for private in ("GPU-", tmp_path.name))
+
+
+def test_the_timer_of_rounds_sees_their_graphs(emulator, monkeypatch, tmp_path):
+    def event(**_):
+        return SimpleNamespace(record=int, synchronize=int, elapsed_time=lambda end: 2.5)
+
+    monkeypatch.setattr(torch.cuda, "Event", event)
+    monkeypatch.setattr(timing, "PROMPT_TOKENS", 4)
+    monkeypatch.setattr(timing, "_ROUNDS", 2)
+    monkeypatch.setattr("capyflash.ranks.leader.warm_up_steps", lambda *_: [])
+    model = str(tiny_models.write_qwen(tmp_path))
+    settings = Settings(model=model, device=0, max_context=64, prefill_precision="bf16")
+    assert timing.round_graph_ms(settings) == 2.5
